@@ -18,9 +18,9 @@ export type {
 } from './changelog/types.js';
 export { listCheckpoints, readCheckpoint } from './checkpoint/read.js';
 export type { Checkpoint, CheckpointSummary, Handle, Json, Offsets, StateKind } from './checkpoint/types.js';
-export type { DiagnosticEvents } from './diagnostics.js';
-export { type ErrorCode, KeyGroupsError } from './errors.js';
-export { copyCheckpoint, type CopyOptions } from './job/copy.js';
+export type { DiagnosticEvents } from './base/diagnostics.js';
+export { type ErrorCode, KeyGroupsError } from './base/errors.js';
+export { copyCheckpoint, type CopyOptions } from './admin/copy.js';
 export { openJob } from './job/open-job.js';
 export type { CollectReport, Job, JobOptions } from './job/types.js';
 export { type Key, keyGroupOf, subtaskOf } from './key-groups/hash.js';
@@ -36,7 +36,7 @@ export type {
   ShardPlan,
 } from './restore/types.js';
 export type { Codec, ListState, MapState, StateOptions, Timers, ValueState } from './state/types.js';
-export { directoryStore } from './store/directory-store.js';
+export { directoryStore } from './store/directory/directory-store.js';
 export type {
   GetOptions,
   ObjectStore,
@@ -45,4 +45,4 @@ export type {
   StoredObject,
   StoreLocation,
 } from './store/object-store.js';
-export { s3Store, type S3StoreOptions } from './store/s3-store.js';
+export { s3Store, type S3StoreOptions } from './store/s3/s3-store.js';

@@ -1,7 +1,7 @@
-import { checkObject, checkOptional, checkSignal } from '../arguments.js';
+import { checkObject, checkOptional, checkSignal } from '../base/arguments.js';
 import { isJson, isOffsets } from '../checkpoint/json.js';
 import type { Json, Offsets } from '../checkpoint/types.js';
-import { invalid } from '../errors.js';
+import { invalid } from '../base/errors.js';
 import type { CheckpointOptions } from './types.js';
 
 const MAX_META_BYTES = 2 ** 20;

@@ -1,5 +1,5 @@
-import { publish } from '../diagnostics.js';
-import { typed } from '../errors.js';
+import { publish } from '../base/diagnostics.js';
+import { typed } from '../base/errors.js';
 import { Meter } from '../restore/meter.js';
 import { LocalBackend } from './backend.js';
 import { inDirectory, openShards } from './open-shards.js';

@@ -1,10 +1,10 @@
 import type { CheckpointRecord } from '../checkpoint/checkpoint.js';
-import { hasCode } from '../errors.js';
+import { hasCode } from '../base/errors.js';
 import { carryOut, type RestoredShard } from '../restore/carry-out.js';
 import type { Meter } from '../restore/meter.js';
 import type { RestorePlan } from '../restore/types.js';
-import { claimDirectory, type LocalDirectory } from '../snapshot/local-directory.js';
-import { Keyspace } from '../state/keyspace.js';
+import { claimDirectory, type LocalDirectory } from '../files/local-directory.js';
+import { Keyspace } from '../buffer/keyspace.js';
 import { rowCacheBytes, shardBudget } from './memory.js';
 import { type Choice, fromSource, planFor, type Settings } from './prepare.js';
 

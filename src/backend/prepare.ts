@@ -1,14 +1,14 @@
 // What `openBackend` and `warm` settle before they touch a file: their options, the checkpoint, the plan.
 import { availableParallelism } from 'node:os';
 import { resolve } from 'node:path';
-import { checkInteger, checkOptional, checkSignal } from '../arguments.js';
+import { checkInteger, checkOptional, checkSignal } from '../base/arguments.js';
 import { checkChangelog } from '../changelog/log.js';
 import type { Changelog } from '../changelog/types.js';
 import { type CheckpointRecord, operatorsOf, parseCheckpoint } from '../checkpoint/checkpoint.js';
 import type { HandleRecord } from '../checkpoint/handle.js';
 import { type Head, readHead } from '../checkpoint/head.js';
 import { findCheckpoint, whileRetained } from '../checkpoint/read.js';
-import { describe, invalid, KeyGroupsError } from '../errors.js';
+import { describe, invalid, KeyGroupsError } from '../base/errors.js';
 import {
   checkKeyGroups,
   checkRange,

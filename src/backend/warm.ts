@@ -1,10 +1,10 @@
 import { findCheckpoint } from '../checkpoint/read.js';
-import { typed } from '../errors.js';
-import { Fetch } from '../restore/fetch.js';
+import { typed } from '../base/errors.js';
+import { Fetch } from '../files/fetch.js';
 import { Meter } from '../restore/meter.js';
 import { filesToFetch } from '../restore/plan.js';
-import { claimDirectory } from '../snapshot/local-directory.js';
-import { inTaskGroup } from '../task-group.js';
+import { claimDirectory } from '../files/local-directory.js';
+import { inTaskGroup } from '../base/task-group.js';
 import { checkOptions, choose, fromSource, planFor } from './prepare.js';
 import type { BackendOptions } from './types.js';
 

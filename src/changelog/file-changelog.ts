@@ -1,11 +1,11 @@
 import * as v from 'valibot';
-import { checkInteger, checkObject } from '../arguments.js';
+import { checkInteger, checkObject } from '../base/arguments.js';
 import { LOG_ID } from '../checkpoint/changelog-mark.js';
 import { encodeRecord, readRecord } from '../checkpoint/envelope.js';
 import { KeyGroups } from '../checkpoint/handle.js';
-import { describe, invalid } from '../errors.js';
+import { describe, invalid } from '../base/errors.js';
 import { MAX_KEY_GROUPS } from '../key-groups/range.js';
-import { directoryStore } from '../store/directory-store.js';
+import { directoryStore } from '../store/directory/directory-store.js';
 import { FilePartition } from './file-partition.js';
 import type { Changelog } from './types.js';
 

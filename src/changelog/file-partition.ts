@@ -2,8 +2,8 @@
 // so any number of processes can append, and a crash leaves a whole batch or none.
 import { readdir, readFile, stat } from 'node:fs/promises';
 import { join } from 'node:path';
-import { hasCode, KeyGroupsError } from '../errors.js';
-import { type DurableFolder, durableFolder } from '../store/durable-folder.js';
+import { hasCode, KeyGroupsError } from '../base/errors.js';
+import { type DurableFolder, durableFolder } from '../store/directory/durable-folder.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { decodeBatch, encodeBatch } from './batch-file.js';
 import type { ChangelogBatch, ChangelogRecord, OffsetSpan } from './types.js';

@@ -5,7 +5,7 @@
 // The random part tells a log from one that was made again in the same place.
 import { createHash, randomBytes } from 'node:crypto';
 import { LOG_ID } from '../checkpoint/changelog-mark.js';
-import { invalid } from '../errors.js';
+import { invalid } from '../base/errors.js';
 import type { Log } from './log.js';
 
 export function newLogId(keyGroups: number, storeId: string, operator: string): string {

@@ -1,6 +1,6 @@
-import { isName } from '../arguments.js';
+import { isName } from '../base/arguments.js';
 import type { StoredState } from '../checkpoint/handle.js';
-import { KeyGroupsError } from '../errors.js';
+import { KeyGroupsError } from '../base/errors.js';
 import { readInteger } from '../key-groups/key-encoding.js';
 import type { StateCatalog } from '../state/registry.js';
 import type { ChangelogRecord } from './types.js';

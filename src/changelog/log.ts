@@ -1,6 +1,6 @@
 import { setImmediate as nextTurn } from 'node:timers/promises';
-import { describe, invalid, KeyGroupsError, typed } from '../errors.js';
-import { untilAborted } from '../store/abort.js';
+import { describe, invalid, KeyGroupsError, typed } from '../base/errors.js';
+import { untilAborted } from '../base/abort.js';
 import type {
   Changelog,
   ChangelogBatch,

@@ -3,7 +3,7 @@ import { writeFileSync } from 'node:fs';
 import { readFile, rm } from 'node:fs/promises';
 import { join } from 'node:path';
 import { crc32 } from '@node-rs/crc32';
-import { KeyGroupsError } from '../errors.js';
+import { KeyGroupsError } from '../base/errors.js';
 import { decodeRecords } from './records.js';
 import type { ChangelogRecord } from './types.js';
 

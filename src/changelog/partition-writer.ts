@@ -9,7 +9,7 @@
 //
 // Trimming is the same thing: what lies above the restored checkpoint's offset is the first gap.
 import type { LogPosition } from '../checkpoint/changelog-mark.js';
-import { hasCode } from '../errors.js';
+import { hasCode } from '../base/errors.js';
 import type { KeyGroupRange } from '../key-groups/range.js';
 import type { Log } from './log.js';
 import type { Outbox, Parcel } from './outbox.js';

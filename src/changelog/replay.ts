@@ -1,6 +1,6 @@
-import { hasCode } from '../errors.js';
+import { hasCode } from '../base/errors.js';
 import { readKeyGroup } from '../key-groups/key-encoding.js';
-import type { Shard } from '../state/keyspace.js';
+import type { Shard } from '../buffer/keyspace.js';
 import type { Log } from './log.js';
 import type { Stretch } from './plan.js';
 import { isIn } from './records.js';

@@ -1,7 +1,7 @@
 // Finds out what plan.ts has to know about a log.
 import { type ChangelogMark, type LogPosition, partitionsOf } from '../checkpoint/changelog-mark.js';
 import type { HandleRecord } from '../checkpoint/handle.js';
-import { hasCode } from '../errors.js';
+import { hasCode } from '../base/errors.js';
 import { intersect, type KeyGroupRange } from '../key-groups/range.js';
 import type { Log } from './log.js';
 import { isOverdue, type Piece, uncommittedOf } from './plan.js';

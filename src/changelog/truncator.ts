@@ -1,8 +1,8 @@
 import type { ChangelogMark } from '../checkpoint/changelog-mark.js';
 import { listIds } from '../checkpoint/head.js';
 import { readCheckpointRecord } from '../checkpoint/read.js';
-import { publish } from '../diagnostics.js';
-import { typed } from '../errors.js';
+import { publish } from '../base/diagnostics.js';
+import { typed } from '../base/errors.js';
 import type { ObjectStore } from '../store/object-store.js';
 import type { Log } from './log.js';
 

@@ -1,10 +1,10 @@
 import { type ChangelogMark, partitionsOf } from '../checkpoint/changelog-mark.js';
 import { nonce } from '../checkpoint/names.js';
-import { publish } from '../diagnostics.js';
-import { hasCode, KeyGroupsError, typed } from '../errors.js';
+import { publish } from '../base/diagnostics.js';
+import { hasCode, KeyGroupsError, typed } from '../base/errors.js';
 import { readKeyGroup } from '../key-groups/key-encoding.js';
-import type { Keyspace } from '../state/keyspace.js';
-import { untilAborted } from '../store/abort.js';
+import type { Keyspace } from '../buffer/keyspace.js';
+import { untilAborted } from '../base/abort.js';
 import type { Log } from './log.js';
 import { Outbox } from './outbox.js';
 import { PartitionWriter, type WriterHost } from './partition-writer.js';

@@ -1,6 +1,6 @@
 // A checkpoint in full, as it is stored, and what makes a set of handles one.
 import * as v from 'valibot';
-import { describe, invalid, KeyGroupsError } from '../errors.js';
+import { describe, invalid, KeyGroupsError } from '../base/errors.js';
 import { type KeyGroupRange, tilingFault } from '../key-groups/range.js';
 import { checkFormat, Count, FORMAT, Nonce, parseOr } from './envelope.js';
 import { type HandleRecord, HandleSchema, isLight, KeyGroups } from './handle.js';

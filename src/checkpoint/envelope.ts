@@ -3,7 +3,7 @@
 //   {"format":1,"crc32":"<8 hex digits, of the body's bytes>","body":<body>}\n
 import { crc32 } from '@node-rs/crc32';
 import * as v from 'valibot';
-import { invalid, KeyGroupsError } from '../errors.js';
+import { invalid, KeyGroupsError } from '../base/errors.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { readObject } from '../store/read-object.js';
 

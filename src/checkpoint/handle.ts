@@ -1,7 +1,7 @@
 // A handle in full, as it is stored. docs/format.md describes each field.
 import * as v from 'valibot';
-import { isName } from '../arguments.js';
-import { invalid } from '../errors.js';
+import { isName } from '../base/arguments.js';
+import { invalid } from '../base/errors.js';
 import { MAX_KEY_GROUPS, tilingFault } from '../key-groups/range.js';
 import { ChangelogMarkSchema, coversRange } from './changelog-mark.js';
 import { checkFormat, Count, FORMAT, Nonce, parseOr } from './envelope.js';

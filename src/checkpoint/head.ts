@@ -1,5 +1,5 @@
 import * as v from 'valibot';
-import { KeyGroupsError } from '../errors.js';
+import { KeyGroupsError } from '../base/errors.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { listAll } from '../store/read-object.js';
 import { summaryFields } from './checkpoint.js';

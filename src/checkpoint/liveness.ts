@@ -1,4 +1,4 @@
-import { hasCode } from '../errors.js';
+import { hasCode } from '../base/errors.js';
 import type { ObjectStore } from '../store/object-store.js';
 import type { CheckpointRecord } from './checkpoint.js';
 import { objectsOf } from './handle.js';

@@ -1,5 +1,5 @@
 import { crc32 } from '@node-rs/crc32';
-import { KeyGroupsError } from '../errors.js';
+import { KeyGroupsError } from '../base/errors.js';
 import type { GetOptions, ObjectStore } from '../store/object-store.js';
 import type { StoredPart } from './handle.js';
 import { missingObject } from './read.js';

@@ -1,7 +1,7 @@
 // Reading checkpoints. Nothing here writes, so nothing here fences a job.
 import * as v from 'valibot';
-import { checkInteger } from '../arguments.js';
-import { KeyGroupsError } from '../errors.js';
+import { checkInteger } from '../base/arguments.js';
+import { KeyGroupsError } from '../base/errors.js';
 import { resolveStore } from '../store/location.js';
 import type { ObjectStore, StoreLocation } from '../store/object-store.js';
 import { type CheckpointRecord, CheckpointSchema } from './checkpoint.js';

@@ -2,7 +2,7 @@
 import { type Command, InvalidArgumentError } from 'commander';
 import type { CheckpointRecord } from '../checkpoint/checkpoint.js';
 import type { HandleRecord, StoredState } from '../checkpoint/handle.js';
-import { describe, invalid, KeyGroupsError } from '../errors.js';
+import { describe, invalid, KeyGroupsError } from '../base/errors.js';
 import { checkpointOption } from './define.js';
 import { chooseOperators } from './locate.js';
 import type { Terminal } from './terminal.js';

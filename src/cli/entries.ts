@@ -1,7 +1,7 @@
 // One state's contents as JSON text. It comes in pieces, because a key's map or list may not fit in memory.
 import type { Backend } from '../backend/types.js';
 import type { StoredState } from '../checkpoint/handle.js';
-import { describe, hasCode } from '../errors.js';
+import { describe, hasCode } from '../base/errors.js';
 import type { Key } from '../key-groups/hash.js';
 import type { StoredTimers } from '../state/timers.js';
 import type { Codec, ValueState } from '../state/types.js';

@@ -6,7 +6,7 @@ import { type CheckpointRecord, operatorsOf } from '../checkpoint/checkpoint.js'
 import { type Head, listIds, readHead } from '../checkpoint/head.js';
 import { FOLDERS, idInName } from '../checkpoint/names.js';
 import { findCheckpoint } from '../checkpoint/read.js';
-import { invalid, KeyGroupsError } from '../errors.js';
+import { invalid, KeyGroupsError } from '../base/errors.js';
 import { unknownOperator } from '../restore/plan.js';
 import { resolveStore } from '../store/location.js';
 import type { ObjectStore } from '../store/object-store.js';

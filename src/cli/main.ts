@@ -1,7 +1,7 @@
 #!/usr/bin/env node
 import { constants } from 'node:os';
 import { CommanderError } from 'commander';
-import { KeyGroupsError, messageOf } from '../errors.js';
+import { KeyGroupsError, messageOf } from '../base/errors.js';
 import { EXIT } from './exit-codes.js';
 import { createProgram } from './program.js';
 import { Terminal } from './terminal.js';

@@ -1,4 +1,4 @@
-import { describe, invalid } from '../errors.js';
+import { describe, invalid } from '../base/errors.js';
 import { checkKey, type Key } from '../key-groups/hash.js';
 
 export const KEY_TYPES = ['string', 'number', 'bigint', 'bytes', 'json'] as const;

@@ -3,7 +3,7 @@ import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { openBackend } from '../backend/open-backend.js';
 import type { Backend, BackendOptions } from '../backend/types.js';
-import { typed } from '../errors.js';
+import { typed } from '../base/errors.js';
 
 const MEMORY_BYTES = 32 * 2 ** 20;
 

@@ -1,5 +1,5 @@
 import { setImmediate } from 'node:timers/promises';
-import { untilAborted } from '../store/abort.js';
+import { untilAborted } from '../base/abort.js';
 import { formatBytes, jsonText, printable } from './format.js';
 
 const REDRAW_MS = 100;

@@ -4,7 +4,7 @@ import { FORMAT } from '../checkpoint/envelope.js';
 import { type HandleRecord, isLight, objectsOf, parseHandle, sumOfSizes } from '../checkpoint/handle.js';
 import type { Head } from '../checkpoint/head.js';
 import type { Handle } from '../checkpoint/types.js';
-import { describe, invalid } from '../errors.js';
+import { describe, invalid } from '../base/errors.js';
 import type { KeyGroupRange } from '../key-groups/range.js';
 
 /** Its handles are in order of operator and range, so the same handles always make the same checkpoint. */

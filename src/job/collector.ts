@@ -1,8 +1,8 @@
 import { sumOfSizes } from '../checkpoint/handle.js';
 import type { Liveness } from '../checkpoint/liveness.js';
 import { headName } from '../checkpoint/names.js';
-import { publish } from '../diagnostics.js';
-import { KeyGroupsError, typed } from '../errors.js';
+import { publish } from '../base/diagnostics.js';
+import { KeyGroupsError, typed } from '../base/errors.js';
 import type { ObjectStore, StoredObject } from '../store/object-store.js';
 import type { CollectReport } from './types.js';
 

@@ -5,7 +5,7 @@ import { retains } from '../checkpoint/head.js';
 import type { Liveness } from '../checkpoint/liveness.js';
 import { checkpointName } from '../checkpoint/names.js';
 import { findCheckpoint, readCheckpointRecord } from '../checkpoint/read.js';
-import { hasCode, KeyGroupsError } from '../errors.js';
+import { hasCode, KeyGroupsError } from '../base/errors.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { fenced, publishHead } from './epoch.js';
 import { isSnapshot, retainedAfter, writersOf } from './retention.js';

@@ -3,7 +3,7 @@
 import { encodeRecord } from '../checkpoint/envelope.js';
 import type { Head } from '../checkpoint/head.js';
 import { epochName, epochOf, headName, MAX_EPOCH, nonce } from '../checkpoint/names.js';
-import { invalid, KeyGroupsError } from '../errors.js';
+import { invalid, KeyGroupsError } from '../base/errors.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { readObject } from '../store/read-object.js';
 

@@ -1,8 +1,8 @@
-import { checkInteger, checkName, checkObject, checkSignal } from '../arguments.js';
+import { checkInteger, checkName, checkObject, checkSignal } from '../base/arguments.js';
 import { type Head, readHead } from '../checkpoint/head.js';
 import { Liveness } from '../checkpoint/liveness.js';
 import { epochOf, IDS_PER_EPOCH, nonce } from '../checkpoint/names.js';
-import { invalid, typed } from '../errors.js';
+import { invalid, typed } from '../base/errors.js';
 import { checkKeyGroups, DEFAULT_KEY_GROUPS } from '../key-groups/range.js';
 import { resolveStore } from '../store/location.js';
 import type { ObjectStore } from '../store/object-store.js';

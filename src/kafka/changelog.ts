@@ -1,6 +1,6 @@
-import { checkInteger, checkObject } from '../arguments.js';
+import { checkInteger, checkObject } from '../base/arguments.js';
 import type { Changelog, ChangelogCompaction } from '../changelog/types.js';
-import { describe, hasCode, invalid, KeyGroupsError } from '../errors.js';
+import { describe, hasCode, invalid, KeyGroupsError } from '../base/errors.js';
 import type { KafkaClient, KafkaTopic } from './client.js';
 import { TopicLog, type WritingConnection } from './topic-log.js';
 

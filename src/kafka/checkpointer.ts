@@ -1,5 +1,5 @@
-import { publish } from '../diagnostics.js';
-import { typed } from '../errors.js';
+import { publish } from '../base/diagnostics.js';
+import { typed } from '../base/errors.js';
 import type { OpenPartition } from './open-partition.js';
 import { Outage } from './outage.js';
 import { announce, type Ownership, taskOf } from './ownership.js';

@@ -1,6 +1,6 @@
 // The `changelog` option of `runConsumer`. Each input partition logs to the partition with its number.
-import { checkInteger, checkObject, checkOneOf } from '../arguments.js';
-import { describe, invalid } from '../errors.js';
+import { checkInteger, checkObject, checkOneOf } from '../base/arguments.js';
+import { describe, invalid } from '../base/errors.js';
 import type { Changelog } from '../index.js';
 import { kafkaChangelog } from './changelog.js';
 import type { KafkaClient } from './client.js';

@@ -1,8 +1,8 @@
 import { mkdir, readdir, realpath, rm } from 'node:fs/promises';
 import { join } from 'node:path';
 import { findCheckpoint } from '../checkpoint/read.js';
-import { publish } from '../diagnostics.js';
-import { hasCode, KeyGroupsError, typed } from '../errors.js';
+import { publish } from '../base/diagnostics.js';
+import { hasCode, KeyGroupsError, typed } from '../base/errors.js';
 import { warm } from '../index.js';
 import { lockDirectory } from '../rocksdb/lock.js';
 import type { KafkaAssignment } from './client.js';

@@ -1,6 +1,6 @@
-import { checkInteger, checkObject, checkOneOf, checkOptional } from '../arguments.js';
+import { checkInteger, checkObject, checkOneOf, checkOptional } from '../base/arguments.js';
 import { MAX_WRITE_BACK_ROWS } from '../backend/memory.js';
-import { describe, invalid } from '../errors.js';
+import { describe, invalid } from '../base/errors.js';
 import type { Backend } from '../index.js';
 import { resolveStore } from '../store/location.js';
 import type { ObjectStore, StoreLocation } from '../store/object-store.js';

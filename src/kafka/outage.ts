@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { publish } from '../diagnostics.js';
-import { hasCode, typed } from '../errors.js';
+import { publish } from '../base/diagnostics.js';
+import { hasCode, typed } from '../base/errors.js';
 
 export interface Task {
   /** Completes "Could not …". */

@@ -1,7 +1,7 @@
-import { publish } from '../diagnostics.js';
-import { hasCode } from '../errors.js';
+import { publish } from '../base/diagnostics.js';
+import { hasCode } from '../base/errors.js';
 import { Checkpointer } from './checkpointer.js';
-import { withLinkedAbort } from './linked-abort.js';
+import { withLinkedAbort } from '../base/linked-abort.js';
 import { type OpenPartition, openPartition } from './open-partition.js';
 import { retrying } from './outage.js';
 import { announce, type Ownership, taskOf } from './ownership.js';

@@ -1,4 +1,4 @@
-import { type DiagnosticEvents, publish } from '../diagnostics.js';
+import { type DiagnosticEvents, publish } from '../base/diagnostics.js';
 import type { ObjectStore } from '../store/object-store.js';
 import type { KafkaAssignment, KafkaConnection } from './client.js';
 import type { Settings } from './options.js';

@@ -1,6 +1,6 @@
-import { KeyGroupsError, messageOf } from '../errors.js';
+import { KeyGroupsError, messageOf } from '../base/errors.js';
 import type { Backend } from '../index.js';
-import { untilAborted } from '../store/abort.js';
+import { untilAborted } from '../base/abort.js';
 import type { Checkpointer } from './checkpointer.js';
 import type { KafkaBatch, KafkaMessage } from './client.js';
 import type { OpenPartition } from './open-partition.js';

@@ -1,7 +1,7 @@
-import { typed } from '../errors.js';
-import { onAbort, untilAborted } from '../store/abort.js';
+import { typed } from '../base/errors.js';
+import { onAbort, untilAborted } from '../base/abort.js';
 import type { KafkaAssignment, KafkaConnection } from './client.js';
-import { withLinkedAbort } from './linked-abort.js';
+import { withLinkedAbort } from '../base/linked-abort.js';
 import { LocalCache } from './local-cache.js';
 import { checkAgainstTopic, checkOptions, type ConsumerOptions, type Settings } from './options.js';
 import { retrying } from './outage.js';

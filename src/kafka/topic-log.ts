@@ -7,7 +7,7 @@
 // empty log gets one from a marker, whose key, 0xffff and the id, is in no key group.
 import type { ChangelogBatch, ChangelogRecord, OffsetSpan } from '../changelog/types.js';
 import { checkFormat, FORMAT } from '../checkpoint/envelope.js';
-import { invalid, KeyGroupsError } from '../errors.js';
+import { invalid, KeyGroupsError } from '../base/errors.js';
 import type { KafkaConnection, KafkaMessage, KafkaRecord, KafkaTopic } from './client.js';
 import { retrying } from './outage.js';
 

@@ -1,6 +1,6 @@
 // Flink's KeyGroupRangeAssignment: Java's hashCode, through one round of Murmur3, modulo the key groups.
-import { checkInteger } from '../arguments.js';
-import { describe, invalid } from '../errors.js';
+import { checkInteger } from '../base/arguments.js';
+import { describe, invalid } from '../base/errors.js';
 import { checkKeyGroups, DEFAULT_KEY_GROUPS } from './range.js';
 
 /** Well-formed text, a safe integer, a signed 64-bit bigint, or bytes. `'1'`, `1` and `1n` are three keys. */

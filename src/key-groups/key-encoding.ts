@@ -5,7 +5,7 @@
 //   bytes    | 0x30 | bytes, escaped | 0x00 |
 //
 // Escaping writes 0x00 as 01 01 and 0x01 as 01 02, so that 0x00 only ever ends a key.
-import { invalid } from '../errors.js';
+import { invalid } from '../base/errors.js';
 import { checkKey, type Key } from './hash.js';
 
 /** Of a key or a map field, before escaping. */

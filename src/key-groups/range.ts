@@ -1,4 +1,4 @@
-import { checkInteger, checkObject } from '../arguments.js';
+import { checkInteger, checkObject } from '../base/arguments.js';
 
 /** Key groups `[start, end)`. */
 export interface KeyGroupRange {

@@ -1,5 +1,5 @@
-import { publish } from '../diagnostics.js';
-import { typed } from '../errors.js';
+import { publish } from '../base/diagnostics.js';
+import { typed } from '../base/errors.js';
 import type { KeyGroupRange } from '../key-groups/range.js';
 import type { Database } from '../rocksdb/database.js';
 import type { Meter } from './meter.js';

@@ -1,5 +1,5 @@
 // The per-key loops of a restore. They run on worker threads, on databases borrowed from the backend.
-import { type ErrorCode, type KeyGroupsError, typed } from '../errors.js';
+import { type ErrorCode, type KeyGroupsError, typed } from '../base/errors.js';
 import { keyGroupPrefix } from '../key-groups/key-encoding.js';
 import type { KeyGroupRange } from '../key-groups/range.js';
 import { type Bounds, Database, type DatabaseLoan } from '../rocksdb/database.js';

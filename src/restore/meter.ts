@@ -1,5 +1,5 @@
 import type { Checkpoint } from '../checkpoint/types.js';
-import { KeyGroupsError, messageOf } from '../errors.js';
+import { KeyGroupsError, messageOf } from '../base/errors.js';
 import type { Progress, RestorePlan, RestoreReport } from './types.js';
 
 type Phase = 'plan' | 'fetch' | 'open' | 'clip' | 'merge';

@@ -1,15 +1,15 @@
 import { linkSync, mkdirSync } from 'node:fs';
 import { writeFile } from 'node:fs/promises';
 import type { StoredShard } from '../checkpoint/handle.js';
-import { KeyGroupsError } from '../errors.js';
+import { KeyGroupsError } from '../base/errors.js';
 import { formatRange } from '../key-groups/range.js';
 import { Database } from '../rocksdb/database.js';
 import { databaseFile, writeManifest } from '../rocksdb/files.js';
 import type { DatabaseBudget } from '../rocksdb/tuning.js';
-import { cacheNameOf } from '../snapshot/cache-plan.js';
-import { withChunk } from '../snapshot/chunk-pool.js';
-import type { FileCache } from '../snapshot/file-cache.js';
-import { readLocal } from '../snapshot/read-local.js';
+import { cacheNameOf } from '../files/cache-plan.js';
+import { withChunk } from '../files/chunk-pool.js';
+import type { FileCache } from '../files/file-cache.js';
+import { readLocal } from '../files/read-local.js';
 
 /** Opens, in a new folder, a database made of a stored shard's files, which are in the cache. */
 export async function openShard(

@@ -1,5 +1,5 @@
 // Decides what a restore does. Nothing here does I/O.
-import { checkInteger, checkName, checkObject, checkOneOf } from '../arguments.js';
+import { checkInteger, checkName, checkObject, checkOneOf } from '../base/arguments.js';
 import {
   filesOf,
   MAX_SHARDS,
@@ -14,7 +14,7 @@ import {
   parseCheckpoint,
 } from '../checkpoint/checkpoint.js';
 import type { Checkpoint } from '../checkpoint/types.js';
-import { describe, invalid } from '../errors.js';
+import { describe, invalid } from '../base/errors.js';
 import {
   checkRange,
   hull,
@@ -24,7 +24,7 @@ import {
   subtract,
   widthOf,
 } from '../key-groups/range.js';
-import { distinctFiles } from '../snapshot/cache-plan.js';
+import { distinctFiles } from '../files/cache-plan.js';
 import type { PlannedSource, PlanOptions, RestorePlan, ShardPlan } from './types.js';
 
 const DEFAULT_CELLS = 16;

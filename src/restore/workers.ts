@@ -1,6 +1,6 @@
 import { createRequire } from 'node:module';
 import type { Piscina } from 'piscina';
-import { KeyGroupsError } from '../errors.js';
+import { KeyGroupsError } from '../base/errors.js';
 import { type KeyGroupRange, split } from '../key-groups/range.js';
 import type { Database } from '../rocksdb/database.js';
 import type { KeyLoop, KeyLoopResult } from './key-loops.js';

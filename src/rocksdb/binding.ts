@@ -3,7 +3,7 @@
 // iterator alive until the database closes. Nothing here checks that a database is open, and a call on
 // a closed one is a segmentation fault, so only database.ts may call them.
 import { createRequire } from 'node:module';
-import { KeyGroupsError } from '../errors.js';
+import { KeyGroupsError } from '../base/errors.js';
 
 export type NativeDatabase = { readonly native: 'database' };
 export type NativeBatch = { readonly native: 'batch' };

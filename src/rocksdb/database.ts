@@ -1,4 +1,4 @@
-import { hasCode, KeyGroupsError, messageOf } from '../errors.js';
+import { hasCode, KeyGroupsError, messageOf } from '../base/errors.js';
 import {
   type Binding,
   type Found,

@@ -1,7 +1,7 @@
 import { mkdirSync } from 'node:fs';
 import { readdir, rm } from 'node:fs/promises';
 import { join } from 'node:path';
-import { hasCode } from '../errors.js';
+import { hasCode } from '../base/errors.js';
 import { Database } from './database.js';
 import { writeManifest } from './files.js';
 import { SMALL_BUDGET } from './tuning.js';

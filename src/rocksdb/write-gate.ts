@@ -1,4 +1,4 @@
-import { KeyGroupsError } from '../errors.js';
+import { KeyGroupsError } from '../base/errors.js';
 
 const WAIT_LIMIT_MS = 120_000;
 

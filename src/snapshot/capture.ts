@@ -1,11 +1,11 @@
 import { statSync } from 'node:fs';
 import { type StoredFile, type StoredPart, type StoredShard, sumOfSizes } from '../checkpoint/handle.js';
 import { nonce } from '../checkpoint/names.js';
-import { hasCode } from '../errors.js';
+import { hasCode } from '../base/errors.js';
 import { databaseFile, LiveFileTracker, type LiveFiles } from '../rocksdb/files.js';
-import type { Shard } from '../state/keyspace.js';
-import { cacheNameOf } from './cache-plan.js';
-import type { FileCache } from './file-cache.js';
+import type { Shard } from '../buffer/keyspace.js';
+import { cacheNameOf } from '../files/cache-plan.js';
+import type { FileCache } from '../files/file-cache.js';
 
 /** A cached file, and the objects that held its first bytes when it was last uploaded or downloaded. */
 export interface LocalFile {

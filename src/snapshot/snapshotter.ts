@@ -2,11 +2,11 @@ import { readHead, retains } from '../checkpoint/head.js';
 import type { StoredShard } from '../checkpoint/handle.js';
 import { Liveness } from '../checkpoint/liveness.js';
 import type { ObjectStore } from '../store/object-store.js';
-import { inTaskGroup } from '../task-group.js';
-import { type CachedSnapshot, snapshotsToKeep } from './cache-plan.js';
+import { inTaskGroup } from '../base/task-group.js';
+import { type CachedSnapshot, snapshotsToKeep } from '../files/cache-plan.js';
 import { cacheNamesOf, type Cut, type ShardCapture } from './capture.js';
-import type { FileCache } from './file-cache.js';
-import { Upload } from './upload.js';
+import type { FileCache } from '../files/file-cache.js';
+import { Upload } from '../files/upload.js';
 
 interface Snapshot {
   readonly checkpointId: number;

@@ -1,5 +1,5 @@
 import { isUint8Array } from 'node:util/types';
-import { describe, invalid, KeyGroupsError, messageOf } from '../errors.js';
+import { describe, invalid, KeyGroupsError, messageOf } from '../base/errors.js';
 import { pack, unpack } from './msgpack.js';
 import { MAX_VALUE_BYTES } from './stored-value.js';
 import type { Codec } from './types.js';

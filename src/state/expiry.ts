@@ -1,6 +1,6 @@
 import { widthOf } from '../key-groups/range.js';
 import { type Bounds, READ_BYTES } from '../rocksdb/database.js';
-import type { Keyspace } from './keyspace.js';
+import type { Keyspace } from '../buffer/keyspace.js';
 import { type StateKeys, successorOf } from './stored-key.js';
 import { deadlineOf, NEVER } from './stored-value.js';
 

@@ -1,4 +1,4 @@
-import { checkObject } from '../arguments.js';
+import { checkObject } from '../base/arguments.js';
 import type { Key } from '../key-groups/hash.js';
 import { writeKey } from '../key-groups/key-encoding.js';
 import type { Rows } from './rows.js';

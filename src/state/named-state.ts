@@ -1,6 +1,6 @@
 import type { StateKind } from '../checkpoint/types.js';
 import { ExpirySweep } from './expiry.js';
-import type { Keyspace } from './keyspace.js';
+import type { Keyspace } from '../buffer/keyspace.js';
 import { StateKeys } from './stored-key.js';
 
 /** What a state needs of the backend that it is in. */

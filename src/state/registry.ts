@@ -1,10 +1,10 @@
-import { checkName, checkObject } from '../arguments.js';
+import { checkName, checkObject } from '../base/arguments.js';
 import type { StoredState } from '../checkpoint/handle.js';
 import type { StateKind } from '../checkpoint/types.js';
-import { publish } from '../diagnostics.js';
-import { describe, invalid, KeyGroupsError, messageOf } from '../errors.js';
+import { publish } from '../base/diagnostics.js';
+import { describe, invalid, KeyGroupsError, messageOf } from '../base/errors.js';
 import type { Key } from '../key-groups/hash.js';
-import type { Keyspace } from './keyspace.js';
+import type { Keyspace } from '../buffer/keyspace.js';
 import { type ListCounter, StoredLists } from './list-state.js';
 import { StoredMaps } from './map-state.js';
 import { NamedState, type StateHost } from './named-state.js';

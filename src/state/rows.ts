@@ -1,10 +1,10 @@
-import { describe, invalid } from '../errors.js';
+import { describe, invalid } from '../base/errors.js';
 import type { Key } from '../key-groups/hash.js';
 import { readKey, readKeyGroup, skipKey } from '../key-groups/key-encoding.js';
 import { StateCodec } from './codec.js';
 import type { Cursor } from './cursor.js';
 import { hasPassed } from './expiry.js';
-import type { Keyspace } from './keyspace.js';
+import type { Keyspace } from '../buffer/keyspace.js';
 import type { NamedState } from './named-state.js';
 import { scanState, SKIP } from './scan.js';
 import { scratch, startingWith, type StateKeys } from './stored-key.js';

@@ -1,7 +1,7 @@
 import { readKeyGroup } from '../key-groups/key-encoding.js';
 import type { Bounds } from '../rocksdb/database.js';
 import { Cursor } from './cursor.js';
-import type { Keyspace } from './keyspace.js';
+import type { Keyspace } from '../buffer/keyspace.js';
 import type { StateKeys } from './stored-key.js';
 
 export const SKIP: unique symbol = Symbol('skip');

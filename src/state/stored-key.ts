@@ -10,7 +10,7 @@
 // The group leads, so a range is one run of keys. The name is spelled out, so it means the same in every
 // backend. key-encoding.ts gives the form of keys, fields and integers.
 import type { StateKind } from '../checkpoint/types.js';
-import { describe, invalid } from '../errors.js';
+import { describe, invalid } from '../base/errors.js';
 import { hashKey, type Key } from '../key-groups/hash.js';
 import { keyGroupPrefix, MAX_ENCODED_KEY_BYTES, writeKey } from '../key-groups/key-encoding.js';
 import { formatRange, type KeyGroupRange } from '../key-groups/range.js';

@@ -1,5 +1,5 @@
 import { widthOf } from '../key-groups/range.js';
-import type { Keyspace } from './keyspace.js';
+import type { Keyspace } from '../buffer/keyspace.js';
 import { type StateKeys, successorOf } from './stored-key.js';
 
 /** The `rest` of a timer's stored key, a character per byte. These sort by time, then by key. */

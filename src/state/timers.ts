@@ -1,4 +1,4 @@
-import { describe, invalid } from '../errors.js';
+import { describe, invalid } from '../base/errors.js';
 import type { Key } from '../key-groups/hash.js';
 import { readInteger, readKey, readKeyGroup, writeInteger } from '../key-groups/key-encoding.js';
 import type { NamedState } from './named-state.js';

@@ -1,6 +1,6 @@
-import { describe, invalid } from '../errors.js';
+import { describe, invalid } from '../base/errors.js';
 import type { Key } from '../key-groups/hash.js';
-import { prefetch } from './prefetch.js';
+import { prefetch } from '../buffer/prefetch.js';
 import type { Rows } from './rows.js';
 import { scanState } from './scan.js';
 import { copyScratch, scratch } from './stored-key.js';

@@ -1,4 +1,4 @@
-import { onAbort } from './abort.js';
+import { onAbort } from '../base/abort.js';
 
 /** Something open that yields bytes, such as a file or a response. */
 export interface ChunkSource {

@@ -1,6 +1,6 @@
 import { Readable } from 'node:stream';
-import { describe, invalid, typed } from '../errors.js';
-import { untilAborted } from './abort.js';
+import { describe, invalid, typed } from '../base/errors.js';
+import { untilAborted } from '../base/abort.js';
 import { abandon, chunksOf } from './chunks.js';
 import type { ObjectStore, StoredObject } from './object-store.js';
 

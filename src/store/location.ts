@@ -1,11 +1,11 @@
 import { homedir } from 'node:os';
 import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
-import { describe, invalid, KeyGroupsError, messageOf } from '../errors.js';
-import { directoryStore } from './directory-store.js';
+import { describe, invalid, KeyGroupsError, messageOf } from '../base/errors.js';
+import { directoryStore } from './directory/directory-store.js';
 import { guarded } from './guard.js';
 import type { ObjectStore, StoreLocation } from './object-store.js';
-import { s3Store } from './s3-store.js';
+import { s3Store } from './s3/s3-store.js';
 
 const METHODS = ['create', 'put', 'get', 'list', 'delete'] as const;
 const REMEDY = 'use a path, file:///path or s3://bucket/prefix';

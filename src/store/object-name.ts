@@ -1,4 +1,4 @@
-import { describe, invalid } from '../errors.js';
+import { describe, invalid } from '../base/errors.js';
 
 const SEGMENT = /^(?!\.\.?$)[\w.-]{1,255}$/;
 

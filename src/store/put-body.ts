@@ -1,6 +1,6 @@
 import { Readable } from 'node:stream';
-import { describe, invalid } from '../errors.js';
-import { untilAborted } from './abort.js';
+import { describe, invalid } from '../base/errors.js';
+import { untilAborted } from '../base/abort.js';
 import { abandon } from './chunks.js';
 import type { PutOptions } from './object-store.js';
 

@@ -1,4 +1,4 @@
-import { KeyGroupsError } from '../errors.js';
+import { KeyGroupsError } from '../base/errors.js';
 import type { ObjectStore, StoredObject } from './object-store.js';
 
 /** A whole object, or undefined if there is none. One above `maxBytes` is `CORRUPT`, and is not read on. */

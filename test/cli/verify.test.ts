@@ -3,7 +3,7 @@ import { join } from 'node:path';
 import { describe, expect, it } from 'vitest';
 import { checkpointName, headName } from '../../src/checkpoint/names.js';
 import { directoryStore, KeyGroupsError, type ObjectStore } from '../../src/index.js';
-import { verify } from '../../src/job/verify.js';
+import { verify } from '../../src/admin/verify.js';
 import { flipByte, json, keygroups, testBackend, threeCheckpoints, uploadsOf } from './helpers.js';
 
 const options = { signal: new AbortController().signal, onProgress: () => {} };

@@ -3,9 +3,9 @@ import { writeFileSync } from 'node:fs';
 import { expect, it } from 'vitest';
 import { parseHandle } from '../../src/checkpoint/handle.js';
 import type { Checkpoint } from '../../src/index.js';
-import { FileCache } from '../../src/snapshot/file-cache.js';
-import { Upload } from '../../src/snapshot/upload.js';
-import { inTaskGroup } from '../../src/task-group.js';
+import { FileCache } from '../../src/files/file-cache.js';
+import { Upload } from '../../src/files/upload.js';
+import { inTaskGroup } from '../../src/base/task-group.js';
 import { failure, Rig, set } from '../support/rig.js';
 
 const shardOf = (checkpoint: Checkpoint) => parseHandle(checkpoint.handles[0]).shards[0]!;

@@ -1,7 +1,7 @@
 import { expect, it } from 'vitest';
 import type { StoredFile, StoredPart } from '../../src/checkpoint/handle.js';
-import { type CachedSnapshot, planCache, snapshotsToKeep } from '../../src/snapshot/cache-plan.js';
-import { partsToReuse } from '../../src/snapshot/upload.js';
+import { type CachedSnapshot, planCache, snapshotsToKeep } from '../../src/files/cache-plan.js';
+import { partsToReuse } from '../../src/files/upload.js';
 
 const log = (digit: string, size = 1): StoredFile => ({
   id: digit.repeat(24),

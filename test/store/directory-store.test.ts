@@ -11,8 +11,8 @@ import {
 import type * as Fs from 'node:fs/promises';
 import { basename, dirname, join } from 'node:path';
 import { beforeEach, describe, expect, it, vi } from 'vitest';
-import { directoryStore } from '../../src/store/directory-store.js';
-import { durableFolder } from '../../src/store/durable-folder.js';
+import { directoryStore } from '../../src/store/directory/directory-store.js';
+import { durableFolder } from '../../src/store/directory/durable-folder.js';
 import { tempDir } from '../support/temp-dir.js';
 import { calls, holds, MiB, namesIn, put } from './helpers.js';
 

@@ -3,7 +3,7 @@ import { join } from 'node:path';
 import { type Backend, type ObjectStore, directoryStore, openBackend, readCheckpoint } from 'keygroups';
 import { type ConsumerOptions, type KafkaMessage, runConsumer } from 'keygroups/kafka';
 import { onTestFinished } from 'vitest';
-import type { DiagnosticEvents } from '../../src/diagnostics.js';
+import type { DiagnosticEvents } from '../../src/base/diagnostics.js';
 import { eventually, freshTopic, testClient, type TestTopic } from './kafka.js';
 import { tempDir } from './temp-dir.js';
 

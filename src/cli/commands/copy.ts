@@ -1,6 +1,6 @@
 import type { Command } from 'commander';
 import { DATA_NAME } from '../../checkpoint/names.js';
-import { copyCheckpoint } from '../../job/copy.js';
+import { copyCheckpoint } from '../../admin/copy.js';
 import { resolveStore } from '../../store/location.js';
 import type { ObjectStore } from '../../store/object-store.js';
 import { checkpointOption, type Context, defineCommand } from '../define.js';

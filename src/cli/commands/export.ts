@@ -1,6 +1,6 @@
 import type { Command } from 'commander';
 import { filesOf, storedBytesOf } from '../../checkpoint/handle.js';
-import { hasCode, KeyGroupsError } from '../../errors.js';
+import { hasCode, KeyGroupsError } from '../../base/errors.js';
 import type { Progress } from '../../restore/types.js';
 import {
   addReadOptions,

@@ -1,5 +1,5 @@
 import { type Command, Option } from 'commander';
-import { describe } from '../../errors.js';
+import { describe } from '../../base/errors.js';
 import { keyGroupOf } from '../../key-groups/hash.js';
 import { intersect } from '../../key-groups/range.js';
 import type { Progress } from '../../restore/types.js';

@@ -1,5 +1,5 @@
 import { type Command, InvalidArgumentError, Option } from 'commander';
-import { invalid } from '../../errors.js';
+import { invalid } from '../../base/errors.js';
 import { formatRange, rangeOf } from '../../key-groups/range.js';
 import { makePlan, planSettings } from '../../restore/plan.js';
 import type { PlannedSource, PlanOptions, RestorePlan, ShardPlan } from '../../restore/types.js';

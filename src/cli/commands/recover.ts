@@ -1,5 +1,5 @@
 import type { Command } from 'commander';
-import { recover, type Recovery } from '../../job/recover.js';
+import { recover, type Recovery } from '../../admin/recover.js';
 import { resolveStore } from '../../store/location.js';
 import { describeDamage } from '../damage.js';
 import { checkpointOption, type Context, defineCommand } from '../define.js';

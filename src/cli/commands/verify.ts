@@ -1,5 +1,5 @@
 import type { Command } from 'commander';
-import { type CheckpointStatus, type Verification, verify } from '../../job/verify.js';
+import { type CheckpointStatus, type Verification, verify } from '../../admin/verify.js';
 import { describeDamage } from '../damage.js';
 import { checkpointOption, type Context, defineCommand } from '../define.js';
 import { EXIT } from '../exit-codes.js';

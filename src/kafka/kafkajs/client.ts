@@ -1,7 +1,7 @@
 // No exported type here mentions kafkajs, so the declarations check for a user who has not installed it.
 import type { Kafka, PartitionAssigner } from 'kafkajs';
-import { checkInteger, checkObject } from '../../arguments.js';
-import { describe, invalid, KeyGroupsError } from '../../errors.js';
+import { checkInteger, checkObject } from '../../base/arguments.js';
+import { describe, invalid, KeyGroupsError } from '../../base/errors.js';
 import type { KafkaClient } from '../client.js';
 import { Cluster } from './cluster.js';
 import { Fetcher } from './fetcher.js';

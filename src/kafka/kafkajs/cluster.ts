@@ -1,6 +1,6 @@
 import type { Broker, Cluster as KafkajsCluster, Kafka, Logger } from 'kafkajs';
-import { invalid, KeyGroupsError } from '../../errors.js';
-import { InFlight } from '../../task-group.js';
+import { invalid, KeyGroupsError } from '../../base/errors.js';
+import { InFlight } from '../../base/task-group.js';
 import type { KafkaPartition } from '../client.js';
 import { typedFailure } from './failure.js';
 

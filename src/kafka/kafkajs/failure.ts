@@ -1,4 +1,4 @@
-import { type ErrorCode, KeyGroupsError, messageOf } from '../../errors.js';
+import { type ErrorCode, KeyGroupsError, messageOf } from '../../base/errors.js';
 
 interface KafkajsError {
   name?: string;

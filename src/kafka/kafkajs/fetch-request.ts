@@ -2,7 +2,7 @@
 // drops the batches that compaction has emptied, so a reader would never get past one; it lets one
 // partition's error fail them all; and it takes longer over a message than a state update does.
 import type { Broker } from 'kafkajs';
-import { KeyGroupsError } from '../../errors.js';
+import { KeyGroupsError } from '../../base/errors.js';
 import type { KafkaPartition } from '../client.js';
 import { WireReader } from './wire-reader.js';
 

@@ -1,4 +1,4 @@
-import { invalid } from '../../errors.js';
+import { invalid } from '../../base/errors.js';
 import type { KafkaPartition, KafkaRecord, KafkaTopic } from '../client.js';
 import type { Cluster } from './cluster.js';
 import { kindOf } from './failure.js';

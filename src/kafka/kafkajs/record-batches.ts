@@ -3,7 +3,7 @@
 //         | producer: i64 | producer epoch: i16 | sequence: i32 | count: i32 | records, perhaps compressed |
 // record: | length | attributes: i8 | timestamp delta | offset delta | key | value | count | headers |
 // In a record, numbers are varints and bytes follow their length.
-import { KeyGroupsError } from '../../errors.js';
+import { KeyGroupsError } from '../../base/errors.js';
 import type { KafkaBatch, KafkaMessage, KafkaPartition } from '../client.js';
 import type { FetchedPartition } from './fetch-request.js';
 import { WireReader } from './wire-reader.js';

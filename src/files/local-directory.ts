@@ -6,7 +6,7 @@
 import { mkdirSync, realpathSync, rmSync, statSync } from 'node:fs';
 import { rm } from 'node:fs/promises';
 import { join } from 'node:path';
-import { hasCode, KeyGroupsError } from '../errors.js';
+import { hasCode, KeyGroupsError } from '../base/errors.js';
 import { lockDirectory } from '../rocksdb/lock.js';
 import { FileCache } from './file-cache.js';
 

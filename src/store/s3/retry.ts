@@ -1,7 +1,7 @@
-import { publish } from '../diagnostics.js';
-import { untilAborted } from './abort.js';
-import { failure, permanentFailure } from './s3-errors.js';
-import type { S3Call } from './s3-request.js';
+import { publish } from '../../base/diagnostics.js';
+import { untilAborted } from '../../base/abort.js';
+import { failure, permanentFailure } from './errors.js';
+import type { S3Call } from './request.js';
 
 const FIRST_DELAY_MS = 100;
 const MAX_DELAY_MS = 10_000;

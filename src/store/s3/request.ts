@@ -6,8 +6,8 @@ import type {
   ServiceInputTypes,
   ServiceOutputTypes,
 } from '@aws-sdk/client-s3';
-import { onAbort, untilAborted } from './abort.js';
-import type { Sdk } from './s3-client.js';
+import { onAbort, untilAborted } from '../../base/abort.js';
+import type { Sdk } from './client.js';
 
 /** What one call on a store needs to send its requests. */
 export interface S3Call {

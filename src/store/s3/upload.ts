@@ -2,12 +2,12 @@
 // its own commands, which rules out our retries, the stall timeout and recognising a lost completion.
 import { randomUUID } from 'node:crypto';
 import type { CompletedPart } from '@aws-sdk/client-s3';
-import { publish } from '../diagnostics.js';
-import { onAbort, untilAborted } from './abort.js';
-import type { ByteBudget } from './byte-budget.js';
-import { isNamed, statusOf } from './s3-errors.js';
-import { sendOnce, type S3Call } from './s3-request.js';
-import { withRetries } from './s3-retry.js';
+import { publish } from '../../base/diagnostics.js';
+import { onAbort, untilAborted } from '../../base/abort.js';
+import type { ByteBudget } from '../../base/byte-budget.js';
+import { isNamed, statusOf } from './errors.js';
+import { sendOnce, type S3Call } from './request.js';
+import { withRetries } from './retry.js';
 
 const PART_BYTES = 8 * 2 ** 20;
 const MAX_PARTS = 10_000;

@@ -1,5 +1,5 @@
 import pLimit from 'p-limit';
-import { checkObject, checkSignal } from '../arguments.js';
+import { checkObject, checkSignal } from '../base/arguments.js';
 import { assertSnapshot, type CheckpointRecord, operatorsOf, summarize } from '../checkpoint/checkpoint.js';
 import { encodeRecord } from '../checkpoint/envelope.js';
 import { objectsOf } from '../checkpoint/handle.js';
@@ -8,11 +8,11 @@ import { checkpointName, epochOf, nonce } from '../checkpoint/names.js';
 import { readPart } from '../checkpoint/read-part.js';
 import { findCheckpoint, readCheckpointRecord, whileRetained } from '../checkpoint/read.js';
 import type { Checkpoint } from '../checkpoint/types.js';
-import { invalid, KeyGroupsError, typed } from '../errors.js';
+import { invalid, KeyGroupsError, typed } from '../base/errors.js';
 import { resolveStore } from '../store/location.js';
 import type { ObjectStore, StoreLocation } from '../store/object-store.js';
-import { inTaskGroup } from '../task-group.js';
-import { createEpoch, publishHead } from './epoch.js';
+import { inTaskGroup } from '../base/task-group.js';
+import { createEpoch, publishHead } from '../job/epoch.js';
 
 const CONCURRENT_COPIES = 8;
 

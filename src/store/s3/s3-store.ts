@@ -1,17 +1,17 @@
 import type { S3Client } from '@aws-sdk/client-s3';
-import { describe, invalid, typed } from '../errors.js';
-import { ByteBudget } from './byte-budget.js';
-import { markBuiltIn } from './guard.js';
-import { checkFolderName, checkObjectName, isSegment } from './object-name.js';
-import type { ObjectStore, StoreCallOptions } from './object-store.js';
-import { withBody } from './put-body.js';
-import { environmentClient, loadSdk } from './s3-client.js';
-import { download } from './s3-download.js';
-import { statusOf } from './s3-errors.js';
-import { checkS3Options, type S3StoreOptions } from './s3-options.js';
-import { sendOnce, type S3Call } from './s3-request.js';
-import { withRetries } from './s3-retry.js';
-import { upload } from './s3-upload.js';
+import { describe, invalid, typed } from '../../base/errors.js';
+import { ByteBudget } from '../../base/byte-budget.js';
+import { markBuiltIn } from '../guard.js';
+import { checkFolderName, checkObjectName, isSegment } from '../object-name.js';
+import type { ObjectStore, StoreCallOptions } from '../object-store.js';
+import { withBody } from '../put-body.js';
+import { environmentClient, loadSdk } from './client.js';
+import { download } from './download.js';
+import { statusOf } from './errors.js';
+import { checkS3Options, type S3StoreOptions } from './options.js';
+import { sendOnce, type S3Call } from './request.js';
+import { withRetries } from './retry.js';
+import { upload } from './upload.js';
 
 export type { S3StoreOptions };
 

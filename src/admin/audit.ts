@@ -5,9 +5,9 @@ import { objectsOf, type StoredPart, sumOfSizes } from '../checkpoint/handle.js'
 import { checkpointName } from '../checkpoint/names.js';
 import { readPart } from '../checkpoint/read-part.js';
 import { missingObject, readCheckpointRecord } from '../checkpoint/read.js';
-import { hasCode, messageOf } from '../errors.js';
+import { hasCode, messageOf } from '../base/errors.js';
 import type { ObjectStore } from '../store/object-store.js';
-import { inTaskGroup } from '../task-group.js';
+import { inTaskGroup } from '../base/task-group.js';
 
 const CONCURRENT_READS = 8;
 

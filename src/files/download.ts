@@ -2,9 +2,9 @@ import type { FileHandle } from 'node:fs/promises';
 import { crc32 } from '@node-rs/crc32';
 import type { StoredPart } from '../checkpoint/handle.js';
 import { readPart } from '../checkpoint/read-part.js';
-import { KeyGroupsError } from '../errors.js';
-import { CHUNK_BYTES, withChunk } from '../snapshot/chunk-pool.js';
-import { decompress } from '../snapshot/compression.js';
+import { KeyGroupsError } from '../base/errors.js';
+import { CHUNK_BYTES, withChunk } from './chunk-pool.js';
+import { decompress } from './compression.js';
 import type { ObjectStore } from '../store/object-store.js';
 
 export interface Download {

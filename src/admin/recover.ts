@@ -1,11 +1,11 @@
 import { objectsOf, sumOfSizes } from '../checkpoint/handle.js';
 import { listIds } from '../checkpoint/head.js';
-import { invalid, KeyGroupsError } from '../errors.js';
+import { invalid, KeyGroupsError } from '../base/errors.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { audit, type Damage } from './audit.js';
 import { copyInto } from './copy.js';
-import { DEFAULT_RETAIN } from './open-job.js';
-import { isSnapshot } from './retention.js';
+import { DEFAULT_RETAIN } from '../job/open-job.js';
+import { isSnapshot } from '../job/retention.js';
 import { checkHead } from './verify.js';
 
 export interface RecoverOptions {

@@ -1,10 +1,10 @@
 import { Readable } from 'node:stream';
 import type { GetObjectCommandInput, GetObjectCommandOutput } from '@aws-sdk/client-s3';
-import { invalid, messageOf, typed } from '../errors.js';
-import { chunksOf } from './chunks.js';
-import { failure, isNamed, statusOf } from './s3-errors.js';
-import { Exchange, type S3Call } from './s3-request.js';
-import { backOff, withRetries } from './s3-retry.js';
+import { invalid, messageOf, typed } from '../../base/errors.js';
+import { chunksOf } from '../chunks.js';
+import { failure, isNamed, statusOf } from './errors.js';
+import { Exchange, type S3Call } from './request.js';
+import { backOff, withRetries } from './retry.js';
 
 interface Reply {
   readonly exchange: Exchange;

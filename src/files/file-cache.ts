@@ -1,9 +1,9 @@
 import { linkSync, mkdirSync, readdirSync, rmSync } from 'node:fs';
 import { open, rm } from 'node:fs/promises';
 import { join } from 'node:path';
-import { publish } from '../diagnostics.js';
-import { typed } from '../errors.js';
-import { InFlight } from '../task-group.js';
+import { publish } from '../base/diagnostics.js';
+import { typed } from '../base/errors.js';
+import { InFlight } from '../base/task-group.js';
 import { CACHE_NAME } from './cache-plan.js';
 import { readSeal, SEAL, stampOf, writeSeal } from './seal.js';
 

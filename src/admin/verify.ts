@@ -1,7 +1,7 @@
 import { type Head, listIds, readHead, retains } from '../checkpoint/head.js';
 import { headName } from '../checkpoint/names.js';
 import { notRetained } from '../checkpoint/read.js';
-import { KeyGroupsError } from '../errors.js';
+import { KeyGroupsError } from '../base/errors.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { audit, type AuditOptions, type Damage, faultIn } from './audit.js';
 

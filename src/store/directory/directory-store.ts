@@ -1,13 +1,13 @@
 import { randomUUID } from 'node:crypto';
 import { link, mkdir, open, readdir, stat, unlink, type FileHandle } from 'node:fs/promises';
 import { join, resolve } from 'node:path';
-import { describe, hasCode, invalid, typed } from '../errors.js';
-import { chunksOf, type ChunkSource } from './chunks.js';
+import { describe, hasCode, invalid, typed } from '../../base/errors.js';
+import { chunksOf, type ChunkSource } from '../chunks.js';
 import { durableFolder, type DurableFolder } from './durable-folder.js';
-import { markBuiltIn } from './guard.js';
-import { checkFolderName, checkObjectName, folderOf, isSegment } from './object-name.js';
-import type { ObjectStore, StoredObject } from './object-store.js';
-import { withBody } from './put-body.js';
+import { markBuiltIn } from '../guard.js';
+import { checkFolderName, checkObjectName, folderOf, isSegment } from '../object-name.js';
+import type { ObjectStore, StoredObject } from '../object-store.js';
+import { withBody } from '../put-body.js';
 
 /** No object's folder can have a `~` in its name, so no call reaches into this one. */
 const TEMP_FOLDER = '.keygroups~tmp';

@@ -1,5 +1,5 @@
 import { setMaxListeners } from 'node:events';
-import { onAbort } from '../store/abort.js';
+import { onAbort } from './abort.js';
 
 /**
  * Runs `work` with a controller that also aborts when any of `sources` does, or when `work` ends. Unlike

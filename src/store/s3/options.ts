@@ -1,5 +1,5 @@
 import type { S3Client } from '@aws-sdk/client-s3';
-import { describe, invalid } from '../errors.js';
+import { describe, invalid } from '../../base/errors.js';
 
 export interface S3StoreOptions {
   bucket: string;

@@ -1,4 +1,4 @@
-import { KeyGroupsError, messageOf, type ErrorCode } from '../errors.js';
+import { KeyGroupsError, messageOf, type ErrorCode } from '../../base/errors.js';
 
 interface SdkError {
   name?: string;

@@ -1,5 +1,5 @@
 import type * as S3 from '@aws-sdk/client-s3';
-import { describe, invalid } from '../errors.js';
+import { describe, invalid } from '../../base/errors.js';
 
 export type Sdk = typeof S3;
 

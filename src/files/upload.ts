@@ -10,11 +10,11 @@ import {
 } from '../checkpoint/handle.js';
 import type { Liveness } from '../checkpoint/liveness.js';
 import { idInName, newDataName } from '../checkpoint/names.js';
-import { KeyGroupsError } from '../errors.js';
+import { KeyGroupsError } from '../base/errors.js';
 import { isBuiltIn } from '../store/guard.js';
 import type { ObjectStore } from '../store/object-store.js';
-import type { TaskGroup } from '../task-group.js';
-import type { Cut, LocalFile } from './capture.js';
+import type { TaskGroup } from '../base/task-group.js';
+import type { Cut, LocalFile } from '../snapshot/capture.js';
 import { withChunk } from './chunk-pool.js';
 import { compress } from './compression.js';
 import type { FileCache } from './file-cache.js';

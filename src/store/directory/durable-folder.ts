@@ -1,6 +1,6 @@
 import { mkdir, open } from 'node:fs/promises';
 import { dirname } from 'node:path';
-import { hasCode } from '../errors.js';
+import { hasCode } from '../../base/errors.js';
 
 /** A folder whose entries can be made to survive power loss. */
 export interface DurableFolder {
