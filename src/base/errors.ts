@@ -11,7 +11,8 @@ export type ErrorCode =
   | 'CODEC'
   | 'HANDLER'
   | 'UNSUPPORTED'
-  | 'CLOSED';
+  | 'CLOSED'
+  | 'INTERNAL';
 
 /** Everything that keygroups throws, except that an aborted call rejects with its signal's reason. */
 export class KeyGroupsError extends Error {
@@ -55,6 +56,24 @@ export function describe(value: unknown): string {
 }
 
 const WRONG_PATH = ['EACCES', 'EPERM', 'EROFS', 'ENOTDIR', 'EISDIR', 'EEXIST', 'ENAMETOOLONG', 'ELOOP'];
+const BUGS = ['AssertionError', 'TypeError', 'RangeError', 'ReferenceError'];
+const REPORT_IT = 'this is a bug in keygroups, so please report it';
+
+/** For a state that our own code should have made impossible. */
+export function internal(message: string): KeyGroupsError {
+  return new KeyGroupsError('INTERNAL', `${message}; ${REPORT_IT}`);
+}
+
+const foreignErrors = new WeakSet<object>();
+
+/**
+ * Marks what a user's store, changelog or client threw, so that `typed` does not take it for a bug of ours.
+ * `fetch`, for one, reports a network failure as a TypeError.
+ */
+export function foreign(error: unknown): unknown {
+  if (typeof error === 'object' && error !== null) foreignErrors.add(error);
+  return error;
+}
 
 /**
  * Gives any failure a code. `doing` completes "Could not …". Once `signal` is aborted, its reason
@@ -63,8 +82,28 @@ const WRONG_PATH = ['EACCES', 'EPERM', 'EROFS', 'ENOTDIR', 'EISDIR', 'EEXIST', '
 export function typed(error: unknown, doing: string, signal?: AbortSignal): unknown {
   if (signal?.aborted) return signal.reason;
   if (error instanceof KeyGroupsError) return error;
-  const [code, remedy]: [ErrorCode, string] = hasCode(error, ...WRONG_PATH, 'ERR_INVALID_ARG_VALUE')
-    ? ['INVALID', 'check the path and its permissions']
-    : ['UNAVAILABLE', hasCode(error, 'ENOSPC', 'EDQUOT') ? 'free some disk space and retry' : 'retry later'];
+  const [code, remedy] = classify(error);
   return new KeyGroupsError(code, `Could not ${doing}: ${messageOf(error)}; ${remedy}`, { cause: error });
+}
+
+function classify(error: unknown): [ErrorCode, remedy: string] {
+  if (hasCode(error, ...WRONG_PATH, 'ERR_INVALID_ARG_VALUE'))
+    return ['INVALID', 'check the path and its permissions'];
+  const remedy = shortageRemedy(error);
+  if (remedy) return ['UNAVAILABLE', remedy];
+  return isBug(error) ? ['INTERNAL', REPORT_IT] : ['UNAVAILABLE', 'retry later'];
+}
+
+export function isBug(error: unknown): boolean {
+  return error instanceof Error && BUGS.includes(error.name) && !foreignErrors.has(error);
+}
+
+/** What to do if the machine has run out of something. RocksDB and V8 say so only in their messages. */
+export function shortageRemedy(error: unknown): string | undefined {
+  const message = messageOf(error);
+  if (hasCode(error, 'ENOSPC', 'EDQUOT')) return 'free some disk space and retry';
+  if (hasCode(error, 'EMFILE', 'ENFILE') || /too many open files/i.test(message))
+    return 'raise the limit on open files (ulimit -n), or use fewer shards';
+  if (/allocation failed|failed to allocate/i.test(message)) return 'free some memory, or lower memoryBytes';
+  return undefined;
 }

@@ -1,5 +1,5 @@
 import { setImmediate as nextTurn } from 'node:timers/promises';
-import { describe, invalid, KeyGroupsError, typed } from '../base/errors.js';
+import { describe, foreign, invalid, KeyGroupsError, typed } from '../base/errors.js';
 import { untilAborted } from '../base/abort.js';
 import type {
   Changelog,
@@ -50,7 +50,7 @@ export class Log {
         (log) => log.close(),
         () => {},
       );
-      throw typed(error, `connect to ${location}`, signal);
+      throw typed(foreign(error), `connect to ${location}`, signal);
     }
   }
 
@@ -106,7 +106,7 @@ export class Log {
       signal?.throwIfAborted();
       return await untilAborted(call(), signal);
     } catch (error) {
-      throw typed(error, `${doing} ${this.location}`, signal);
+      throw typed(foreign(error), `${doing} ${this.location}`, signal);
     }
   }
 

@@ -2,6 +2,7 @@ import { checkInteger, checkObject } from '../base/arguments.js';
 import type { Changelog, ChangelogCompaction } from '../changelog/types.js';
 import { describe, hasCode, invalid, KeyGroupsError } from '../base/errors.js';
 import type { KafkaClient, KafkaTopic } from './client.js';
+import { foreignClient } from './foreign-client.js';
 import { TopicLog, type WritingConnection } from './topic-log.js';
 
 export interface KafkaChangelogOptions {
@@ -28,7 +29,7 @@ export function kafkaChangelog(options: KafkaChangelogOptions): Changelog {
   return {
     location: `the Kafka topic ${topic}${partition === undefined ? '' : `, partition ${partition}`}`,
     async connect({ id: offered }) {
-      const connection = await client.connect();
+      const connection = await foreignClient(client).connect();
       const log = new TopicLog(connection as WritingConnection, topic, partition ?? 0);
       try {
         if (!connection.append || !connection.describe)

@@ -5,6 +5,7 @@ import type { Backend } from '../index.js';
 import { resolveStore } from '../store/location.js';
 import type { ObjectStore, StoreLocation } from '../store/object-store.js';
 import type { KafkaClient, KafkaMessage } from './client.js';
+import { foreignClient } from './foreign-client.js';
 import {
   checkConsumerChangelog,
   type ConsumerChangelog,
@@ -102,7 +103,7 @@ export function checkOptions(options: ConsumerOptions): Settings {
   if (retain !== undefined) checkInteger('retain', retain, 1, MAX_INT32);
 
   return {
-    client,
+    client: foreignClient(client),
     group,
     topic,
     dir,

@@ -1,5 +1,5 @@
 import { Readable } from 'node:stream';
-import { describe, invalid, typed } from '../base/errors.js';
+import { describe, foreign, invalid, typed } from '../base/errors.js';
 import { untilAborted } from '../base/abort.js';
 import { abandon, chunksOf } from './chunks.js';
 import type { ObjectStore, StoredObject } from './object-store.js';
@@ -36,7 +36,7 @@ function newGuard(store: ObjectStore): ObjectStore {
       signal?.throwIfAborted();
       return await untilAborted(call(), signal);
     } catch (error) {
-      throw typed(error, `${action} in ${location}`, signal);
+      throw typed(foreign(error), `${action} in ${location}`, signal);
     }
   }
 
@@ -65,7 +65,7 @@ function newGuard(store: ObjectStore): ObjectStore {
     }
     if (body instanceof Readable) body.on('error', () => {}); // Its iterator reports the error as well.
     return chunksOf({ read, release }, signal, (error) =>
-      typed(error, `read ${name} in ${location}`, signal),
+      typed(foreign(error), `read ${name} in ${location}`, signal),
     );
   }
 

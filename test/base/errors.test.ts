@@ -1,0 +1,65 @@
+import { AssertionError } from 'node:assert';
+import { expect, it, onTestFinished, vi } from 'vitest';
+import { typed } from '../../src/base/errors.js';
+import { type KafkaClient, runConsumer } from '../../src/kafka/index.js';
+import { retrying } from '../../src/kafka/outage.js';
+import { RestoreWorkers } from '../../src/restore/workers.js';
+import { Database } from '../../src/rocksdb/database.js';
+import { SMALL_BUDGET } from '../../src/rocksdb/tuning.js';
+import { failure, recorded, Rig } from '../support/rig.js';
+import { tempDir } from '../support/temp-dir.js';
+
+const bugs = [
+  new AssertionError({ message: 'no' }),
+  new TypeError('no'),
+  new RangeError('no'),
+  new ReferenceError('no'),
+];
+const fetchFailed = (): Promise<never> => Promise.reject(new TypeError('fetch failed'));
+
+it.each(bugs)('calls our own $name INTERNAL, and the Kafka runtime does not retry it', async (cause) => {
+  const attempt = vi.fn(() => Promise.reject(cause));
+  const task = { doing: 'work', where: 'here', outageTimeoutMs: Infinity };
+  await expect(retrying(task, new AbortController().signal, attempt)).rejects.toMatchObject({
+    ...failure('INTERNAL', 'report it'),
+    cause,
+  });
+  expect(attempt).toHaveBeenCalledOnce();
+});
+
+it('does not call a lack of memory a bug', () => {
+  const error = typed(new RangeError('Array buffer allocation failed'), 'work');
+  expect(error).toMatchObject(failure('UNAVAILABLE', 'memoryBytes'));
+});
+
+it('is INTERNAL from a worker thread', async () => {
+  const db = await Database.open(tempDir(), SMALL_BUDGET, true);
+  const workers = new RestoreWorkers(1, new AbortController().signal);
+  onTestFinished(() => workers.close().then(() => db.close()));
+  db.put(Buffer.of(0, 0, 1), Buffer.of(1));
+  db.write();
+  // Atomics throws a TypeError on this gate.
+  vi.spyOn(db, 'lend').mockReturnValue({ ...db.lend(), gate: new Float64Array(1) as never });
+  await expect(workers.clip(db, { start: 0, end: 1 })).rejects.toMatchObject(failure('INTERNAL'));
+});
+
+it("is UNAVAILABLE for a TypeError from the user's store or changelog", async () => {
+  const rig = new Rig();
+  await rig.job();
+  const changelog = { location: 'mine', connect: fetchFailed };
+  await expect(rig.backend({ changelog })).rejects.toMatchObject(failure('UNAVAILABLE', 'fetch failed'));
+  rig.store.intercept = fetchFailed;
+  await expect(rig.backend()).rejects.toMatchObject(failure('UNAVAILABLE', 'fetch failed'));
+});
+
+it("retries a TypeError from the user's Kafka client", async () => {
+  const rig = new Rig();
+  const errors = recorded('keygroups:background-error');
+  const stop = new AbortController();
+  const join = (): Promise<never> => (errors.length === 2 && stop.abort(), fetchFailed());
+  const connection = Object.freeze({ join, read: fetchFailed, bounds: fetchFailed, close: async () => {} });
+  const client: KafkaClient = { connect: async () => connection };
+  const [store, dir] = [rig.dir(), rig.dir()];
+  await runConsumer({ client, group: 'g', topic: 't', store, dir, handler() {}, signal: stop.signal });
+  expect(errors).toMatchObject([{ error: failure('UNAVAILABLE') }, { error: failure('UNAVAILABLE') }]);
+});
