@@ -1,10 +1,16 @@
 // The default codec: msgpackr, with short cuts for counters and small byte arrays, for which its set-up and
 // its chain of `instanceof` cost as much as the rest of a write. The bytes are the same either way.
-import { Packr } from 'msgpackr';
+// A value that msgpackr would change is flattened first, and marked with `FLAT`.
+import { Packr, Unpackr } from 'msgpackr';
+import { flatten, unflatten } from './flat-value.js';
+import { isOrdinary } from './value-form.js';
 
 // No shared `structures`: each value must decode alone, in whichever backend it ends up.
-const packr = new Packr({ useRecords: true, moreTypes: true, copyBuffers: true });
+const packr = new Packr({ useRecords: checkRecord, moreTypes: true });
+const unpackr = new Unpackr({ useRecords: true, moreTypes: true, copyBuffers: true });
 
+/** The one byte that MessagePack never uses. */
+const FLAT = 0xc1;
 const BIN_8 = 0xc4;
 const EXT_8 = 0xc7;
 /** msgpackr's records take the upper half of the one-byte integers. */
@@ -22,8 +28,8 @@ const bufferPrototype: unknown = Buffer.prototype;
 
 /** The result may be overwritten by the next call. */
 export function pack(value: unknown): Uint8Array {
-  if (typeof value === 'number' && value >>> 0 === value) return packUint32(value);
-  if (!ArrayBuffer.isView(value)) return packr.pack(value);
+  if (typeof value === 'number' && Object.is(value >>> 0, value)) return packUint32(value);
+  if (!ArrayBuffer.isView(value)) return isOrdinary(value) ? packr.pack(value) : packFlat(value);
   const prototype: unknown = Object.getPrototypeOf(value);
   const bytes = value as Uint8Array;
   const { length } = bytes;
@@ -44,6 +50,19 @@ export function pack(value: unknown): Uint8Array {
   return packr.pack(value);
 }
 
+function packFlat(value: unknown): Uint8Array {
+  return Buffer.concat([Uint8Array.of(FLAT), packr.pack(flatten(value))]);
+}
+
+/**
+ * A field named `__keys__` would spoil msgpackr's table of field names for later values. Only a getter
+ * that showed `isOrdinary` something else can bring one this far.
+ */
+function checkRecord(object: object): boolean {
+  if ('__keys__' in object) throw new TypeError('it changed while it was being encoded');
+  return true;
+}
+
 function packUint32(value: number): Uint8Array {
   const width = value < FIXINT_LIMIT ? 0 : value < 2 ** 8 ? 1 : value < 2 ** 16 ? 2 : 4;
   output[0] = width === 0 ? value : UINT_8 + (width >> 1);
@@ -57,7 +76,9 @@ export function unpack(source: Buffer, start: number, end: number): unknown {
   if (type < FIXINT_LIMIT && start + 1 === end) return type;
   if (type >= UINT_8 && type <= UINT_32 && start + 1 + (1 << (type - UINT_8)) === end)
     return source.readUIntBE(start + 1, end - start - 1);
-  if (type !== BIN_8 || start + 2 + source[start + 1]! !== end) return packr.unpack(source, { start, end });
+  if (type === FLAT && start + 1 < end)
+    return unflatten(unpackr.unpack(source, { start: start + 1, end }) as unknown[]);
+  if (type !== BIN_8 || start + 2 + source[start + 1]! !== end) return unpackr.unpack(source, { start, end });
   const value = Buffer.allocUnsafe(end - start - 2);
   for (let at = 0; at < value.length; at++) value[at] = source[start + 2 + at]!;
   return value;

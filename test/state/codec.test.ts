@@ -38,7 +38,6 @@ describe('the default codec', () => {
   });
 
   it.each<[string, unknown, unknown]>([
-    ['negative zero', -0, 0],
     ['a class', new Point(), { x: 1 }],
     [
       'an error',
@@ -49,8 +48,6 @@ describe('the default codec', () => {
     ['a function', { f: () => 1 }, { f: undefined }],
     ['a symbol-keyed property', { [Symbol('s')]: 1 }, {}],
     ['an object with toJSON', new URL('file:///a'), 'file:///a'],
-    ['an own __proto__ key', JSON.parse('{"__proto__":1}'), { __proto_: 1 }],
-    ['half a surrogate pair', '\ud800', expect.stringMatching(/^\ufffd+$/)],
   ])('changes %s', async (_, value, expected) => {
     expect(await roundTrip(value)).toStrictEqual(expected);
   });
