@@ -79,6 +79,11 @@ export class LocalBackend implements Backend {
     this.#truncator = writer?.log.truncates ? new Truncator(writer.log, store, writer.partitions) : undefined;
   }
 
+  /** For tools that move stored rows as they are. What they write is not entered in the catalog. */
+  static keyspaceOf(backend: Backend): Keyspace {
+    return (backend as LocalBackend).#keyspace;
+  }
+
   value<V, K extends Key = Key>(name: string, options?: StateOptions<V>): ValueState<V, K> {
     return this.#registry.value(name, options);
   }
