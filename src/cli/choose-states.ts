@@ -35,14 +35,19 @@ function parseTime(text: string): number {
   throw new InvalidArgumentError('Give milliseconds, a time like 2030-01-31T12:00:00Z, or "now".');
 }
 
-/** The job's clock may be event time, so unless told the time, nothing counts as expired. */
-export function clockOf({ now = -Infinity }: ReadOptions): () => number {
-  return () => now;
-}
-
 /** The states of a handle that have these names, or all if there are no names. */
 export function statesIn(handle: HandleRecord, names: readonly string[]): StoredState[] {
   return handle.states.filter(({ name }) => names.length === 0 || names.includes(name));
+}
+
+/** Each state once, with all that any of the handles says about it. */
+export function statesAcross(handles: readonly HandleRecord[], names: readonly string[]): StoredState[] {
+  const states = new Map<string, StoredState>();
+  for (const state of handles.flatMap((handle) => statesIn(handle, names))) {
+    const known = states.get(state.name);
+    states.set(state.name, { ...known, ...state, expiring: state.expiring || known?.expiring === true });
+  }
+  return [...states.values()].sort((a, b) => (a.name < b.name ? -1 : 1));
 }
 
 /** The handles that list these states, in key-group order. They all belong to one operator. */

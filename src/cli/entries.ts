@@ -1,56 +1,82 @@
 // One state's contents as JSON text. It comes in pieces, because a key's map or list may not fit in memory.
+import { type StoredRow, StoredRows } from '../admin/stored-rows.js';
 import type { Backend } from '../backend/types.js';
 import type { StoredState } from '../checkpoint/handle.js';
-import { describe, hasCode } from '../base/errors.js';
+import { describe } from '../base/errors.js';
 import type { Key } from '../key-groups/hash.js';
-import type { StoredTimers } from '../state/timers.js';
-import type { Codec, ValueState } from '../state/types.js';
-import { needsRaw } from './choose-states.js';
+import { hasPassed } from '../state/expiry.js';
+import { unpack } from '../state/msgpack.js';
+import { NEVER } from '../state/stored-value.js';
+import { needsRaw, type ReadOptions } from './choose-states.js';
+import { jsonText } from './format.js';
 import { taggedJson } from './tagged-json.js';
 import type { Terminal } from './terminal.js';
 
 const WRITE_CHARS = 64 * 1024;
 
-const RAW: Codec<Uint8Array> = { encode: (bytes) => bytes, decode: (bytes) => new Uint8Array(bytes) };
-
 /** A key's value, map or list, or one of its timers. */
 export interface Entry {
   readonly key: Key;
   readonly value: Iterable<string>;
+  /** The fields that follow the value on a line, each after a comma. Read `value` first. */
+  readonly rest?: Iterable<string>;
 }
 
-/** Every entry of a state, or those of one key. */
+/** Every entry of a state, or those of one key. The job's clock may be event time, so only `now` expires rows. */
 export function* entriesOf(
   backend: Backend,
-  { name, kind }: StoredState,
-  raw: boolean,
+  state: StoredState,
+  { raw = false, now = -Infinity }: ReadOptions,
   only?: Key,
 ): Generator<Entry> {
-  const options = { codec: raw ? (RAW as Codec<unknown>) : undefined };
-  if (kind === 'timers') {
-    const wanted = only === undefined ? undefined : taggedJson(only);
-    for (const { key, time } of (backend.timers(name) as StoredTimers<Key>).all()) {
-      if (wanted === undefined || taggedJson(key) === wanted) yield { key, value: [String(time)] };
+  const { name, kind, expiring, ...codec } = state;
+  const rows = new StoredRows(backend, state);
+  const fields = {
+    ...(kind !== 'value' && { kind }),
+    ...(raw && kind !== 'timers' && { raw, ...codec }),
+  };
+  const rest = Object.keys(fields).length > 0 ? `,${jsonText(fields).slice(1, -1)}` : '';
+  const decode = ({ payload }: StoredRow): unknown => {
+    try {
+      return raw ? new Uint8Array(payload) : unpack(payload, 0, payload.length);
+    } catch (error) {
+      throw needsRaw(`A value of state ${describe(name)} does not decode`, error);
     }
-  } else if (kind === 'value') {
-    const state = backend.value(name, options);
-    const pairs =
-      only === undefined ? state.entries() : lookUp(state, backend.value(name, { codec: RAW }), only);
-    for (const [key, value] of pairs) yield { key, value: [taggedJson(value)] };
-  } else if (kind === 'map') {
-    const state = backend.map(name, options);
-    const keys = only === undefined ? state.keys() : isEmpty(state.entries(only)) ? [] : [only];
-    for (const key of keys) yield { key, value: joined('{"$map":[', state.entries(key), ']}') };
-  } else {
-    const state = backend.list(name, options);
-    const keys = only === undefined ? state.keys() : isEmpty(state.values(only)) ? [] : [only];
-    for (const key of keys) yield { key, value: joined('[', state.values(key), ']') };
+  };
+  function* live(all: Iterable<StoredRow>): Generator<StoredRow> {
+    for (const row of all) if (!hasPassed(row.deadline, now)) yield row;
   }
-}
 
-/** The bytes tell a stored `undefined` from no value. */
-function lookUp(state: ValueState<unknown>, bytes: ValueState<Uint8Array>, key: Key): [Key, unknown][] {
-  return bytes.get(key) ? [[key, state.get(key)]] : [];
+  if (kind === 'value' || kind === 'timers') {
+    for (const row of live(only === undefined ? rows.all() : rows.of(only))) {
+      yield {
+        key: row.key,
+        value: [taggedJson(kind === 'timers' ? row.place : decode(row))],
+        rest: [row.deadline === NEVER ? rest : `${rest},"expiresAt":${row.deadline}`],
+      };
+    }
+    return;
+  }
+  for (const key of only === undefined ? rows.keys() : [only]) {
+    if ((expiring || only !== undefined) && isEmpty(live(rows.of(key)))) continue;
+    let expires = false;
+    const item = (row: StoredRow): unknown => {
+      expires ||= row.deadline !== NEVER;
+      return kind === 'map' ? [row.place, decode(row)] : decode(row);
+    };
+    const deadline = (row: StoredRow): unknown => (row.deadline === NEVER ? null : row.deadline);
+    const [open, close] = kind === 'map' ? ['{"$map":[', ']}'] : ['[', ']'];
+    yield {
+      key,
+      value: joined(open, live(rows.of(key)), item, close),
+      rest: {
+        *[Symbol.iterator]() {
+          yield rest;
+          if (expires) yield* joined(',"expiresAt":[', live(rows.of(key)), deadline, ']');
+        },
+      },
+    };
+  }
 }
 
 function isEmpty(items: Iterable<unknown>): boolean {
@@ -58,11 +84,16 @@ function isEmpty(items: Iterable<unknown>): boolean {
   return true;
 }
 
-function* joined(open: string, items: Iterable<unknown>, close: string): Generator<string> {
+function* joined(
+  open: string,
+  rows: Iterable<StoredRow>,
+  show: (row: StoredRow) => unknown,
+  close: string,
+): Generator<string> {
   yield open;
   let comma = '';
-  for (const item of items) {
-    yield comma + taggedJson(item);
+  for (const row of rows) {
+    yield comma + taggedJson(show(row));
     comma = ',';
   }
   yield close;
@@ -83,21 +114,18 @@ export async function printEntries(
     text = '';
     return written;
   };
-  try {
-    for (const { key, value } of entries) {
-      if (form === 'record') text += `${start}${taggedJson(key)},"value":`;
-      for (const piece of value) {
+  for (const { key, value, rest = [] } of entries) {
+    if (form === 'record') text += `${start}${taggedJson(key)},"value":`;
+    for (const pieces of form === 'record' ? [value, rest] : [value]) {
+      for (const piece of pieces) {
         text += piece;
         if (text.length > 2 * WRITE_CHARS) await flush();
       }
-      text += form === 'record' ? '}\n' : '\n';
-      lines++;
-      // Most writes end with a line, so that what an interrupted export leaves is whole lines.
-      if (text.length > WRITE_CHARS) await flush();
     }
-  } catch (error) {
-    if (hasCode(error, 'CODEC')) throw needsRaw(`A value of state ${describe(state)} does not decode`, error);
-    throw error;
+    text += form === 'record' ? '}\n' : '\n';
+    lines++;
+    // Most writes end with a line, so that what an interrupted export leaves is whole lines.
+    if (text.length > WRITE_CHARS) await flush();
   }
   if (text) await flush();
   return lines;

@@ -4,6 +4,7 @@ import { addCopy } from './commands/copy.js';
 import { addExport } from './commands/export.js';
 import { addGc } from './commands/gc.js';
 import { addGet } from './commands/get.js';
+import { addImport } from './commands/import.js';
 import { addInspect } from './commands/inspect.js';
 import { addList } from './commands/list.js';
 import { addPlan } from './commands/plan.js';
@@ -11,7 +12,18 @@ import { addRecover } from './commands/recover.js';
 import { addVerify } from './commands/verify.js';
 import { type Context, examples } from './define.js';
 
-const COMMANDS = [addList, addInspect, addVerify, addPlan, addGet, addExport, addCopy, addRecover, addGc];
+const COMMANDS = [
+  addList,
+  addInspect,
+  addVerify,
+  addPlan,
+  addGet,
+  addExport,
+  addImport,
+  addCopy,
+  addRecover,
+  addGc,
+];
 
 export function createProgram(context: Context): Command {
   const { version } = createRequire(import.meta.url)('keygroups/package.json') as { version: string };

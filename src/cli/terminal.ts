@@ -41,15 +41,18 @@ export class Terminal {
     process.stderr.write(`keygroups: ${printable(message)}\n`);
   }
 
-  /** Draws a bar, if stderr is a terminal. */
-  progress(label: string, doneBytes: number, totalBytes: number): void {
+  /** Draws a bar, or without a total a count, if stderr is a terminal. */
+  progress(label: string, doneBytes: number, totalBytes: number | undefined): void {
     if (!process.stderr.isTTY || process.env.TERM === 'dumb') return;
     const now = performance.now();
     if (this.#drawnAt !== undefined && now - this.#drawnAt < REDRAW_MS) return;
     this.#drawnAt = now;
-    const fraction = totalBytes > 0 ? Math.min(1, doneBytes / totalBytes) : 1;
+    const fraction = totalBytes ? Math.min(1, doneBytes / totalBytes) : 1;
     const bar = '█'.repeat(Math.round(fraction * BAR_COLUMNS)).padEnd(BAR_COLUMNS, '░');
-    const line = `${label} ${bar} ${Math.floor(100 * fraction)}% of ${formatBytes(totalBytes)}`;
+    const line =
+      totalBytes === undefined
+        ? `${label} ${formatBytes(doneBytes)}`
+        : `${label} ${bar} ${Math.floor(100 * fraction)}% of ${formatBytes(totalBytes)}`;
     process.stderr.write(CLEAR_LINE + line.slice(0, (process.stderr.columns || 80) - 1));
   }
 

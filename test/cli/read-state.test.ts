@@ -26,9 +26,10 @@ describe('get and export', () => {
     const env = { TMPDIR: tempDir() };
     const lines = parseLines((await keygroups(['export', store], { env })).stdout);
     expect(lines.filter(({ key }) => key === 'ada')).toEqual([
-      { state: 'list', key: 'ada', value: ['x', 'y'] },
+      { state: 'list', kind: 'list', key: 'ada', value: ['x', 'y'] },
       {
         state: 'map',
+        kind: 'map',
         key: 'ada',
         value: {
           $map: [
@@ -37,8 +38,8 @@ describe('get and export', () => {
           ],
         },
       },
-      { state: 'timers', key: 'ada', value: 10 },
-      { state: 'timers', key: 'ada', value: 20 },
+      { state: 'timers', kind: 'timers', key: 'ada', value: 10 },
+      { state: 'timers', kind: 'timers', key: 'ada', value: 20 },
       { state: 'value', key: 'ada', value: { $undefined: true } },
     ]);
     expect(lines).toHaveLength(6);

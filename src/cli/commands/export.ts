@@ -6,14 +6,13 @@ import {
   addReadOptions,
   checkReadable,
   chooseHandles,
-  clockOf,
   type ReadOptions,
-  statesIn,
+  statesAcross,
 } from '../choose-states.js';
 import { type Context, defineCommand } from '../define.js';
 import { entriesOf, printEntries } from '../entries.js';
 import { locateSnapshot } from '../locate.js';
-import { withScratchBackend } from '../scratch-backend.js';
+import { withScratchBackend } from '../../admin/scratch-backend.js';
 
 interface Options extends ReadOptions {
   state?: string[];
@@ -23,7 +22,8 @@ export function addExport(program: Command, context: Context): void {
   const command = defineCommand(program, 'export', {
     summary: 'print state as JSON Lines',
     description:
-      'Print an operator\'s state as lines of {"state","key","value"}, with or without --json. What JSON ' +
+      'Print an operator\'s state as lines of {"state","key","value"}, with or without --json, and with the kinds and ' +
+      'deadlines that import needs. What JSON ' +
       'lacks is tagged, as in {"$bigint":"1"}. One shard at a time is downloaded, into TMPDIR.',
     examples: [
       'export ./checkpoints > state.jsonl',
@@ -45,29 +45,26 @@ async function exportStates(
   options: Options,
   { terminal, signal }: Context,
 ): Promise<void> {
-  const { state: names = [], raw = false } = options;
+  const { state: names = [] } = options;
   const { store, checkpoint } = await locateSnapshot(location, options.checkpoint, signal);
   const handles = chooseHandles(checkpoint, names, options);
-  checkReadable(
-    handles.flatMap((handle) => statesIn(handle, names)),
-    options,
-    terminal,
-  );
+  const states = statesAcross(handles, names);
+  checkReadable(states, options, terminal);
 
   const totalBytes = storedBytesOf(filesOf(handles.flatMap((handle) => handle.shards)));
   let doneBytes = 0;
   const onProgress = ({ phase, done }: Progress): void => {
     if (phase === 'fetch') terminal.progress('Exporting', doneBytes + done, totalBytes);
   };
-  const source = { store, from: checkpoint, now: clockOf(options), signal, onProgress };
+  const source = { store, from: checkpoint, signal, onProgress };
   try {
     for (const handle of handles) {
       for (const shard of handle.shards) {
         await withScratchBackend(
           { ...source, operator: handle.operator, range: shard.range },
           async (backend) => {
-            for (const state of statesIn(handle, names)) {
-              await printEntries(terminal, state.name, entriesOf(backend, state, raw), 'record');
+            for (const state of states) {
+              await printEntries(terminal, state.name, entriesOf(backend, state, options), 'record');
             }
           },
         );

@@ -7,7 +7,6 @@ import {
   addReadOptions,
   checkReadable,
   chooseHandles,
-  clockOf,
   type ReadOptions,
   statesIn,
 } from '../choose-states.js';
@@ -16,7 +15,7 @@ import { entriesOf, printEntries } from '../entries.js';
 import { EXIT } from '../exit-codes.js';
 import { locateSnapshot } from '../locate.js';
 import { KEY_TYPES, type KeyType, parseKey } from '../parse-key.js';
-import { withScratchBackend } from '../scratch-backend.js';
+import { withScratchBackend } from '../../admin/scratch-backend.js';
 import { taggedJson } from '../tagged-json.js';
 
 interface Options extends ReadOptions {
@@ -72,13 +71,12 @@ async function get(
         from: checkpoint,
         operator: handle.operator,
         range,
-        now: clockOf(options),
         signal,
         onProgress,
       },
       (backend) => {
         terminal.clearProgress();
-        const entries = entriesOf(backend, state, options.raw === true, key);
+        const entries = entriesOf(backend, state, options, key);
         return printEntries(terminal, name, entries, options.json ? 'record' : 'value');
       },
     );

@@ -1,0 +1,49 @@
+import { mkdtempSync, rmSync } from 'node:fs';
+import { tmpdir } from 'node:os';
+import { join } from 'node:path';
+import { openBackend } from '../backend/open-backend.js';
+import type { Backend, BackendOptions } from '../backend/types.js';
+import { typed } from '../base/errors.js';
+
+const MEMORY_BYTES = 32 * 2 ** 20;
+
+/** Restores a range into a temporary directory, for as long as `use` runs. */
+export function withScratchBackend<T>(
+  options: Omit<BackendOptions, 'dir'>,
+  use: (backend: Backend) => Promise<T>,
+): Promise<T> {
+  // One cell, so that a stored shard is opened as it is; range tombstones, so that no stray is read.
+  const settings = { ...options, shards: 1, clip: 'range', memoryBytes: MEMORY_BYTES } as const;
+  return withScratchBackends([settings], ([backend]) => use(backend!));
+}
+
+/** Opens backends in a temporary directory, for as long as `use` runs. */
+export async function withScratchBackends<T>(
+  options: readonly Omit<BackendOptions, 'dir'>[],
+  use: (backends: readonly Backend[]) => Promise<T>,
+): Promise<T> {
+  const dir = makeDirectory();
+  const remove = (): void => rmSync(dir, { recursive: true, force: true, maxRetries: 3 });
+  process.once('exit', remove);
+  const backends: Backend[] = [];
+  try {
+    try {
+      for (const each of options)
+        backends.push(await openBackend({ ...each, dir: join(dir, String(backends.length)) }));
+      return await use(backends);
+    } finally {
+      await Promise.all(backends.map((backend) => backend.close()));
+    }
+  } finally {
+    process.off('exit', remove);
+    remove();
+  }
+}
+
+function makeDirectory(): string {
+  try {
+    return mkdtempSync(join(tmpdir(), 'keygroups-'));
+  } catch (error) {
+    throw typed(error, `make a directory in ${tmpdir()}, which TMPDIR chooses`);
+  }
+}

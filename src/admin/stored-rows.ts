@@ -1,0 +1,105 @@
+// One state's rows as they are stored: no codec runs, no clock is read and nothing is swept.
+import { LocalBackend } from '../backend/backend.js';
+import type { Backend } from '../backend/types.js';
+import { describe, invalid } from '../base/errors.js';
+import type { Keyspace } from '../buffer/keyspace.js';
+import type { StoredState } from '../checkpoint/handle.js';
+import type { Key } from '../key-groups/hash.js';
+import { readInteger, readKey, skipKey, writeInteger, writeKey } from '../key-groups/key-encoding.js';
+import type { Cursor } from '../state/cursor.js';
+import { scanRun, scanState, SKIP } from '../state/scan.js';
+import { copyScratch, scratch, startingWith, StateKeys } from '../state/stored-key.js';
+import { deadlineOf, payloadAt } from '../state/stored-value.js';
+
+const TIME_BYTES = 8;
+
+/** A value, a map's entry, a list's item or a timer. */
+export interface Row {
+  readonly key: Key;
+  /** A map's field, an item's position or a timer's time. */
+  readonly place?: Key | undefined;
+  readonly payload: Uint8Array;
+  /** `NEVER` if it does not expire. */
+  readonly deadline: number;
+}
+
+export interface StoredRow extends Row {
+  readonly payload: Buffer;
+}
+
+export class StoredRows {
+  readonly #keyspace: Keyspace;
+  readonly #keys: StateKeys;
+  readonly #kind: StoredState['kind'];
+
+  constructor(backend: Backend, { name, kind }: StoredState) {
+    this.#keyspace = LocalBackend.keyspaceOf(backend);
+    this.#keys = new StateKeys(name, kind, backend.keyGroups, backend.range);
+    this.#kind = kind;
+  }
+
+  all(): Iterable<StoredRow> {
+    return scanState(this.#keyspace, this.#keys, (cursor) => this.#take(cursor));
+  }
+
+  /** Each key of a map or list state, once. */
+  keys(): Iterable<Key> {
+    const { restAt } = this.#keys;
+    return scanState(this.#keyspace, this.#keys, (cursor) => {
+      const storedKey = cursor.key;
+      cursor.seek(startingWith(storedKey.subarray(0, skipKey(storedKey, restAt))).lt);
+      return readKey(storedKey, restAt);
+    });
+  }
+
+  of(key: Key): Iterable<StoredRow> {
+    const keys = this.#keys;
+    const prefix = copyScratch(keys.write(key));
+    if (this.#kind !== 'timers')
+      return scanRun(this.#keyspace, startingWith(prefix), (cursor) => this.#take(cursor));
+    // Timers are in order of time, so a key's are anywhere in its group.
+    const wanted = prefix.subarray(keys.restAt);
+    return scanRun(this.#keyspace, keys.inGroup(prefix.readUInt16BE(0)), (cursor) => {
+      if (wanted.equals(cursor.key.subarray(keys.restAt + TIME_BYTES))) return this.#take(cursor);
+      cursor.next();
+      return SKIP;
+    });
+  }
+
+  put(row: Row): void {
+    this.#keyspace.put(scratch, this.#write(row), row.payload, row.deadline);
+  }
+
+  delete(row: Row): void {
+    this.#keyspace.delete(scratch, this.#write(row));
+  }
+
+  #write({ key, place }: Row): number {
+    const keys = this.#keys;
+    if (this.#kind === 'value') return keys.write(key);
+    if (this.#kind === 'map') return writeKey(scratch, keys.write(key), place!);
+    if (this.#kind === 'list') return writeInteger(scratch, keys.write(key), place as number);
+    if (!Number.isSafeInteger(place))
+      throw invalid(`A timer's time is ${describe(place)}; give a safe integer`);
+    const length = keys.write(key, TIME_BYTES);
+    writeInteger(scratch, keys.restAt, place as number);
+    return length;
+  }
+
+  #take(cursor: Cursor): StoredRow {
+    const { key: storedKey, value } = cursor;
+    cursor.next();
+    const at = this.#keys.restAt;
+    const kind = this.#kind;
+    let place: Key | undefined;
+    if (kind === 'map') place = readKey(storedKey, skipKey(storedKey, at));
+    else if (kind === 'list') place = readInteger(storedKey, skipKey(storedKey, at));
+    else if (kind === 'timers') place = readInteger(storedKey, at);
+    return {
+      key: readKey(storedKey, kind === 'timers' ? at + TIME_BYTES : at),
+      place,
+      payload: value.subarray(payloadAt(value, 0)),
+      deadline: deadlineOf(value, 0),
+    };
+  }
+}

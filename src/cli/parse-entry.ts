@@ -1,0 +1,135 @@
+// The reverse of entries.ts: what `get` and `export` print, as rows to store.
+import * as v from 'valibot';
+import type { Row } from '../admin/stored-rows.js';
+import { checkName } from '../base/arguments.js';
+import { describe, invalid } from '../base/errors.js';
+import { HandleSchema, type StoredState } from '../checkpoint/handle.js';
+import { checkKey, type Key } from '../key-groups/hash.js';
+import { StateCodec } from '../state/codec.js';
+import { MAX_VALUE_BYTES, NEVER } from '../state/stored-value.js';
+import { isObject, isPair, untagged } from './untag-json.js';
+
+const StateSchema = HandleSchema.entries.states.item;
+/** What the catalog says about a state's codec. A raw line carries it over whole. */
+const CODEC_FIELDS = Object.keys(StateSchema.entries).filter(
+  (field) => !['name', 'kind', 'expiring'].includes(field),
+);
+const REQUIRED = ['state', 'key', 'value'];
+const FIELDS = [...REQUIRED, 'kind', 'expiresAt', 'raw', ...CODEC_FIELDS];
+const NO_PAYLOAD = new Uint8Array(0);
+
+/** Reads the lines of one import, which have to agree on what each state is. */
+export class LineParser {
+  readonly #states = new Map<unknown, { state: StoredState; line: Record<string, unknown> }>();
+
+  parse(line: unknown): { state: StoredState; rows: Iterable<Row> } {
+    if (!isObject(line))
+      throw invalid(
+        `Found ${describe(line)}; give JSON Lines, with one {"state","key","value"} on each line`,
+      );
+    const missing = REQUIRED.find((field) => line[field] === undefined);
+    if (missing) throw invalid(`There is no "${missing}"; give each line "state", "key" and "value"`);
+    const unknown = Object.keys(line).find((field) => !FIELDS.includes(field));
+    if (unknown !== undefined)
+      throw invalid(`The field ${describe(unknown)} is unknown; use only ${FIELDS.join(', ')}`);
+    const { raw = false, value, expiresAt } = line;
+    if (typeof raw !== 'boolean') throw invalid(`"raw" is ${describe(raw)}; give true or false`);
+    const state = this.#stateOf(line);
+    return { state, rows: rowsOf(state, keyOf(line.key), value, raw, expiresAt) };
+  }
+
+  #stateOf(line: Record<string, unknown>): StoredState {
+    const known = this.#states.get(line.state);
+    if (known) {
+      const fieldOf = (of: Record<string, unknown>, field: string): string | undefined =>
+        JSON.stringify(of[field] ?? (field === 'kind' ? 'value' : undefined));
+      const differs = (field: string): boolean =>
+        line[field] !== known.line[field] && fieldOf(line, field) !== fieldOf(known.line, field);
+      const field = differs('kind') ? 'kind' : CODEC_FIELDS.find(differs);
+      if (field === undefined) return known.state;
+      throw invalid(
+        `State ${describe(line.state)} has another "${field}" on an earlier line; give all its lines the same`,
+      );
+    }
+    const name = checkName('"state"', line.state);
+    const parsed = v.safeParse(StateSchema, { kind: 'value', ...line, name, expiring: false });
+    if (!parsed.success) {
+      const [issue] = parsed.issues;
+      throw invalid(
+        `"${v.getDotPath(issue)}" is ${describe(issue.input)}; give ${issue.expected ?? 'it as export does'}`,
+      );
+    }
+    this.#states.set(name, {
+      state: parsed.output,
+      line: { ...line, value: undefined, expiresAt: undefined },
+    });
+    return parsed.output;
+  }
+}
+
+/**
+ * The rows that a `value` stands for. `expiresAt` is one deadline for all of them, or one for each. A payload
+ * is only valid until the next row is asked for.
+ */
+export function* rowsOf(
+  state: StoredState,
+  key: Key,
+  value: unknown,
+  raw: boolean,
+  expiresAt: unknown,
+): Generator<Row> {
+  const { name, kind } = state;
+  if (kind === 'timers') {
+    if ((expiresAt ?? null) !== null) throw invalid('Timers do not expire; leave out the deadline');
+    for (const time of [value].flat())
+      yield { key, place: time as number, payload: NO_PAYLOAD, deadline: NEVER };
+    return;
+  }
+  if (state.customCodec && !raw)
+    throw invalid(`State ${describe(name)} has a custom codec; give its bytes, with "raw":true`);
+  const items = kind === 'value' ? [value] : kind === 'list' ? listItems(value) : mapEntries(value);
+  const each = kind !== 'value' && Array.isArray(expiresAt) ? expiresAt : undefined;
+  if (each && each.length !== items.length)
+    throw invalid(`"expiresAt" has ${each.length} deadlines for ${items.length} items; give one for each`);
+  const codec = new StateCodec<unknown>(name, undefined);
+  for (const [index, item] of items.entries()) {
+    const [field, json] = kind === 'map' ? (item as [unknown, unknown]) : [undefined, item];
+    yield {
+      key,
+      place: kind === 'map' ? keyOf(field) : undefined,
+      deadline: deadlineFrom(each ? each[index] : expiresAt),
+      payload: raw ? bytesOf(json) : codec.encode(untagged(json)),
+    };
+  }
+}
+
+function keyOf(json: unknown): Key {
+  const key = untagged(json);
+  checkKey(key);
+  return key;
+}
+
+function listItems(value: unknown): unknown[] {
+  if (Array.isArray(value)) return value;
+  throw invalid(`The value of a list is ${describe(value)}; give [item, …]`);
+}
+
+function mapEntries(value: unknown): unknown[] {
+  const entries = isObject(value) && Object.keys(value).length === 1 ? value.$map : undefined;
+  if (Array.isArray(entries) && entries.every(isPair)) return entries;
+  throw invalid(`The value of a map is ${describe(value)}; give {"$map":[[field, value], …]}`);
+}
+
+function deadlineFrom(json: unknown): number {
+  if (json === undefined || json === null) return NEVER;
+  if (typeof json === 'number') return json;
+  throw invalid(`"expiresAt" is ${describe(json)}; give milliseconds on the job's clock, or null for never`);
+}
+
+function bytesOf(json: unknown): Uint8Array {
+  const bytes = untagged(json);
+  if (!(bytes instanceof Uint8Array))
+    throw invalid(`A raw value is ${describe(bytes)}; give {"$bytes":"…"}, in base64`);
+  if (bytes.length <= MAX_VALUE_BYTES) return bytes;
+  throw invalid(`A value of ${bytes.length} bytes is over the limit of ${MAX_VALUE_BYTES}; split it`);
+}
