@@ -9,7 +9,7 @@ import { readInteger, readKey, skipKey, writeInteger, writeKey } from '../key-gr
 import type { Cursor } from '../state/cursor.js';
 import { scanRun, scanState, SKIP } from '../state/scan.js';
 import { copyScratch, scratch, startingWith, StateKeys } from '../state/stored-key.js';
-import { deadlineOf, payloadAt } from '../state/stored-value.js';
+import { deadlineOf, payloadAt } from '../buffer/stored-value.js';
 
 const TIME_BYTES = 8;
 

@@ -1,13 +1,12 @@
 import { publish } from '../base/diagnostics.js';
 import { KeyGroupsError } from '../base/errors.js';
-import { readKeyGroup } from '../key-groups/key-encoding.js';
+import { readKeyGroup, successorOf } from '../key-groups/key-encoding.js';
 import { hull, type KeyGroupRange, widthOf } from '../key-groups/range.js';
 import type { Bounds, Database } from '../rocksdb/database.js';
 import { type Located, RowCache } from './row-cache.js';
 import { RowQueue } from './row-queue.js';
 import { ABSENT, UNKNOWN } from './row-table.js';
-import { successorOf } from '../state/stored-key.js';
-import { storedLength, writeValue } from '../state/stored-value.js';
+import { storedLength, writeValue } from './stored-value.js';
 
 /** One database, and the key groups that it owns. Its files may hold strays of others. */
 export interface Shard {

@@ -6,7 +6,7 @@ import { describe } from '../base/errors.js';
 import type { Key } from '../key-groups/hash.js';
 import { hasPassed } from '../state/expiry.js';
 import { unpack } from '../state/msgpack.js';
-import { NEVER } from '../state/stored-value.js';
+import { NEVER } from '../buffer/stored-value.js';
 import { needsRaw, type ReadOptions } from './choose-states.js';
 import { jsonText } from './format.js';
 import { taggedJson } from './tagged-json.js';

@@ -6,7 +6,7 @@ import { describe, invalid } from '../base/errors.js';
 import { HandleSchema, type StoredState } from '../checkpoint/handle.js';
 import { checkKey, type Key } from '../key-groups/hash.js';
 import { StateCodec } from '../state/codec.js';
-import { MAX_VALUE_BYTES, NEVER } from '../state/stored-value.js';
+import { MAX_VALUE_BYTES, NEVER } from '../buffer/stored-value.js';
 import { isObject, isPair, untagged } from './untag-json.js';
 
 const StateSchema = HandleSchema.entries.states.item;

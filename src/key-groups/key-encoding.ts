@@ -102,3 +102,8 @@ export function writeInteger(target: Buffer, at: number, value: number): number 
 export function readInteger(source: Buffer, at: number): number {
   return (source.readInt32BE(at) ^ 0x80000000) * 2 ** 32 + source.readUInt32BE(at + 4);
 }
+
+/** The lowest key above this one. */
+export function successorOf(storedKey: Uint8Array): Buffer {
+  return Buffer.concat([storedKey], storedKey.length + 1);
+}

@@ -1,7 +1,7 @@
 import { isUint8Array } from 'node:util/types';
 import { describe, invalid, KeyGroupsError, messageOf } from '../base/errors.js';
 import { pack, unpack } from './msgpack.js';
-import { MAX_VALUE_BYTES } from './stored-value.js';
+import { MAX_VALUE_BYTES } from '../buffer/stored-value.js';
 import type { Codec } from './types.js';
 
 /** A state's codec, with its failures typed and its input kept apart from our buffers. */

@@ -1,5 +1,5 @@
 import type { Bounds, Database, DatabaseIterator } from '../rocksdb/database.js';
-import { successorOf } from './stored-key.js';
+import { successorOf } from '../key-groups/key-encoding.js';
 
 const ROWS_AFTER_SEEK = 4;
 const MAX_ROWS = 1024;

@@ -1,8 +1,9 @@
 import { widthOf } from '../key-groups/range.js';
 import { type Bounds, READ_BYTES } from '../rocksdb/database.js';
 import type { Keyspace } from '../buffer/keyspace.js';
-import { type StateKeys, successorOf } from './stored-key.js';
-import { deadlineOf, NEVER } from './stored-value.js';
+import { successorOf } from '../key-groups/key-encoding.js';
+import type { StateKeys } from './stored-key.js';
+import { deadlineOf, NEVER } from '../buffer/stored-value.js';
 
 /** Rows read in one step: about a millisecond of work. */
 const STEP_ROWS = 512;

@@ -8,7 +8,7 @@ import type { Keyspace } from '../buffer/keyspace.js';
 import type { NamedState } from './named-state.js';
 import { scanState, SKIP } from './scan.js';
 import { scratch, startingWith, type StateKeys } from './stored-key.js';
-import { deadlineOf, NEVER, payloadAt } from './stored-value.js';
+import { deadlineOf, NEVER, payloadAt } from '../buffer/stored-value.js';
 import type { StateOptions } from './types.js';
 
 /**

@@ -85,8 +85,3 @@ export function startingWith(prefix: Buffer): Bounds {
   lt[lt.length - 1]!++;
   return { gte: prefix, lt };
 }
-
-/** The lowest key above this one. */
-export function successorOf(storedKey: Uint8Array): Buffer {
-  return Buffer.concat([storedKey], storedKey.length + 1);
-}

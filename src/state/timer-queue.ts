@@ -1,6 +1,7 @@
 import { widthOf } from '../key-groups/range.js';
 import type { Keyspace } from '../buffer/keyspace.js';
-import { type StateKeys, successorOf } from './stored-key.js';
+import { successorOf } from '../key-groups/key-encoding.js';
+import type { StateKeys } from './stored-key.js';
 
 /** The `rest` of a timer's stored key, a character per byte. These sort by time, then by key. */
 export type TimerId = string;

@@ -4,7 +4,7 @@ import { readInteger, readKey, readKeyGroup, writeInteger } from '../key-groups/
 import type { NamedState } from './named-state.js';
 import { scanState } from './scan.js';
 import { scratch } from './stored-key.js';
-import { NEVER } from './stored-value.js';
+import { NEVER } from '../buffer/stored-value.js';
 import { TimerQueue } from './timer-queue.js';
 import type { Timers } from './types.js';
 
