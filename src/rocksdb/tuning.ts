@@ -11,6 +11,12 @@ export interface DatabaseBudget {
 /** For a database that is opened briefly and not written. */
 export const SMALL_BUDGET: DatabaseBudget = { memtableBytes: 16 * 2 ** 20, blockCacheBytes: 0 };
 
+const BLOCK_BYTES = 8192;
+/** A smaller cache holds no block, and one of 64 to 255 bytes aborts the process. Such a shard gets none. */
+const MIN_BLOCK_CACHE_BYTES = BLOCK_BYTES;
+/** Four of RocksDB's smallest write buffers. */
+const MIN_MEMTABLE_BYTES = 4 * 64 * 1024;
+
 // RocksDB has one compaction pool for the process, and every open resizes it to this.
 const COMPACTION_THREADS = Math.min(8, Math.max(2, availableParallelism() >> 1));
 
@@ -18,10 +24,10 @@ export function openOptions(budget: DatabaseBudget, createIfMissing: boolean): o
   return {
     createIfMissing,
     compaction: 'universal',
-    memtableMemoryBudget: budget.memtableBytes,
-    cacheSize: budget.blockCacheBytes,
+    memtableMemoryBudget: Math.max(MIN_MEMTABLE_BYTES, budget.memtableBytes),
+    cacheSize: budget.blockCacheBytes < MIN_BLOCK_CACHE_BYTES ? 0 : budget.blockCacheBytes,
     optimize: 'point-lookup',
-    blockSize: 8192,
+    blockSize: BLOCK_BYTES,
     walCompression: false,
     parallelism: COMPACTION_THREADS,
   };
