@@ -1,4 +1,6 @@
-import type { Keyspace, Shard } from './keyspace.js';
+import { readInBackground } from '../rocksdb/background-reads.js';
+import type { Database, Found } from '../rocksdb/database.js';
+import type { Keyspace } from './keyspace.js';
 
 /** Keys per round of reads. It bounds the memory in flight and each turn of the event loop. */
 const ROUND_KEYS = 4096;
@@ -25,16 +27,15 @@ async function readRound(keyspace: Keyspace, storedKeys: readonly Buffer[]): Pro
   keyspace.assertUsable();
   const { cache } = keyspace;
   // Pending writes are all in the cache, so RocksDB is up to date for each key that is not.
-  const missing = new Map<Shard, Buffer[]>();
+  const missing = new Map<Database, Buffer[]>();
   for (const key of storedKeys) {
     if (cache.get(key, key.length) !== undefined) continue;
-    const shard = keyspace.shardOf(key);
-    if (!missing.get(shard)?.push(key)) missing.set(shard, [key]);
+    const { db } = keyspace.shardOf(key);
+    if (!missing.get(db)?.push(key)) missing.set(db, [key]);
   }
   const unread: Buffer[] = [];
   const started = cache.generation;
-  const read = async ([shard, keys]: [Shard, Buffer[]]): Promise<void> => {
-    const found = await shard.db.getMany(keys, Math.ceil(ROUND_BYTES / missing.size));
+  const remember = (keys: readonly Buffer[], found: readonly Found[]): void => {
     keyspace.assertUsable();
     // A write made meanwhile left a row, which wins. Two generations on, that row may be gone.
     for (let at = 0; at < keys.length && cache.generation < started + 2; at++) {
@@ -44,6 +45,6 @@ async function readRound(keyspace: Keyspace, storedKeys: readonly Buffer[]): Pro
       else if (!cache.has(key, key.length)) cache.remember(key, key.length, value);
     }
   };
-  await Promise.all([...missing].map(read));
+  await readInBackground(missing, ROUND_BYTES, remember);
   return unread;
 }

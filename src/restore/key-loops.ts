@@ -1,5 +1,5 @@
 // The per-key loops of a restore. They run on worker threads, on databases borrowed from the backend.
-import { type ErrorCode, type KeyGroupsError, typed } from '../base/errors.js';
+import { type WorkerFailure, workerFailure } from '../base/worker-pool.js';
 import { keyGroupPrefix } from '../key-groups/key-encoding.js';
 import type { KeyGroupRange } from '../key-groups/range.js';
 import { type Bounds, Database, type DatabaseLoan } from '../rocksdb/database.js';
@@ -16,8 +16,7 @@ export interface KeyLoop {
   readonly stop: Int32Array;
 }
 
-/** An error loses its class and code on leaving a worker, so it leaves as data. */
-export type KeyLoopResult = { keys: number } | { code: ErrorCode; message: string };
+export type KeyLoopResult = { keys: number } | WorkerFailure;
 
 export function boundsOf(range: KeyGroupRange): Bounds {
   return { gte: keyGroupPrefix(range.start), lt: keyGroupPrefix(range.end) };
@@ -27,8 +26,7 @@ export function runKeyLoop(loop: KeyLoop): KeyLoopResult {
   try {
     return { keys: copyOrDelete(loop) };
   } catch (error) {
-    const { code, message } = typed(error, `write to ${loop.target.path}`) as KeyGroupsError;
-    return { code, message };
+    return workerFailure(error, `write to ${loop.target.path}`);
   }
 }
 

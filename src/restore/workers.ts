@@ -1,11 +1,8 @@
-import { createRequire } from 'node:module';
-import type { Piscina } from 'piscina';
 import { KeyGroupsError } from '../base/errors.js';
+import { WorkerPool } from '../base/worker-pool.js';
 import { type KeyGroupRange, split } from '../key-groups/range.js';
 import type { Database } from '../rocksdb/database.js';
 import type { KeyLoop, KeyLoopResult } from './key-loops.js';
-
-const require = createRequire(import.meta.url);
 
 /**
  * Worker threads for clipping and merging, started when first needed. A loop is stopped by a flag and
@@ -15,11 +12,12 @@ export class RestoreWorkers {
   readonly #threads: number;
   readonly #signal: AbortSignal;
   readonly #stop = new Int32Array(new SharedArrayBuffer(4));
-  #pool: Piscina<KeyLoop, KeyLoopResult> | undefined;
+  readonly #pool: WorkerPool<KeyLoop, KeyLoopResult>;
 
   constructor(threads: number, signal: AbortSignal) {
     this.#threads = threads;
     this.#signal = signal;
+    this.#pool = new WorkerPool('restore', threads);
     signal.addEventListener('abort', () => Atomics.store(this.#stop, 0, 1), { once: true });
   }
 
@@ -35,15 +33,14 @@ export class RestoreWorkers {
 
   /** Call once every loop has settled. */
   async close(): Promise<void> {
-    await this.#pool?.destroy();
+    await this.#pool.close();
   }
 
   async #run(target: Database, source: Database | undefined, range: KeyGroupRange): Promise<number> {
     this.#signal.throwIfAborted();
-    const pool = (this.#pool ??= this.#start());
     const loop = { target: target.lend(), source: source?.lend(), stop: this.#stop };
     const results = await Promise.allSettled(
-      split(range, this.#threads).map((range) => pool.run({ ...loop, range })),
+      split(range, this.#threads).map((range) => this.#pool.run({ ...loop, range })),
     );
     this.#signal.throwIfAborted();
     let keys = 0;
@@ -56,20 +53,5 @@ export class RestoreWorkers {
       keys += result.value.keys;
     }
     return keys;
-  }
-
-  #start(): Piscina<KeyLoop, KeyLoopResult> {
-    const { Piscina } = require('piscina') as typeof import('piscina');
-    const pool = new Piscina<KeyLoop, KeyLoopResult>({
-      filename: require.resolve('#workers/restore'),
-      minThreads: 0,
-      maxThreads: this.#threads,
-      idleTimeout: 60_000,
-      execArgv: [], // The caller's flags, such as --input-type, can stop a worker from starting.
-      recordTiming: false,
-      resourceLimits: { maxYoungGenerationSizeMb: 8 },
-    });
-    // A failure during a task rejects that task. One between tasks harms nothing, but must not go unheard.
-    return pool.on('error', () => {});
   }
 }

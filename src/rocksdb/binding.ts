@@ -2,8 +2,11 @@
 // releases. They are called directly: the package's abstract-level wrapper keeps every batch and
 // iterator alive until the database closes. Nothing here checks that a database is open, and a call on
 // a closed one is a segmentation fault, so only database.ts may call them.
+//
+// Only db_open and db_close are asynchronous, and both pass every failure to their callback. db_get_many is
+// left out: on a damaged block it throws an uncaught exception and never calls back.
 import { createRequire } from 'node:module';
-import { KeyGroupsError } from '../base/errors.js';
+import { KeyGroupsError, messageOf, shortageRemedy, typed } from '../base/errors.js';
 
 export type NativeDatabase = { readonly native: 'database' };
 export type NativeBatch = { readonly native: 'batch' };
@@ -15,7 +18,7 @@ export interface Rows {
   finished: boolean;
 }
 
-type Callback<T = void> = (error: Error | null, result: T) => void;
+type Callback = (error: Error | null) => void;
 
 /** A missing key is undefined. One left out because of `highWaterMarkBytes` is null. */
 export type Found = Buffer | undefined | null;
@@ -27,8 +30,7 @@ interface Binding {
   db_get_handle(db: NativeDatabase): bigint;
   db_get_latest_sequence(db: NativeDatabase): number;
   db_get_property(db: NativeDatabase, name: string): string;
-  db_get_many_sync(db: NativeDatabase, keys: Uint8Array[]): Found[];
-  db_get_many(db: NativeDatabase, keys: Uint8Array[], options: object, callback: Callback<Found[]>): void;
+  db_get_many_sync(db: NativeDatabase, keys: Uint8Array[], options?: object): Found[];
   db_clear(db: NativeDatabase, bounds: { gte: Uint8Array; lt: Uint8Array }): void;
   db_query(db: NativeDatabase, options: object): Rows;
   iterator_init(db: NativeDatabase, options: object): NativeIterator;
@@ -51,10 +53,12 @@ export function loadBinding(): Binding {
   try {
     return (loaded ??= createRequire(import.meta.url)('@nxtedition/rocksdb/binding.js') as Binding);
   } catch (cause) {
+    if (shortageRemedy(cause)) throw typed(cause, 'load RocksDB');
     throw new KeyGroupsError(
       'UNSUPPORTED',
-      `RocksDB does not load on ${process.platform}-${process.arch}; ` +
-        'run on linux-x64 with glibc (not Alpine) or on darwin-arm64, and install without --omit=optional',
+      `RocksDB does not load on ${process.platform}-${process.arch} (${messageOf(cause).split('\n')[0]}); ` +
+        'it needs linux-x64 with glibc 2.34 (not Alpine), GLIBCXX_3.4.30 and a CPU with BMI2, or macOS 13.4 on arm64, ' +
+        'and an install without --omit=optional',
       { cause },
     );
   }

@@ -1,4 +1,4 @@
-import { hasCode, KeyGroupsError, messageOf } from '../base/errors.js';
+import { hasCode, KeyGroupsError, messageOf, shortageRemedy } from '../base/errors.js';
 import {
   type Binding,
   type Found,
@@ -43,10 +43,11 @@ export class Database {
   /** Set once RocksDB has found damage in a local file. */
   damaged = false;
   readonly #binding: Binding = loadBinding();
-  readonly #batch: NativeBatch = this.#binding.batch_init();
   readonly #iterators = new Set<NativeIterator>();
-  readonly #reads = new Set<Promise<unknown>>();
+  readonly #borrowers = new Set<Promise<unknown>>();
   #native: NativeDatabase | undefined;
+  /** Made on first use: it is only freed when the event loop turns, and a reader thread's never does. */
+  #batch: NativeBatch | undefined;
 
   private constructor(path: string, handle: bigint | undefined, gate: WriteGate) {
     this.path = path;
@@ -74,6 +75,13 @@ export class Database {
     return { path: this.path, handle: this.#binding.db_get_handle(this.#open()), gate: this.gate.shared };
   }
 
+  /** Holds `close` back until a borrower's work has settled. */
+  keepOpenFor(work: Promise<unknown>): void {
+    const forget = (): boolean => this.#borrowers.delete(work);
+    this.#borrowers.add(work);
+    work.then(forget, forget);
+  }
+
   /** The sequence number of the last write. */
   get sequence(): number {
     return this.#binding.db_get_latest_sequence(this.#open());
@@ -87,32 +95,29 @@ export class Database {
     return this.#call((native) => this.#binding.db_get_many_sync(native, [key]))[0] ?? undefined;
   }
 
-  /** Reads on another thread, and stops early, with nulls, past `maxBytes`. */
-  async getMany(keys: Uint8Array[], maxBytes: number): Promise<Found[]> {
-    const read = new Promise<Found[]>((resolve, reject) => {
-      this.#binding.db_get_many(this.#open(), keys, { highWaterMarkBytes: maxBytes }, (error, found) =>
-        error ? reject(this.#failure(error)) : resolve(found),
-      );
-    });
-    this.#reads.add(read);
-    return read.finally(() => this.#reads.delete(read));
+  /** Stops early, with nulls, past `maxBytes`. */
+  getMany(keys: Uint8Array[], maxBytes: number): Found[] {
+    return this.#call((native) =>
+      this.#binding.db_get_many_sync(native, keys, { highWaterMarkBytes: maxBytes }),
+    );
   }
 
   /** Adds to the batch that `write` applies. */
   put(key: Uint8Array, value: Uint8Array): void {
-    this.#binding.batch_put(this.#batch, key, value);
+    this.#binding.batch_put((this.#batch ??= this.#binding.batch_init()), key, value);
   }
 
   /** Adds to the batch that `write` applies. */
   delete(key: Uint8Array): void {
-    this.#binding.batch_del(this.#batch, key);
+    this.#binding.batch_del((this.#batch ??= this.#binding.batch_init()), key);
   }
 
   write(): void {
+    const batch = (this.#batch ??= this.#binding.batch_init());
     try {
-      this.#call((native) => this.#binding.batch_write(native, this.#batch));
+      this.#call((native) => this.#binding.batch_write(native, batch));
     } finally {
-      this.#binding.batch_clear(this.#batch);
+      this.#binding.batch_clear(batch);
     }
   }
 
@@ -158,7 +163,7 @@ export class Database {
     this.#native = undefined;
     for (const iterator of this.#iterators) this.#binding.iterator_close(iterator);
     this.#iterators.clear();
-    await Promise.allSettled(this.#reads);
+    await Promise.allSettled(this.#borrowers);
     // A failure to close loses nothing: local files are only a cache.
     await new Promise((resolve) => this.#binding.db_close(native, resolve));
   }
@@ -188,7 +193,7 @@ export class Database {
     this.damaged ||= damaged;
     return new KeyGroupsError(
       damaged ? 'CORRUPT' : 'UNAVAILABLE',
-      `${said}; check the local disk, then reopen the backend from its last checkpoint`,
+      `${said}; ${shortageRemedy(cause) ?? 'check the local disk'}, then reopen the backend from its last checkpoint`,
       { cause },
     );
   }

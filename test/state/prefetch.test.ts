@@ -55,6 +55,7 @@ describe('prefetch', () => {
       ['drop', (backend) => backend.drop('v'), undefined],
     ])('loses to a %s made while it is in flight', async (_, write, expected) => {
       const backend = await cold(upTo(600), () => 'old', { keyGroups: 1, memoryBytes: 2 ** 16 });
+      await backend.value('v').prefetch([8]); // Starts the thread.
       const loading = backend.value('v').prefetch([7]);
       // Gives the read time to see the old value, while its result cannot be delivered.
       Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 20);

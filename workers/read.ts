@@ -1,0 +1,1 @@
+export { runReads as default } from '../src/rocksdb/background-reads.js';
