@@ -1,5 +1,8 @@
 /**
- * What keygroups needs of a Kafka client. `kafkajsClient` makes one; implement it to use another library.
+ * What keygroups needs of a Kafka client. Implement it to use a library of your own choice.
+ *
+ * Whatever is optional here serves one feature. A client without it works for every job that does not use
+ * that feature, and is `UNSUPPORTED` for one that does.
  *
  * A call that rejects with `UNAVAILABLE`, or with anything but a `KeyGroupsError`, is tried again. Any
  * other code stops the consumer.
@@ -11,18 +14,18 @@ export interface KafkaClient {
 
 export interface KafkaConnection {
   /**
-   * Gives up this connection's previous assignment, if it had one, and resolves to its next. The
-   * connection sends heartbeats from then on, and never rejoins by itself: the group waits for this call,
-   * which is what lets a member checkpoint before its partitions move.
+   * Ends this connection's previous assignment, if it had one, and resolves to its next. The connection
+   * sends heartbeats from then on, and never rejoins by itself: the group waits for this call, which is
+   * what lets a member checkpoint before its partitions move. Other calls go on working meanwhile.
    */
-  join(request: { group: string; topic: string }): Promise<KafkaAssignment>;
+  join(request: KafkaJoin): Promise<KafkaAssignment>;
 
   /**
    * The next committed messages at or after `offset`, from any partition, assigned or not. When there are
    * none yet, it waits a moment and resolves to an empty batch. It resolves to undefined if `offset` is
    * outside the log. Reads of different partitions run at the same time.
    */
-  read(request: KafkaPartition & { offset: bigint }): Promise<KafkaBatch | undefined>;
+  read(request: KafkaRead): Promise<KafkaBatch | undefined>;
 
   /** The offsets `[start, end)` that can be read now. An open transaction holds `end` back. */
   bounds(request: KafkaPartition): Promise<{ start: bigint; end: bigint }>;
@@ -36,8 +39,41 @@ export interface KafkaConnection {
   /** Only for a changelog. Rejects with NOT_FOUND if there is no such topic. */
   describe?(request: { topic: string }): Promise<KafkaTopic>;
 
+  /** Asks a broker now. Rejects with NOT_FOUND if there is no such topic. */
+  partitionCount?(request: { topic: string }): Promise<number>;
+
+  /**
+   * Only for output. Fences every earlier producer with this `id`, waits until its last transaction is
+   * committed or aborted, and then reads `progress`.
+   *
+   * `id` is the transactional id. It also names a consumer group without members, which keeps the progress
+   * as the metadata of its offset for the given partition. Any partition that exists will do, as long as
+   * it is always the same one.
+   */
+  producer?(request: KafkaPartition & { id: string }): Promise<KafkaProducer>;
+
   /** Ends the calls in progress, leaves the group and releases every socket and timer. */
   close(): Promise<void>;
+}
+
+export interface KafkaJoin {
+  readonly group: string;
+  /** With `topics`, the first of them. */
+  readonly topic: string;
+  /**
+   * Topics whose partition n goes to one member together, in any order. Unequal partition counts are
+   * INVALID. Members that read other topics in the same group either have those shared out among
+   * themselves, or are refused with INVALID.
+   */
+  readonly topics?: readonly string[] | undefined;
+  /** How others reach this member. They find it in `owners`. */
+  readonly advertise?: string | undefined;
+  /**
+   * The partitions that this member goes on processing during the call, which needs a previous assignment
+   * that is `cooperative`. No other member gets them in this rebalance. One that has to move is left out
+   * of every assignment: the caller then checkpoints it, closes it and joins again without it.
+   */
+  readonly holding?: readonly number[] | undefined;
 }
 
 /** What one member owns from one rebalance to the next. */
@@ -50,7 +86,51 @@ export interface KafkaAssignment {
   /** Asks the broker now whether the assignment holds. If not, `revoked` aborts before this resolves. */
   heartbeat(): Promise<void>;
   /** Commits the offset of the next message to read. It works after `revoked`, until the next `join`. */
-  commit(partition: number, offset: bigint): Promise<void>;
+  commit(partition: number, offset: bigint, topic?: string): Promise<void>;
+
+  /** The topics that `partitions` stands for. A client that knows nothing of `topics` leaves it out. */
+  readonly topics?: readonly string[] | undefined;
+  /**
+   * By partition, the `advertise` of its owner. An entry is undefined if the owner has none or is not
+   * known, or while the partition moves. A client that knows nothing of `advertise` leaves it out.
+   */
+  readonly owners?: readonly (string | undefined)[] | undefined;
+  /** Whether the next `join` may be `holding` partitions. If not, close them all before that call. */
+  readonly cooperative?: boolean | undefined;
+  /**
+   * Comes with `cooperative`. Aborts when the partitions cannot be held any longer: the group has dropped
+   * this member, or may have, or the partition count has changed. `revoked` aborts with it. It can still
+   * abort during the next `join`, and never does once that has resolved.
+   */
+  readonly lost?: AbortSignal | undefined;
+}
+
+/** Sends transactions, one at a time. It needs no closing. */
+export interface KafkaProducer {
+  /** What the last committed `send` with this id recorded, by whichever producer. Undefined if none did. */
+  readonly progress: string | undefined;
+  /**
+   * Commits the records, in order, together with `progress`, which has 1 to 1,000 characters.
+   *
+   * If it rejects, the transaction may have been committed or not, and this producer is spent: open
+   * another and look at its `progress`. FENCED means that a newer producer has this id, or that the broker
+   * timed the transaction out.
+   */
+  send(records: readonly KafkaOutput[], progress: string): Promise<void>;
+}
+
+/**
+ * A keyed record goes to the partition that Java's producer would choose. All those without a key go to
+ * one: the producer's own partition, modulo the topic's count.
+ */
+export interface KafkaOutput {
+  readonly topic: string;
+  readonly key: Buffer | null;
+  /** Null is a tombstone. */
+  readonly value: Buffer | null;
+  readonly headers?: Readonly<Record<string, Buffer>> | undefined;
+  /** Milliseconds since 1970. Default: now. */
+  readonly timestamp?: number | undefined;
 }
 
 export interface KafkaPartition {
@@ -71,11 +151,33 @@ export interface KafkaRecord {
   readonly headers: Readonly<Record<string, Buffer>>;
 }
 
+export interface KafkaRead extends KafkaPartition {
+  readonly offset: bigint;
+  /**
+   * The `leaderEpoch` of the batch that led to `offset`, or -1 if that is not known. Giving it asks for the
+   * optional fields of `KafkaBatch`.
+   */
+  readonly leaderEpoch?: number | undefined;
+}
+
 export interface KafkaBatch {
   /** In offset order, without transaction markers and aborted messages. Offsets may have gaps. */
   readonly messages: readonly KafkaMessage[];
   /** Where to read next: past these messages, and past any gap that is known to follow them. */
   readonly nextOffset: bigint;
+
+  /** The `end` of `bounds` as of this read. The reader has caught up if `nextOffset` is not below it. */
+  readonly end?: bigint | undefined;
+  /**
+   * The leader epoch in which all these messages were written. Keep it with any offset that this batch
+   * leads to. A batch that does not move the offset repeats the request's.
+   */
+  readonly leaderEpoch?: number | undefined;
+  /**
+   * Set if the log no longer holds what was read before the request's offset, because an unclean leader
+   * election cut it off here and other messages took those offsets (KIP-320). The batch is then empty.
+   */
+  readonly truncatedAt?: bigint | undefined;
 }
 
 export interface KafkaMessage extends KafkaPartition {

@@ -1,8 +1,8 @@
 import { foreign } from '../base/errors.js';
 import type { KafkaClient } from './client.js';
 
-/** The calls whose results have methods of their own: a connection, and an assignment. */
-const OPENERS: readonly PropertyKey[] = ['connect', 'join'];
+/** The calls whose results have methods of their own: a connection, an assignment and a producer. */
+const OPENERS: readonly PropertyKey[] = ['connect', 'join', 'producer'];
 
 /** The same client, whose failures are never taken for bugs of keygroups, whatever their class. */
 export function foreignClient(client: KafkaClient): KafkaClient {

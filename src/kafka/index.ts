@@ -5,8 +5,12 @@ export type {
   KafkaBatch,
   KafkaClient,
   KafkaConnection,
+  KafkaJoin,
   KafkaMessage,
+  KafkaOutput,
   KafkaPartition,
+  KafkaProducer,
+  KafkaRead,
   KafkaRecord,
   KafkaTopic,
 } from './client.js';

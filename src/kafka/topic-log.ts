@@ -11,7 +11,7 @@ import { invalid, KeyGroupsError } from '../base/errors.js';
 import type { KafkaConnection, KafkaMessage, KafkaRecord, KafkaTopic } from './client.js';
 import { retrying } from './outage.js';
 
-export type WritingConnection = Required<KafkaConnection>;
+export type WritingConnection = KafkaConnection & Required<Pick<KafkaConnection, 'append' | 'describe'>>;
 
 const HEADER = 'kg';
 const HEADER_BYTES = 17;
