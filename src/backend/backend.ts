@@ -39,6 +39,7 @@ export class LocalBackend implements Backend {
   readonly keyGroups: number;
   readonly range: KeyGroupRange;
   readonly restored: RestoreReport;
+  readonly hasChangelog: boolean;
   readonly #dir: string;
   readonly #cells: number;
   readonly #local: LocalDirectory;
@@ -76,6 +77,7 @@ export class LocalBackend implements Backend {
     this.#clip = new BackgroundClip(strays, meter, dir);
     this.#storeId = choice.job?.storeId ?? null;
     const writer = (this.#changelog = replayed?.writer);
+    this.hasChangelog = writer !== undefined;
     this.#truncator = writer?.log.truncates ? new Truncator(writer.log, store, writer.partitions) : undefined;
   }
 

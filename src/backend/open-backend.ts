@@ -2,7 +2,7 @@ import { publish } from '../base/diagnostics.js';
 import { typed } from '../base/errors.js';
 import { Meter } from '../restore/meter.js';
 import { LocalBackend } from './backend.js';
-import { inDirectory, openShards } from './open-shards.js';
+import { closingOnFailure, inDirectory, openShards } from './open-shards.js';
 import { openWithChangelog } from './open-with-changelog.js';
 import { checkOptions, type Choice, choose, type Settings } from './prepare.js';
 import type { Backend, BackendOptions } from './types.js';
@@ -44,6 +44,6 @@ async function restore(settings: Settings, choice: Choice, meter: Meter): Promis
   if (settings.changelog || settings.fromChangelog) return openWithChangelog(settings, choice, meter);
   return inDirectory(settings.dir, async (local) => {
     const open = await openShards(settings, choice, choice.checkpoint, local, meter);
-    return new LocalBackend(settings, choice, open, meter);
+    return closingOnFailure(open, async () => new LocalBackend(settings, choice, open, meter));
   });
 }

@@ -58,7 +58,16 @@ export async function openShards(
 }
 
 /** For a restore that fails after its shards were opened. */
-export async function closeShards({ keyspace }: OpenShards): Promise<void> {
+async function closeShards({ keyspace }: OpenShards): Promise<void> {
   keyspace.close();
   await Promise.all(keyspace.shards.map(({ db }) => db.close()));
+}
+
+export async function closingOnFailure<T>(open: OpenShards, use: () => Promise<T>): Promise<T> {
+  try {
+    return await use();
+  } catch (error) {
+    await closeShards(open);
+    throw error;
+  }
 }

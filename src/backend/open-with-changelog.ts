@@ -21,7 +21,7 @@ import { hasCode, invalid, KeyGroupsError } from '../base/errors.js';
 import type { Meter } from '../restore/meter.js';
 import type { LocalDirectory } from '../files/local-directory.js';
 import { LocalBackend } from './backend.js';
-import { closeShards, inDirectory, type OpenShards, openShards } from './open-shards.js';
+import { closingOnFailure, inDirectory, type OpenShards, openShards } from './open-shards.js';
 import type { Choice, Settings } from './prepare.js';
 
 const MAX_UNSENT_MEMORY_BYTES = 32 * 2 ** 20;
@@ -267,14 +267,5 @@ class ChangelogRestore {
         `snapshot, checkpoint ${snapshotId}, and rewind the sources to that one's offsets, or set bestEffort`,
       { snapshotId, ...(cause ? { cause } : {}) },
     );
-  }
-}
-
-async function closingOnFailure<T>(open: OpenShards, use: () => Promise<T>): Promise<T> {
-  try {
-    return await use();
-  } catch (error) {
-    await closeShards(open);
-    throw error;
   }
 }

@@ -68,6 +68,8 @@ export interface Backend extends AsyncDisposable {
   readonly keyGroups: number;
   readonly range: KeyGroupRange;
   readonly restored: RestoreReport;
+  /** Whether it was opened with `changelog`, so that its checkpoints can be `light`. */
+  readonly hasChangelog: boolean;
   value<V, K extends Key = Key>(name: string, options?: StateOptions<V>): ValueState<V, K>;
   map<F extends Key, V, K extends Key = Key>(name: string, options?: StateOptions<V>): MapState<F, V, K>;
   list<V, K extends Key = Key>(name: string, options?: StateOptions<V>): ListState<V, K>;

@@ -1,4 +1,5 @@
 import { setMaxListeners } from 'node:events';
+import { onAbort } from './abort.js';
 
 /**
  * Runs `work` with a group of tasks that fail together. The first failure, or the outer signal, aborts
@@ -11,8 +12,7 @@ export async function inTaskGroup<T>(
   outer?.throwIfAborted();
   const controller = new AbortController();
   setMaxListeners(0, controller.signal);
-  const forward = (): void => controller.abort(outer?.reason);
-  outer?.addEventListener('abort', forward);
+  const unlink = onAbort(outer, () => controller.abort(outer?.reason));
   const running: Promise<unknown>[] = [];
   const group: TaskGroup = {
     signal: controller.signal,
@@ -27,7 +27,7 @@ export async function inTaskGroup<T>(
   };
   const result = group.run(() => work(group));
   for (const task of running) await task; // Tasks may add tasks while this waits.
-  outer?.removeEventListener('abort', forward);
+  unlink();
   controller.signal.throwIfAborted();
   return result;
 }
@@ -40,6 +40,10 @@ export interface TaskGroup {
 /** Work in progress that `close` has to wait for. */
 export class InFlight {
   readonly #running = new Set<Promise<unknown>>();
+
+  get size(): number {
+    return this.#running.size;
+  }
 
   /** Returns a promise of its own, so that a rejection nobody handles is still reported. */
   async track<T>(work: Promise<T>): Promise<T> {

@@ -1,11 +1,14 @@
 import { randomUUID } from 'node:crypto';
-import { writeFileSync } from 'node:fs';
+import { rmSync, writeFileSync } from 'node:fs';
 import { readFile, rm } from 'node:fs/promises';
 import { join } from 'node:path';
 import { crc32 } from '@node-rs/crc32';
-import { KeyGroupsError } from '../base/errors.js';
+import { hasCode, KeyGroupsError, typed } from '../base/errors.js';
 import { decodeRecords } from './records.js';
 import type { ChangelogRecord } from './types.js';
+
+/** Beyond the memory budget, for batches that the disk refuses. */
+const RESERVE_BYTES = 16 * 2 ** 20;
 
 /** Encoded records that wait to be appended, in memory or in the file at `held`. */
 export interface Parcel {
@@ -22,39 +25,68 @@ export class Outbox {
   /** In memory and in files. */
   bytes = 0;
   readonly #dir: string;
-  #freeMemoryBytes: number;
+  readonly #memoryBytes: number;
+  readonly #report: (error: unknown) => void;
+  #bytesInMemory = 0;
+  #diskFailing = false;
 
-  /** Whoever owns `dir` empties it. */
-  constructor(dir: string, memoryBytes: number) {
+  /** Whoever owns `dir` empties it. `report` hears of each file that is lost, and of a disk that starts to fail. */
+  constructor(dir: string, memoryBytes: number, report: (error: unknown) => void) {
     this.#dir = dir;
-    this.#freeMemoryBytes = memoryBytes;
+    this.#memoryBytes = memoryBytes;
+    this.#report = report;
   }
 
-  /** Copies the bytes. */
-  put(encoded: Buffer): Parcel {
+  /** Copies the bytes. Undefined if neither memory nor the disk has room for them. */
+  put(encoded: Buffer): Parcel | undefined {
     const size = encoded.length;
-    const held =
-      size <= this.#freeMemoryBytes ? Buffer.from(encoded) : join(this.#dir, `${randomUUID()}.unsent`);
-    if (typeof held === 'string') writeFileSync(held, encoded);
-    else this.#freeMemoryBytes -= size;
+    const excess = this.#bytesInMemory + size - this.#memoryBytes;
+    const path = excess > 0 ? this.#spill(encoded) : undefined;
+    if (!path && excess > RESERVE_BYTES) return undefined;
+    const held = path ?? Buffer.from(encoded);
+    if (!path) this.#bytesInMemory += size;
     this.bytes += size;
     return { held, size, crc32: crc32(encoded) };
   }
 
-  async recordsOf({ held, crc32: expected }: Parcel): Promise<ChangelogRecord[]> {
+  /** Undefined if the parcel's file is gone or damaged. */
+  async recordsOf({ held, size, crc32: expected }: Parcel): Promise<ChangelogRecord[] | undefined> {
     if (typeof held !== 'string') return decodeRecords(held, 0)!;
-    const encoded = await readFile(held);
-    if (crc32(encoded) === expected) return decodeRecords(encoded, 0)!;
-    throw new KeyGroupsError(
-      'CORRUPT',
-      `The local file ${held} is damaged; reopen the backend from its last checkpoint`,
-    );
+    let cause: unknown;
+    try {
+      const encoded = await readFile(held);
+      if (encoded.length === size && crc32(encoded) === expected) return decodeRecords(encoded, 0)!;
+    } catch (error) {
+      if (hasCode(error, 'EMFILE', 'ENFILE', 'ENOMEM')) throw error;
+      cause = error;
+    }
+    const message = `The local file ${held} is missing or damaged; take a checkpoint that is not light`;
+    this.#report(new KeyGroupsError('CORRUPT', message, { cause }));
+    return undefined;
   }
 
   async remove({ held, size }: Parcel): Promise<void> {
     this.bytes -= size;
     if (typeof held === 'string')
       await rm(held).catch(() => {}); // What stays goes when the backend closes.
-    else this.#freeMemoryBytes += size;
+    else this.#bytesInMemory -= size;
+  }
+
+  #spill(encoded: Buffer): string | undefined {
+    const path = join(this.#dir, `${randomUUID()}.unsent`);
+    try {
+      writeFileSync(path, encoded);
+      this.#diskFailing = false;
+      return path;
+    } catch (cause) {
+      if (!this.#diskFailing) this.#report(typed(cause, `keep unsent changes in ${this.#dir}`));
+      this.#diskFailing = true;
+    }
+    try {
+      rmSync(path, { force: true });
+    } catch {
+      // What stays goes when the backend closes.
+    }
+    return undefined;
   }
 }

@@ -8,6 +8,9 @@
 //    those repairs are below a barrier's offset, they are replayed after the gap, and it need not be named.
 //
 // Trimming is the same thing: what lies above the restored checkpoint's offset is the first gap.
+//
+// A change that cannot be kept until it is sent is dropped, since the state still has it. That breaks
+// continuity before any later barrier passes, so nothing is committed on top of the hole but a snapshot.
 import type { LogPosition } from '../checkpoint/changelog-mark.js';
 import { hasCode } from '../base/errors.js';
 import type { KeyGroupRange } from '../key-groups/range.js';
@@ -20,6 +23,10 @@ import type { OffsetSpan } from './types.js';
 const RECORD_OVERHEAD_BYTES = 64;
 /** Of the keys remembered while reading one gap. A key that is forgotten may be repaired twice. */
 const REPAIRED_KEYS_BYTES = 16 * 2 ** 20;
+/** How long a batch that is not full waits for more records, or for a barrier. */
+const LINGER_MS = 1000;
+const FIRST_RETRY_MS = 50;
+const MAX_RETRY_MS = 5000;
 
 /** What the partitions of one backend share. */
 export interface WriterHost {
@@ -32,7 +39,7 @@ export interface WriterHost {
   repair(key: Uint8Array): boolean;
   /** Compaction got to a gap before we did, so it may have kept or deleted what it should not. */
   lostCompleteness(): void;
-  /** Records that were acknowledged, or that had to be read, are gone. */
+  /** Records that had to be sent, were acknowledged, or had to be read, are gone. */
   lostContinuity(): void;
   /** Of a failure that no barrier was waiting to hear. */
   report(error: unknown): void;
@@ -55,8 +62,11 @@ export class PartitionWriter {
   #queue: (Parcel | Barrier)[] = [];
   #barriers = 0;
   #sending: Promise<void> | undefined;
-  /** After a failure, the next barrier tries again. */
-  #paused = false;
+  #waitingBarriers = 0;
+  #linger: NodeJS.Timeout | undefined;
+  /** Set after a failure. Until it fires, only a barrier tries again. */
+  #retry: NodeJS.Timeout | undefined;
+  #retryMs = FIRST_RETRY_MS;
   #offset: number;
   #last: LogPosition['last'];
   #appendedSinceBarrier = false;
@@ -75,6 +85,10 @@ export class PartitionWriter {
     return this.#openBytes;
   }
 
+  get waitingBarriers(): number {
+    return this.#waitingBarriers;
+  }
+
   add(key: Uint8Array, value: Uint8Array | undefined): void {
     const length = encodedLength(key, value);
     const overhead = (this.#openRecords + 1) * RECORD_OVERHEAD_BYTES;
@@ -87,6 +101,7 @@ export class PartitionWriter {
     }
     this.#openBytes = writeRecord(this.#open, this.#openBytes, key, value);
     this.#openRecords++;
+    this.#linger ??= setTimeout(() => this.#seal(), LINGER_MS).unref();
   }
 
   /** Cuts at once, and resolves when all that was added before is acknowledged. */
@@ -94,8 +109,8 @@ export class PartitionWriter {
     this.#seal();
     return new Promise((resolve, reject) => {
       this.#queue.push({ number: ++this.#barriers, resolve, reject });
-      this.#paused = false;
-      this.#wake();
+      this.#waitingBarriers++;
+      this.#resume();
     });
   }
 
@@ -129,38 +144,59 @@ export class PartitionWriter {
     return found;
   }
 
-  /** Resolves once nothing is being sent. */
-  async settled(): Promise<void> {
+  /** Call once the host has stopped. Resolves when nothing is being sent. */
+  async close(): Promise<void> {
+    clearTimeout(this.#linger);
+    clearTimeout(this.#retry);
     await this.#sending;
   }
 
   #seal(): void {
     if (this.#openRecords === 0) return;
-    this.#queue.push(this.#host.outbox.put(this.#open.subarray(0, this.#openBytes)));
+    clearTimeout(this.#linger);
+    this.#linger = undefined;
+    const parcel = this.#host.outbox.put(this.#open.subarray(0, this.#openBytes));
+    if (parcel) this.#queue.push(parcel);
+    else this.#host.lostContinuity();
     this.#openBytes = this.#openRecords = 0;
     if (this.#open.length > this.#host.batchBytes) this.#open = Buffer.alloc(0);
     this.#wake();
   }
 
   #wake(): void {
-    if (!this.#paused) this.#sending ??= this.#send();
+    if (!this.#retry) this.#sending ??= this.#send();
+  }
+
+  #resume(): void {
+    clearTimeout(this.#retry);
+    this.#retry = undefined;
+    this.#wake();
+  }
+
+  /** The timer lets a process that has nothing else to do end. */
+  #retryLater(): void {
+    this.#retry = setTimeout(() => this.#resume(), this.#retryMs * (0.5 + Math.random() / 2)).unref();
+    this.#retryMs = Math.min(2 * this.#retryMs, MAX_RETRY_MS);
   }
 
   async #send(): Promise<void> {
     await Promise.resolve(); // The caller is in the middle of a write to the state.
     try {
+      await this.#readGap(); // If an earlier try failed.
       for (let next; (next = this.#queue[0]);) {
-        await this.#readGap(); // If an earlier try failed.
         if ('held' in next) await this.#append(next);
         else await this.#pass(next);
+        this.#retryMs = FIRST_RETRY_MS;
       }
     } catch (error) {
       // Parcels stay, to be sent again. If the failed one did land, it will be in a gap.
       const barriers = this.#queue.filter((item) => 'reject' in item);
       this.#queue = this.#queue.filter((item) => 'held' in item);
-      this.#paused = true;
+      this.#waitingBarriers = 0;
       for (const barrier of barriers) barrier.reject(error);
-      if (barriers.length === 0 && !this.#host.stop.aborted) this.#host.report(error);
+      if (this.#host.stop.aborted) return;
+      if (barriers.length === 0) this.#host.report(error);
+      this.#retryLater();
     } finally {
       this.#sending = undefined;
     }
@@ -168,7 +204,13 @@ export class PartitionWriter {
 
   async #append(parcel: Parcel): Promise<void> {
     const { log, outbox, stop } = this.#host;
-    const span = await log.append(this.partition, await outbox.recordsOf(parcel), stop);
+    const records = await outbox.recordsOf(parcel);
+    if (!records) {
+      this.#host.lostContinuity();
+      this.#queue.shift();
+      return outbox.remove(parcel);
+    }
+    const span = await log.append(this.partition, records, stop);
     this.#queue.shift();
     this.#reach(span.start);
     this.#offset = span.end;
@@ -184,6 +226,7 @@ export class PartitionWriter {
       this.#reach((await this.#host.log.bounds(this.partition, this.#host.stop)).end);
     await this.#readGap();
     this.#queue.shift();
+    this.#waitingBarriers--;
     this.#appendedSinceBarrier = false;
     this.#skips = this.#skips.filter(({ repairedBy }) => repairedBy > barrier.number);
     barrier.resolve({

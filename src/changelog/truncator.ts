@@ -20,6 +20,7 @@ export class Truncator {
   readonly #truncatedTo = new Map<number, number>();
   #lightBarriers = 0;
   #used = false;
+  #failed = false;
   #running: Promise<void> | undefined;
   readonly #partitions: readonly number[];
 
@@ -29,11 +30,11 @@ export class Truncator {
     this.#partitions = partitions;
   }
 
-  /** Only a snapshot's commit frees anything, so this looks ever less often after each. */
+  /** Only a snapshot's commit frees anything, so this looks ever less often after each, unless it failed. */
   afterBarrier(light: boolean): void {
     this.#used = true;
     const count = (this.#lightBarriers = light ? this.#lightBarriers + 1 : 0);
-    if ((count & (count - 1)) === 0) this.#running ??= this.#pass();
+    if (this.#failed || (count & (count - 1)) === 0) this.#running ??= this.#pass();
   }
 
   async close(): Promise<void> {
@@ -42,6 +43,7 @@ export class Truncator {
   }
 
   async #pass(): Promise<void> {
+    this.#failed = false;
     try {
       const positions = (await this.#readMarks()).flatMap((mark) => mark.positions);
       for (const partition of this.#partitions) {
@@ -53,6 +55,7 @@ export class Truncator {
         this.#truncatedTo.set(partition, needed);
       }
     } catch (cause) {
+      this.#failed = true;
       const where = this.#log.location;
       publish('keygroups:background-error', {
         task: 'truncate',

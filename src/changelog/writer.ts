@@ -12,6 +12,8 @@ import { lengthOf, type Stretch } from './plan.js';
 import { encodedLength } from './records.js';
 
 const MIN_BATCH_BYTES = 16 * 1024;
+/** Each holds its offsets and `meta`, and cuts a batch short. */
+export const MAX_WAITING_CHECKPOINTS = 256;
 
 export interface WriterStart {
   /** By partition, the log's end when the backend was restored. */
@@ -36,8 +38,6 @@ export class ChangelogWriter implements WriterHost {
   readonly #stop = new AbortController();
   #id = nonce();
   #complete: boolean;
-  /** Set once a change could not be kept for the log. */
-  #failure: unknown;
 
   constructor(log: Log, keyspace: Keyspace, start: WriterStart) {
     this.log = log;
@@ -51,7 +51,7 @@ export class ChangelogWriter implements WriterHost {
     }
     const share = Math.floor(start.memoryBytes / 2 / this.#partitions.length);
     this.batchBytes = Math.min(log.batchBytes, Math.max(MIN_BATCH_BYTES, share));
-    this.outbox = new Outbox(start.spillDir, start.memoryBytes / 2);
+    this.outbox = new Outbox(start.spillDir, start.memoryBytes / 2, (error) => this.report(error));
     keyspace.onWrite = (key, value) => this.#add(key, value);
   }
 
@@ -95,11 +95,15 @@ export class ChangelogWriter implements WriterHost {
 
   /** Cuts at once, after the keyspace was flushed, and resolves when the log has all that came before. */
   async cut(light: boolean, signal: AbortSignal | undefined): Promise<ChangelogMark> {
-    if (this.#failure) throw this.#failure;
-    const writer = this.#id;
+    if (this.#partitions.some(({ waitingBarriers }) => waitingBarriers >= MAX_WAITING_CHECKPOINTS))
+      throw new KeyGroupsError(
+        'UNAVAILABLE',
+        `${MAX_WAITING_CHECKPOINTS} checkpoints are waiting for ${this.log.location}; retry later`,
+      );
     const cutAt = Math.max(0, Math.floor(Date.now()));
     if (!light) this.bytesSinceSnapshot = 0;
     const barriers = this.#partitions.map(async (partition) => partition.barrier());
+    const writer = this.#id; // What was dropped until now is in this barrier's snapshot, if it has one.
     const positions = await untilAborted(Promise.all(barriers), signal);
     return {
       log: this.log.id!,
@@ -118,13 +122,13 @@ export class ChangelogWriter implements WriterHost {
     this.#stop.abort(
       new KeyGroupsError('CLOSED', `The backend in ${this.#keyspace.dir} is closed; open a new one`),
     );
-    await Promise.all(this.#partitions.map((writer) => writer.settled()));
+    await Promise.all(this.#partitions.map((writer) => writer.close()));
   }
 
   repair(key: Uint8Array): boolean {
     try {
       this.#add(key, this.#keyspace.settled(key).db.get(key));
-      return this.#failure === undefined;
+      return true;
     } catch (error) {
       if (hasCode(error, 'CLOSED')) return false;
       throw error;
@@ -143,20 +147,18 @@ export class ChangelogWriter implements WriterHost {
 
   report(cause: unknown): void {
     const error = typed(cause, `append to ${this.log.location}`);
-    publish('keygroups:background-error', { task: 'changelog', where: this.log.location, error });
+    const event = { task: 'changelog', where: this.log.location, error };
+    // Subscribers may use the backend, so they must not run in the middle of a write.
+    queueMicrotask(() => publish('keygroups:background-error', event));
   }
 
   #add(key: Uint8Array, value: Uint8Array | undefined): void {
-    if (this.#failure) return;
     try {
       this.#partitionOf[readKeyGroup(key) - this.#keyspace.range.start]!.add(key, value);
       this.bytesSinceSnapshot += encodedLength(key, value);
     } catch (cause) {
-      this.#failure = new KeyGroupsError(
-        'UNAVAILABLE',
-        `A change could not be kept in ${this.#keyspace.dir} for the changelog; check the local disk, then reopen the backend from its last checkpoint`,
-        { cause },
-      );
+      this.lostContinuity();
+      this.report(cause);
     }
   }
 }

@@ -1,5 +1,6 @@
 import { checkBarrierOptions } from '../backend/barrier-options.js';
 import type { Backend, CheckpointOptions } from '../backend/types.js';
+import { MAX_WAITING_CHECKPOINTS } from '../changelog/writer.js';
 import type { Head } from '../checkpoint/head.js';
 import type { Liveness } from '../checkpoint/liveness.js';
 import { IDS_PER_EPOCH } from '../checkpoint/names.js';
@@ -63,8 +64,15 @@ export class StoreJob implements Job {
       throw invalid('checkpoint takes an array of backends');
     checkCoverage(backends, this.#opened);
     const checked = checkBarrierOptions(options);
+    if (checked.light && backends.some(({ hasChangelog }) => hasChangelog === false))
+      throw invalid('A backend has no changelog; open it with one, or leave out light');
     const base = this.#snapshot;
     const light = checked.light && backends.every((backend) => base?.backends.has(backend));
+    if (light && this.#commits.size >= MAX_WAITING_CHECKPOINTS)
+      throw new KeyGroupsError(
+        'UNAVAILABLE',
+        `${this.#commits.size} checkpoints are waiting to be committed to ${this.#store.location}; retry later`,
+      );
     const result = this.#checkpoint([...backends], { ...checked, light }, light ? base?.settled : undefined);
     const settled: Promise<unknown> = result.catch((error: unknown) => {
       // Without a snapshot to build on, the next checkpoint has to be one.

@@ -15,7 +15,7 @@ async function halves() {
   const contents = rows(600);
   for (const [key, value] of Object.entries(contents))
     backends[subtaskOf(key, 2)]!.value('v').set(key, value);
-  await job.checkpoint(backends);
+  const checkpoint = await job.checkpoint(backends);
   const dir = rig.dir();
   const options = { dir, range: { start: 32, end: 96 }, strategy: 'merge' } as const;
 
@@ -32,7 +32,7 @@ async function halves() {
     rig.store.intercept = passThrough;
     expect(await rig.restore(undefined, { dir, shards: 2 })).toEqual(contents);
   }
-  return { rig, options, expectNothingLeft };
+  return { rig, options, checkpoint, expectNothingLeft };
 }
 
 function openFiles(): string[] {
@@ -77,6 +77,13 @@ describe('a restore leaves no lock, worker, open file or database', () => {
     const controller = new AbortController();
     process.once('worker', () => controller.abort('stop'));
     await expect(rig.backend({ ...options, signal: controller.signal })).rejects.toBe('stop');
+    await expectNothingLeft();
+  });
+
+  it('when its handles disagree on the kind of a state', async () => {
+    const { rig, options, checkpoint, expectNothingLeft } = await halves();
+    const from = JSON.parse(JSON.stringify(checkpoint).replace('"kind":"value"', '"kind":"map"'));
+    await expect(rig.backend({ ...options, from })).rejects.toMatchObject(failure('INVALID', 'map state'));
     await expectNothingLeft();
   });
 
