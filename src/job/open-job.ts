@@ -11,7 +11,7 @@ import { StoreJob } from './job.js';
 import type { Job, JobOptions } from './types.js';
 
 export const DEFAULT_RETAIN = 3;
-const MAX_RETAIN = 1000;
+export const MAX_RETAIN = 1000;
 
 /** Becomes the store's one writer, and fences every earlier job. */
 export async function openJob(options: JobOptions): Promise<Job> {

@@ -14,7 +14,7 @@ export type {
   KafkaRecord,
   KafkaTopic,
 } from './client.js';
-export type { ConsumerChangelogOptions } from './consumer-changelog.js';
+export type { ConsumerChangelogOptions } from './runtime/consumer-changelog.js';
 export { kafkajsClient, type KafkajsOptions } from './kafkajs/client.js';
-export type { ConsumerOptions } from './options.js';
-export { runConsumer } from './run-consumer.js';
+export type { ConsumerOptions } from './runtime/options.js';
+export { runConsumer } from './runtime/run-consumer.js';

@@ -27,6 +27,7 @@ it.each<[string, unknown]>([
   ['memoryBytes', 1000],
   ['shards', 0],
   ['retain', 1.5],
+  ['retain', 5000],
   ['now', 5],
   ['standby', true],
   ['standby', [-1]],

@@ -1,10 +1,10 @@
-import { typed } from '../base/errors.js';
-import { onAbort, untilAborted } from '../base/abort.js';
-import type { KafkaAssignment, KafkaConnection } from './client.js';
-import { withLinkedAbort } from '../base/linked-abort.js';
+import { typed } from '../../base/errors.js';
+import { onAbort, untilAborted } from '../../base/abort.js';
+import type { KafkaAssignment, KafkaConnection } from '../client.js';
+import { withLinkedAbort } from '../../base/linked-abort.js';
 import { LocalCache } from './local-cache.js';
 import { checkAgainstTopic, checkOptions, type ConsumerOptions, type Settings } from './options.js';
-import { retrying } from './outage.js';
+import { retrying } from '../outage.js';
 import { ownPartition } from './own-partition.js';
 import { announce } from './ownership.js';
 import { Turns } from './turns.js';

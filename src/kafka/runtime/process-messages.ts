@@ -1,10 +1,10 @@
-import { KeyGroupsError, messageOf } from '../base/errors.js';
-import type { Backend } from '../index.js';
-import { untilAborted } from '../base/abort.js';
+import { KeyGroupsError, messageOf } from '../../base/errors.js';
+import type { Backend } from '../../index.js';
+import { untilAborted } from '../../base/abort.js';
 import type { Checkpointer } from './checkpointer.js';
-import type { KafkaBatch, KafkaMessage } from './client.js';
+import type { KafkaBatch, KafkaMessage } from '../client.js';
 import type { OpenPartition } from './open-partition.js';
-import { retrying } from './outage.js';
+import { retrying } from '../outage.js';
 import { announce, type Ownership, taskOf } from './ownership.js';
 
 /** Feeds a partition's messages to the handler. Once `signal` aborts, it returns between two messages. */

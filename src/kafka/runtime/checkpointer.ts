@@ -1,7 +1,7 @@
-import { publish } from '../base/diagnostics.js';
-import { typed } from '../base/errors.js';
+import { publish } from '../../base/diagnostics.js';
+import { typed } from '../../base/errors.js';
 import type { OpenPartition } from './open-partition.js';
-import { Outage } from './outage.js';
+import { Outage } from '../outage.js';
 import { announce, type Ownership, taskOf } from './ownership.js';
 import { sourceRecord } from './source-record.js';
 

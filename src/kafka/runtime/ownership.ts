@@ -1,8 +1,8 @@
-import { type DiagnosticEvents, publish } from '../base/diagnostics.js';
-import type { ObjectStore } from '../store/object-store.js';
-import type { KafkaAssignment, KafkaConnection } from './client.js';
+import { type DiagnosticEvents, publish } from '../../base/diagnostics.js';
+import type { ObjectStore } from '../../store/object-store.js';
+import type { KafkaAssignment, KafkaConnection } from '../client.js';
 import type { Settings } from './options.js';
-import type { Task } from './outage.js';
+import type { Task } from '../outage.js';
 import type { Turns } from './turns.js';
 
 /** Everything that work on one assigned partition needs. */

@@ -1,9 +1,9 @@
-import { publish } from '../base/diagnostics.js';
-import { hasCode } from '../base/errors.js';
+import { publish } from '../../base/diagnostics.js';
+import { hasCode } from '../../base/errors.js';
 import { Checkpointer } from './checkpointer.js';
-import { withLinkedAbort } from '../base/linked-abort.js';
+import { withLinkedAbort } from '../../base/linked-abort.js';
 import { type OpenPartition, openPartition } from './open-partition.js';
-import { retrying } from './outage.js';
+import { retrying } from '../outage.js';
 import { announce, type Ownership, taskOf } from './ownership.js';
 import { processMessages } from './process-messages.js';
 

@@ -2,8 +2,8 @@
 //   offsets: { '<topic>/<partition>': '<offset of the next message>' }
 //   meta:    { kafka: { group, partitionCount } }
 import * as v from 'valibot';
-import { describe, invalid } from '../base/errors.js';
-import type { Checkpoint, Json, Offsets } from '../index.js';
+import { describe, invalid } from '../../base/errors.js';
+import type { Checkpoint, Json, Offsets } from '../../index.js';
 import type { Settings } from './options.js';
 import type { Ownership } from './ownership.js';
 

@@ -1,8 +1,8 @@
-import { findCheckpoint } from '../checkpoint/read.js';
-import { publish } from '../base/diagnostics.js';
-import { hasCode, KeyGroupsError } from '../base/errors.js';
-import { type Backend, type Checkpoint, type Job, openBackend, openJob } from '../index.js';
-import { untilAborted } from '../base/abort.js';
+import { findCheckpoint } from '../../checkpoint/read.js';
+import { publish } from '../../base/diagnostics.js';
+import { hasCode, KeyGroupsError } from '../../base/errors.js';
+import { type Backend, type Checkpoint, type Job, openBackend, openJob } from '../../index.js';
+import { untilAborted } from '../../base/abort.js';
 import { type Ownership, taskOf } from './ownership.js';
 import { checkSource, storedOffset } from './source-record.js';
 

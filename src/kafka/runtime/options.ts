@@ -1,11 +1,12 @@
-import { checkInteger, checkObject, checkOneOf, checkOptional } from '../base/arguments.js';
-import { MAX_WRITE_BACK_ROWS } from '../backend/memory.js';
-import { describe, invalid } from '../base/errors.js';
-import type { Backend } from '../index.js';
-import { resolveStore } from '../store/location.js';
-import type { ObjectStore, StoreLocation } from '../store/object-store.js';
-import type { KafkaClient, KafkaMessage } from './client.js';
-import { foreignClient } from './foreign-client.js';
+import { checkInteger, checkObject, checkOneOf, checkOptional } from '../../base/arguments.js';
+import { MAX_WRITE_BACK_ROWS } from '../../backend/memory.js';
+import { describe, invalid } from '../../base/errors.js';
+import type { Backend } from '../../index.js';
+import { MAX_RETAIN } from '../../job/open-job.js';
+import { resolveStore } from '../../store/location.js';
+import type { ObjectStore, StoreLocation } from '../../store/object-store.js';
+import type { KafkaClient, KafkaMessage } from '../client.js';
+import { foreignClient } from '../foreign-client.js';
 import {
   checkConsumerChangelog,
   type ConsumerChangelog,
@@ -100,7 +101,7 @@ export function checkOptions(options: ConsumerOptions): Settings {
   checkOptional('prefetch', prefetch, 'function');
   checkOptional('now', now, 'function');
   if (shards !== undefined) checkInteger('shards', shards, 1, MAX_SHARDS);
-  if (retain !== undefined) checkInteger('retain', retain, 1, MAX_INT32);
+  if (retain !== undefined) checkInteger('retain', retain, 1, MAX_RETAIN);
 
   return {
     client: foreignClient(client),
@@ -153,7 +154,7 @@ function must(holds: boolean, name: string, value: unknown, expected: string): v
 }
 
 function isPath(dir: unknown): boolean {
-  return typeof dir === 'string' && dir !== '' && !/^[a-z\d]+:\/\//i.test(dir);
+  return typeof dir === 'string' && dir !== '' && !dir.includes('\0') && !/^[a-z\d]+:\/\//i.test(dir);
 }
 
 function isTopic(topic: unknown): boolean {

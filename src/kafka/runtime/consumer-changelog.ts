@@ -1,9 +1,9 @@
 // The `changelog` option of `runConsumer`. Each input partition logs to the partition with its number.
-import { checkInteger, checkObject, checkOneOf } from '../base/arguments.js';
-import { describe, invalid } from '../base/errors.js';
-import type { Changelog } from '../index.js';
-import { kafkaChangelog } from './changelog.js';
-import type { KafkaClient } from './client.js';
+import { checkInteger, checkObject, checkOneOf } from '../../base/arguments.js';
+import { describe, invalid } from '../../base/errors.js';
+import type { Changelog } from '../../index.js';
+import { kafkaChangelog } from '../changelog.js';
+import type { KafkaClient } from '../client.js';
 
 export interface ConsumerChangelogOptions {
   /** It must exist, with at least as many partitions as the input. */
