@@ -2,21 +2,35 @@ import { fileURLToPath } from 'node:url';
 import { defineConfig } from 'vitest/config';
 
 const source = (path) => fileURLToPath(new URL(`src/${path}`, import.meta.url));
+const alias = [
+  { find: /^keygroups$/, replacement: source('index.ts') },
+  { find: /^keygroups\/kafka$/, replacement: source('kafka/index.ts') },
+];
+const env = { AWS_EC2_METADATA_DISABLED: 'true', AWS_SDK_JS_NODE_VERSION_SUPPORT_WARNING_DISABLED: 'true' };
+const project = (name, test) => ({
+  resolve: { alias },
+  test: { name, env, testTimeout: 120_000, hookTimeout: 120_000, ...test },
+});
+
+// A test file that needs a Kafka broker ends in `.broker.test.ts`. Its npm script starts the broker.
+const BROKER = '**/*.broker.test.ts';
+const PACKAGE = 'test/package/**/*.test.ts';
+const needsMinio = { globalSetup: ['test/support/minio-setup.ts'] };
+const waitsForBroker = { expect: { poll: { timeout: 60_000, interval: 25 } } };
 
 export default defineConfig({
-  resolve: {
-    alias: [
-      { find: /^keygroups$/, replacement: source('index.ts') },
-      { find: /^keygroups\/kafka$/, replacement: source('kafka/index.ts') },
-    ],
-  },
   test: {
-    include: ['test/**/*.test.ts'],
-    exclude: ['test/kafka/**', 'test/changelog/slow/**', 'test/package/**'], // These have configurations of their own.
-    globalSetup: ['test/support/minio-setup.ts'],
-    env: { AWS_EC2_METADATA_DISABLED: 'true', AWS_SDK_JS_NODE_VERSION_SUPPORT_WARNING_DISABLED: 'true' },
-    testTimeout: 120_000,
-    hookTimeout: 120_000,
     maxWorkers: 2,
+    projects: [
+      project('core', { include: ['test/**/*.test.ts'], exclude: [BROKER, PACKAGE], ...needsMinio }),
+      project('kafka', {
+        include: [`test/${BROKER}`],
+        exclude: ['test/changelog/**'],
+        ...needsMinio,
+        ...waitsForBroker,
+      }),
+      project('changelog', { include: [`test/changelog/${BROKER}`], ...waitsForBroker }),
+      project('package', { include: [PACKAGE], testTimeout: 600_000, hookTimeout: 600_000 }),
+    ],
   },
 });

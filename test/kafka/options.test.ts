@@ -2,7 +2,6 @@ import { readdirSync } from 'node:fs';
 import { directoryStore } from 'keygroups';
 import { type ConsumerOptions, runConsumer } from 'keygroups/kafka';
 import { expect, it } from 'vitest';
-import { freshJob } from '../support/kafka-consumer.js';
 import { tempDir } from '../support/temp-dir.js';
 
 function unreachable(): ConsumerOptions {
@@ -42,14 +41,6 @@ it.each<[string, unknown]>([
   await expect(runConsumer({ ...options, [name]: value })).rejects.toMatchObject(refusal);
   expect(readdirSync(options.dir)).toEqual([]);
 });
-
-it.each([{ memoryBytes: 2 ** 20 }, { standby: [2] }])(
-  'is INVALID for %o on two partitions',
-  async (options) => {
-    const refusal = { code: 'INVALID', message: expect.stringContaining(Object.keys(options)[0]!) };
-    await expect((await freshJob(2)).start(options).done).rejects.toMatchObject(refusal);
-  },
-);
 
 it('resolves at once if it was stopped before it began', async () => {
   await expect(runConsumer({ ...unreachable(), signal: AbortSignal.abort() })).resolves.toBeUndefined();

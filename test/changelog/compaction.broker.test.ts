@@ -2,10 +2,10 @@
 import { randomBytes } from 'node:crypto';
 import { type ChangelogRecord, readCheckpoint } from 'keygroups';
 import { expect, it } from 'vitest';
-import { coded } from '../../support/coded.js';
-import { eventually } from '../../support/kafka.js';
-import { makeKafkaLog } from '../support/kafka-log.js';
-import { connect, keysTo, readAll, Rig } from '../support/rig.js';
+import { coded } from '../support/coded.js';
+import { eventually } from '../support/kafka.js';
+import { makeKafkaLog } from './support/kafka-log.js';
+import { connect, keysTo, readAll, Rig } from './support/rig.js';
 
 /** A record in no key group. */
 const filler = (name: Uint8Array): ChangelogRecord => ({

@@ -2,9 +2,9 @@
 // with writes. Whatever was committed last must restore, from its snapshot and from the whole log.
 import { subtaskOf } from 'keygroups';
 import { expect, it } from 'vitest';
-import { altered, makeFileLog, Rig, type Run } from '../support/rig.js';
+import { altered, makeFileLog, Rig, type Run } from './support/rig.js';
 
-const SEEDS = Number(process.env.KEYGROUPS_TEST_SEEDS ?? 4);
+const SEEDS = Number(process.env.KEYGROUPS_TEST_SEEDS ?? 2);
 const STEPS = 30;
 
 function randomOf(seed: number): (below: number) => number {

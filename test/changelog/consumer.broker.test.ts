@@ -1,9 +1,9 @@
 import { readCheckpoint } from 'keygroups';
 import type { ConsumerOptions } from 'keygroups/kafka';
 import { expect, it } from 'vitest';
-import { coded } from '../../support/coded.js';
-import { count, freshJob } from '../../support/kafka-consumer.js';
-import { makeKafkaLog } from '../support/kafka-log.js';
+import { coded } from '../support/coded.js';
+import { count, freshJob } from '../support/kafka-consumer.js';
+import { makeKafkaLog } from './support/kafka-log.js';
 
 /** Partition 1 has a snapshot at offset 0, a light checkpoint after 'aab', and a member that failed on 'x'. */
 async function crashed() {

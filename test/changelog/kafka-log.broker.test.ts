@@ -1,11 +1,11 @@
 import { kafkaChangelog } from 'keygroups/kafka';
 import { describe, expect, it } from 'vitest';
-import { coded } from '../../support/coded.js';
-import { eventually, freshTopic, testClient } from '../../support/kafka.js';
-import { behaviour } from '../support/behaviour.js';
-import { conformance } from '../support/conformance.js';
-import { makeKafkaLog } from '../support/kafka-log.js';
-import { connect, LOG_ID, Rig } from '../support/rig.js';
+import { coded } from '../support/coded.js';
+import { eventually, freshTopic, testClient } from '../support/kafka.js';
+import { behaviour } from './support/behaviour.js';
+import { conformance } from './support/conformance.js';
+import { makeKafkaLog } from './support/kafka-log.js';
+import { connect, LOG_ID, Rig } from './support/rig.js';
 
 describe('conformance', () => conformance(makeKafkaLog));
 describe('backends', () => behaviour(makeKafkaLog));

@@ -2,14 +2,10 @@ import { spawn } from 'node:child_process';
 import { once } from 'node:events';
 import { createInterface } from 'node:readline';
 import { fileURLToPath } from 'node:url';
-import { expect, it, onTestFinished } from 'vitest';
-import { eventually } from '../../support/kafka.js';
+import { expect, onTestFinished } from 'vitest';
 import { tempDir } from '../../support/temp-dir.js';
-import { makeKafkaLog } from '../support/kafka-log.js';
-import { connect } from '../support/rig.js';
 
 const COUNTER = fileURLToPath(new URL('counter.js', import.meta.url));
-const KILLS = Number(process.env.KEYGROUPS_TEST_KILLS ?? 17);
 
 /** The line at which a process is killed, and which of its kind. One that skips the stage dies at a commit. */
 const STAGES = [
@@ -23,15 +19,20 @@ const STAGES = [
 ] as const;
 
 /** `halfway` starts compaction. From then on, a restore may be INEXACT, and is never wrong. */
-async function killLoop(topic?: string, halfway?: () => Promise<unknown>): Promise<void> {
+export async function killLoop(
+  usualKills: number,
+  topic?: string,
+  halfway?: () => Promise<unknown>,
+): Promise<void> {
+  const kills = Number(process.env.KEYGROUPS_TEST_KILLS ?? usualKills);
   const root = tempDir();
   let committed = 0;
   const totals = { replayed: 0, trimmed: 0 };
-  for (let kill = 0; kill < KILLS; kill++) {
-    const [stage, count] = kill === KILLS - 1 ? ['restored', 1] : STAGES[kill % STAGES.length]!;
+  for (let kill = 0; kill < kills; kill++) {
+    const [stage, count] = kill === kills - 1 ? ['restored', 1] : STAGES[kill % STAGES.length]!;
     const options = { root, topic, parallelism: 1 + (Math.floor(kill / 2) % 3), cleanStart: kill % 4 === 3 };
-    if (kill === KILLS >> 1) await halfway?.();
-    const mayRewind = halfway !== undefined && kill >= KILLS >> 1;
+    if (kill === kills >> 1) await halfway?.();
+    const mayRewind = halfway !== undefined && kill >= kills >> 1;
     const child = spawn(process.execPath, [COUNTER, JSON.stringify({ ...options, mayRewind })]);
     onTestFinished(() => void child.kill('SIGKILL'));
     const exited = once(child, 'close');
@@ -52,15 +53,3 @@ async function killLoop(topic?: string, halfway?: () => Promise<unknown>): Promi
   }
   for (const [name, total] of Object.entries(totals)) expect(total, name).toBeGreaterThan(0);
 }
-
-it('loses and repeats nothing on a file log', () => killLoop(), 600_000);
-
-it('loses and repeats nothing on a topic that is being compacted', async () => {
-  const config = { 'cleanup.policy': 'compact', 'segment.ms': '200', 'min.cleanable.dirty.ratio': '0' };
-  const { changelog, topic, reconfigure } = await makeKafkaLog(2, config);
-  const log = await connect(changelog);
-  await killLoop(topic.topic, async () => {
-    await reconfigure({ ...config, 'min.compaction.lag.ms': '4000' });
-    await eventually(async () => expect((await log.read(0, await log.bounds(0)))!.compacted).toBe(true));
-  });
-}, 600_000);
