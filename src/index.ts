@@ -38,6 +38,7 @@ export type {
 export type { Codec, ListState, MapState, StateOptions, Timers, ValueState } from './state/types.js';
 export { directoryStore } from './store/directory/directory-store.js';
 export type {
+  ByteRange,
   GetOptions,
   ObjectStore,
   PutOptions,

@@ -4,6 +4,8 @@ import { untilAborted } from '../base/abort.js';
 import { abandon, chunksOf } from './chunks.js';
 import type { ObjectStore, StoredObject } from './object-store.js';
 
+type Body = ReturnType<ObjectStore['get']>;
+
 const guards = new WeakMap<ObjectStore, ObjectStore>();
 const builtIn = new WeakSet<ObjectStore>();
 
@@ -69,6 +71,14 @@ function newGuard(store: ObjectStore): ObjectStore {
     );
   }
 
+  /** A body that arrives after an abort is still wrapped, and that releases it. */
+  function read(name: string, signal: AbortSignal | undefined, call: () => Body): Body {
+    return run(`read ${name}`, signal, async () => {
+      const body = await call();
+      return body === undefined ? undefined : guardChunks(name, body, signal);
+    });
+  }
+
   return {
     location,
 
@@ -81,12 +91,12 @@ function newGuard(store: ObjectStore): ObjectStore {
 
     put: (name, body, options) => run(`write ${name}`, options.signal, () => store.put(name, body, options)),
 
-    // A body that arrives after an abort is still wrapped, and that releases it.
-    get: (name, options) =>
-      run(`read ${name}`, options?.signal, async () => {
-        const body = await store.get(name, options);
-        return body === undefined ? undefined : guardChunks(name, body, options?.signal);
-      }),
+    get: (name, options) => read(name, options?.signal, () => store.get(name, options)),
+
+    ...(typeof store.getRange === 'function' && {
+      getRange: (name, range, options) =>
+        read(name, options?.signal, () => store.getRange!(name, range, options)),
+    }),
 
     async *list(folder, options) {
       const step = <T>(call: () => T): Promise<Awaited<T>> => run(`list ${folder}`, options?.signal, call);

@@ -29,6 +29,16 @@ export interface ObjectStore {
    */
   get(name: string, options?: GetOptions): Promise<AsyncIterable<Uint8Array> | undefined>;
 
+  /**
+   * Optional. Like `get`, for the bytes from `start` up to `end`, which is left out. Where the object ends
+   * sooner, so do they.
+   */
+  getRange?(
+    name: string,
+    range: ByteRange,
+    options?: GetOptions,
+  ): Promise<AsyncIterable<Uint8Array> | undefined>;
+
   /** The objects directly in a folder such as `heads`, in any order. A missing folder is empty. */
   list(folder: string, options?: StoreCallOptions): AsyncIterable<StoredObject>;
 
@@ -50,6 +60,12 @@ export interface GetOptions extends StoreCallOptions {
    * it asks for the next.
    */
   buffer?: Uint8Array | undefined;
+}
+
+/** Bytes in `[start, end)`. There is at least one. */
+export interface ByteRange {
+  readonly start: number;
+  readonly end: number;
 }
 
 export interface StoredObject {

@@ -8,7 +8,7 @@ import { resolveStore } from '../../src/store/location.js';
 import type { ObjectStore } from '../../src/store/object-store.js';
 import { listAll, readObject } from '../../src/store/read-object.js';
 import { s3Store } from '../../src/store/s3/s3-store.js';
-import { memoryStore } from '../support/memory-store.js';
+import { gather, memoryStore } from '../support/memory-store.js';
 import { freshBucket, hasMinio } from '../support/minio.js';
 import { tempDir } from '../support/temp-dir.js';
 import { bodyOf, calls, holds, MiB, namesIn, put, read } from './helpers.js';
@@ -37,6 +37,38 @@ describe("the simulation's store in memory", () => conforms(memory));
 describe('a directory store', () => conforms(directory));
 describe("a user's wrapper", () => conforms(wrapped));
 describe.skipIf(!hasMinio)('an S3 store', () => conforms(s3));
+
+describe('ranges of a directory store', () => readsRanges(directory));
+describe("ranges of a user's wrapper", () => readsRanges(wrapped));
+describe.skipIf(!hasMinio)('ranges of an S3 store', () => readsRanges(s3));
+
+function readsRanges(place: Place): void {
+  it('gives the bytes that the object has in a range', async () => {
+    const store = (await place())();
+    const bytes = randomBytes(2 * MiB + 3);
+    await put(store, 'data/a', bytes);
+    const { length } = bytes;
+    const edges = [0, 1, 4097, MiB + 4098, length - 1, length, length + 1];
+    for (const start of edges) {
+      for (const end of edges.filter((end) => end > start)) {
+        for (const buffer of [undefined, new Uint8Array(300_000)]) {
+          const found = await gather((await store.getRange!('data/a', { start, end }, { buffer }))!);
+          expect(found.equals(bytes.subarray(start, end)), `${start} to ${end}`).toBe(true);
+        }
+      }
+    }
+    expect(await store.getRange!('data/b', { start: 0, end: 1 })).toBeUndefined();
+  });
+
+  it('refuses what is no range, and heeds a signal', async () => {
+    const store = (await place())();
+    await put(store, 'data/a', Buffer.alloc(10));
+    for (const range of [{ start: 2, end: 2 }, { start: -1, end: 2 }, { start: 0, end: 1.5 }, undefined!])
+      await expect(store.getRange!('data/a', range)).rejects.toMatchObject({ code: 'INVALID' });
+    const signal = AbortSignal.abort('stop');
+    await expect(store.getRange!('data/a', { start: 0, end: 1 }, { signal })).rejects.toBe('stop');
+  });
+}
 
 function conforms(place: Place): void {
   const empty = async (): Promise<ObjectStore> => (await place())();

@@ -6,6 +6,7 @@ import { describe, expect, it, onTestFinished } from 'vitest';
 import type { DiagnosticEvents } from '../../src/base/diagnostics.js';
 import { s3Store, type S3StoreOptions } from '../../src/store/s3/s3-store.js';
 import { faultyProxy, type Fault } from '../support/faulty-proxy.js';
+import { gather } from '../support/memory-store.js';
 import { freshBucket, hasMinio, minioClient, minioEndpoint } from '../support/minio.js';
 import { calls, holds, MiB, namesIn, put, read } from './helpers.js';
 
@@ -121,6 +122,21 @@ describe.skipIf(!hasMinio)('an S3 store', () => {
       proxy.inject({ kind, afterBytes: 100_000 }, { times: 4 });
       expect(await holds(store, 'data/a', bytes)).toBe(true);
       expect(proxy.requests.at(-1)!.headers.range).toMatch(/^bytes=[1-9]\d*-$/);
+    });
+
+    it('resumes a ranged read within its range', async () => {
+      const { store, proxy } = await withObject();
+      proxy.inject({ kind: 'reset', afterBytes: 100_000 }, { times: 2 });
+      const found = await gather((await store.getRange!('data/a', { start: 7, end: 300_000 }))!);
+      expect(found.equals(bytes.subarray(7, 300_000))).toBe(true);
+      expect(proxy.requests).toHaveLength(3);
+    });
+
+    it('does not take a whole object for the range that it asked for', async () => {
+      const { store, proxy } = await withObject({ maxAttempts: 1 });
+      proxy.inject({ kind: 'reply', status: 200, body: 'all of it' });
+      const reading = store.getRange!('data/a', { start: 4, end: 6 });
+      await expect(reading).rejects.toMatchObject({ code: 'UNAVAILABLE' });
     });
 
     it('gives up on a transfer that never advances', async () => {

@@ -2,12 +2,14 @@ import { randomUUID } from 'node:crypto';
 import { link, mkdir, open, readdir, stat, unlink, type FileHandle } from 'node:fs/promises';
 import { join, resolve } from 'node:path';
 import { describe, hasCode, invalid, typed } from '../../base/errors.js';
+import { checkByteRange } from '../byte-range.js';
 import { chunksOf, type ChunkSource } from '../chunks.js';
 import { durableFolder, type DurableFolder } from './durable-folder.js';
 import { markBuiltIn } from '../guard.js';
 import { checkFolderName, checkObjectName, folderOf, isSegment } from '../object-name.js';
-import type { ObjectStore, StoredObject } from '../object-store.js';
+import type { ByteRange, GetOptions, ObjectStore, StoredObject } from '../object-store.js';
 import { withBody } from '../put-body.js';
+import { markReopenable } from '../recipe.js';
 
 /** No object's folder can have a `~` in its name, so no call reaches into this one. */
 const TEMP_FOLDER = '.keygroups~tmp';
@@ -55,7 +57,18 @@ export function directoryStore(path: string): ObjectStore {
     }
   }
 
-  return markBuiltIn({
+  function read(
+    name: string,
+    range: ByteRange | undefined,
+    { buffer, signal }: GetOptions = {},
+  ): Promise<AsyncIterable<Uint8Array> | undefined> {
+    return run(`read ${name}`, signal, async () => {
+      const source = await openSource(pathOf(name), range, buffer);
+      return source && chunksOf(source, signal, (error) => explain(error, `read ${name}`, signal));
+    });
+  }
+
+  const store = markBuiltIn({
     location: root,
 
     create: (name, bytes, options) =>
@@ -84,12 +97,9 @@ export function directoryStore(path: string): ObjectStore {
         throw explain(error, `write ${name}`, options?.signal);
       }),
 
-    get: (name, options) =>
-      run(`read ${name}`, options?.signal, async () => {
-        const source = await openSource(pathOf(name), options?.buffer);
-        const signal = options?.signal;
-        return source && chunksOf(source, signal, (error) => explain(error, `read ${name}`, signal));
-      }),
+    get: (name, options) => read(name, undefined, options),
+
+    getRange: async (name, range, options) => read(name, checkByteRange(range), options),
 
     async *list(folder, options) {
       const step = <T>(work: () => Promise<T>): Promise<T> => run(`list ${folder}`, options?.signal, work);
@@ -111,6 +121,7 @@ export function directoryStore(path: string): ObjectStore {
         for (const folder of new Set(names.map(folderFor))) await folder.sync().catch(ifMissing);
       }),
   });
+  return markReopenable(store, () => ({ directory: root }));
 }
 
 /** Gives `target` these bytes all at once, or resolves false if it exists. */
@@ -165,7 +176,11 @@ async function writeAndClose(
   }
 }
 
-async function openSource(path: string, buffer: Uint8Array | undefined): Promise<ChunkSource | undefined> {
+async function openSource(
+  path: string,
+  range: ByteRange | undefined,
+  buffer: Uint8Array | undefined,
+): Promise<ChunkSource | undefined> {
   const file = await open(path, 'r').catch(ifMissing);
   if (!file) return undefined;
   const stats = await file.stat().catch(async (error: unknown) => {
@@ -176,12 +191,13 @@ async function openSource(path: string, buffer: Uint8Array | undefined): Promise
     await file.close();
     return undefined;
   }
-  let position = 0;
+  let position = range?.start ?? 0;
+  const end = Math.min(stats.size, range?.end ?? Infinity);
   return {
     async read() {
-      if (position >= stats.size) return undefined;
-      const into = buffer?.length ? buffer : Buffer.allocUnsafe(Math.min(stats.size - position, CHUNK_BYTES));
-      const { bytesRead } = await file.read(into, 0, into.length, position);
+      if (position >= end) return undefined;
+      const into = buffer?.length ? buffer : Buffer.allocUnsafe(Math.min(end - position, CHUNK_BYTES));
+      const { bytesRead } = await file.read(into, 0, Math.min(into.length, end - position), position);
       position += bytesRead;
       return bytesRead === 0 ? undefined : into.subarray(0, bytesRead);
     },

@@ -15,10 +15,15 @@ export function loadSdk(): Promise<Sdk> {
   return import('@aws-sdk/client-s3');
 }
 
+/** The environment variables that decide how a client is configured, in order of name. */
+export function awsEnvironment(): Record<string, string> {
+  const names = Object.keys(process.env).filter((name) => name.startsWith('AWS_') || name === 'HOME');
+  return Object.fromEntries(names.sort().map((name) => [name, process.env[name]!]));
+}
+
 /** The client for the present environment. Stores share it, and with it their connections. */
 export function environmentClient(sdk: Sdk): Promise<S3.S3Client> {
-  const names = Object.keys(process.env).filter((name) => name.startsWith('AWS_') || name === 'HOME');
-  const key = JSON.stringify(names.sort().map((name) => [name, process.env[name]]));
+  const key = JSON.stringify(awsEnvironment());
   let client = clients.get(key);
   if (!client) {
     client = configure(sdk);

@@ -2,6 +2,7 @@ import { Readable } from 'node:stream';
 import type { GetObjectCommandInput, GetObjectCommandOutput } from '@aws-sdk/client-s3';
 import { invalid, messageOf, typed } from '../../base/errors.js';
 import { chunksOf } from '../chunks.js';
+import type { ByteRange } from '../object-store.js';
 import { failure, isNamed, statusOf } from './errors.js';
 import { Exchange, type S3Call } from './request.js';
 import { backOff, withRetries } from './retry.js';
@@ -12,15 +13,35 @@ interface Reply {
   readonly chunks: AsyncIterator<Uint8Array>;
 }
 
-/** An object's bytes, or undefined if there is none. A transfer that breaks resumes where it stopped. */
-export async function download(call: S3Call, key: string): Promise<AsyncIterable<Uint8Array> | undefined> {
+/**
+ * An object's bytes, or those in `range`, or undefined if there is no such object. A transfer that breaks
+ * resumes where it stopped.
+ */
+export async function download(
+  call: S3Call,
+  key: string,
+  range?: ByteRange,
+): Promise<AsyncIterable<Uint8Array> | undefined> {
+  /** Asks for all but the first `skipped` of the bytes. */
+  async function requestRest(skipped: number, version?: string): Promise<Reply> {
+    if (!range && skipped === 0) return request(call, { Key: key, IfMatch: version });
+    const start = (range?.start ?? 0) + skipped;
+    const Range = `bytes=${start}-${range ? range.end - 1 : ''}`;
+    const reply = await request(call, { Key: key, Range, IfMatch: version });
+    if (reply.output.ContentRange?.startsWith(`bytes ${start}-`)) return reply;
+    reply.exchange.close();
+    throw new Error('the server ignored a request for a range');
+  }
+
   const first = await withRetries(call, () =>
-    request(call, { Key: key }).catch((error: unknown) => {
+    requestRest(0).catch((error: unknown) => {
       if (isNamed(error, 'NoSuchKey')) return undefined; // Other kinds of 404 say nothing about the object.
+      if (statusOf(error) === 416) return 'past the end' as const;
       throw error;
     }),
   );
   if (!first) return undefined;
+  if (first === 'past the end') return Readable.from([]);
 
   const doing = `${call.action} in ${call.location}`;
   const { ContentLength: size, ETag: version } = first.output;
@@ -28,21 +49,15 @@ export async function download(call: S3Call, key: string): Promise<AsyncIterable
   let position = 0;
   let isReleased = false;
 
-  async function resume(): Promise<Reply> {
-    const range = position > 0 ? `bytes=${position}-` : undefined;
-    const resumed = await request(call, { Key: key, Range: range, IfMatch: version }).catch(
-      (error: unknown) => {
-        if (isNamed(error, 'NoSuchKey')) {
-          throw failure('NOT_FOUND', doing, error, 'it was deleted meanwhile; choose a retained checkpoint');
-        }
-        if (statusOf(error) === 412)
-          throw failure('UNAVAILABLE', doing, error, 'it was replaced meanwhile; retry');
-        throw error;
-      },
-    );
-    if (!range || resumed.output.ContentRange?.startsWith(`bytes ${position}-`)) return resumed;
-    resumed.exchange.close();
-    throw new Error('the server ignored a request for a range');
+  function resume(): Promise<Reply> {
+    return requestRest(position, version).catch((error: unknown) => {
+      if (isNamed(error, 'NoSuchKey')) {
+        throw failure('NOT_FOUND', doing, error, 'it was deleted meanwhile; choose a retained checkpoint');
+      }
+      if (statusOf(error) === 412)
+        throw failure('UNAVAILABLE', doing, error, 'it was replaced meanwhile; retry');
+      throw error;
+    });
   }
 
   // Attempts are counted for each chunk, so a transfer that keeps advancing never runs out of them.

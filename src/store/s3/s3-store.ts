@@ -1,11 +1,13 @@
 import type { S3Client } from '@aws-sdk/client-s3';
 import { describe, invalid, typed } from '../../base/errors.js';
 import { ByteBudget } from '../../base/byte-budget.js';
+import { checkByteRange } from '../byte-range.js';
 import { markBuiltIn } from '../guard.js';
 import { checkFolderName, checkObjectName, isSegment } from '../object-name.js';
 import type { ObjectStore, StoreCallOptions } from '../object-store.js';
 import { withBody } from '../put-body.js';
-import { environmentClient, loadSdk } from './client.js';
+import { markReopenable } from '../recipe.js';
+import { awsEnvironment, environmentClient, loadSdk } from './client.js';
 import { download } from './download.js';
 import { statusOf } from './errors.js';
 import { checkS3Options, type S3StoreOptions } from './options.js';
@@ -25,6 +27,8 @@ export function s3Store(options: S3StoreOptions): ObjectStore {
   const keyPrefix = prefix && `${prefix}/`;
   const budget = new ByteBudget(UPLOAD_BUDGET_BYTES);
   let client: S3Client | undefined = givenClient;
+  /** What the client was made from. */
+  let env: Record<string, string> | undefined;
 
   function keyOf(name: string): string {
     checkObjectName(name);
@@ -40,6 +44,7 @@ export function s3Store(options: S3StoreOptions): ObjectStore {
     try {
       signal?.throwIfAborted();
       const sdk = await loadSdk();
+      env ??= awsEnvironment();
       client ??= await environmentClient(sdk);
       return await work({ sdk, client, bucket, location, maxAttempts, stallTimeoutMs, action, signal });
     } catch (error) {
@@ -47,7 +52,7 @@ export function s3Store(options: S3StoreOptions): ObjectStore {
     }
   }
 
-  return markBuiltIn({
+  const store = markBuiltIn({
     location,
 
     create: (name, bytes, options) =>
@@ -63,6 +68,9 @@ export function s3Store(options: S3StoreOptions): ObjectStore {
       }),
 
     get: (name, options) => run(`read ${name}`, options, (call) => download(call, keyOf(name))),
+
+    getRange: (name, range, options) =>
+      run(`read ${name}`, options, (call) => download(call, keyOf(name), checkByteRange(range))),
 
     async *list(folder, options) {
       checkFolderName(folder);
@@ -84,6 +92,10 @@ export function s3Store(options: S3StoreOptions): ObjectStore {
         while (keys.length > 0) await deleteKeys(call, keys.splice(0, MAX_DELETE_KEYS));
       }),
   });
+  // A caller's client is an object of this thread, with credentials and middleware that cannot be copied.
+  if (givenClient) return store;
+  const s3 = { bucket, prefix, maxAttempts, stallTimeoutMs };
+  return markReopenable(store, () => ({ s3, env: env ?? awsEnvironment() }));
 }
 
 function create(call: S3Call, key: string, bytes: Uint8Array): Promise<boolean> {
