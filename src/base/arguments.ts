@@ -16,6 +16,12 @@ export function checkObject<T>(name: string, value: T): NonNullable<T> {
   throw invalid(`${name} must be an object, not ${describe(value)}`);
 }
 
+/** A string is refused: it is nearly always one item passed in place of an array. */
+export function checkIterable<T>(name: string, value: Iterable<T>): Iterable<T> {
+  if (typeof value === 'object' && typeof value?.[Symbol.iterator] === 'function') return value;
+  throw invalid(`${name} must be an array or other iterable, not ${describe(value)}`);
+}
+
 export function checkOptional(name: string, value: unknown, type: 'function' | 'boolean'): void {
   if (value !== undefined && typeof value !== type) {
     throw invalid(`${name} must be a ${type}, not ${describe(value)}`);

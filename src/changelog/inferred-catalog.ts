@@ -1,5 +1,5 @@
 import { isName } from '../base/arguments.js';
-import type { StoredState } from '../checkpoint/handle.js';
+import { mergeStates, type StoredState } from '../checkpoint/handle.js';
 import { KeyGroupsError } from '../base/errors.js';
 import { readInteger } from '../key-groups/key-encoding.js';
 import type { StateCatalog } from '../state/registry.js';
@@ -42,7 +42,6 @@ export class InferredCatalog implements StateCatalog {
   #list(state: StoredState): void {
     const known = this.#states.get(state.name);
     if (known?.kind !== state.kind) this.#states.set(state.name, state);
-    else if (state.expiring || state.customCodec)
-      this.#states.set(state.name, { ...known, ...state, expiring: known.expiring || state.expiring });
+    else if (state.expiring || state.customCodec) this.#states.set(state.name, mergeStates(known, state));
   }
 }

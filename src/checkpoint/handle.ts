@@ -84,6 +84,8 @@ const State = v.object({
   expiring: v.boolean(),
   /** There if it was ever opened with a codec of the caller's, so that no tool reads it as MessagePack. */
   customCodec: v.optional(v.literal(true)),
+  /** The ids of the codecs that it was opened with, sorted. A codec must be able to read them all. */
+  codecIds: v.optional(v.array(Name)),
 });
 
 export const HandleSchema = v.pipe(
@@ -139,6 +141,18 @@ export function parseHandle(handle: unknown): HandleRecord {
   return parseOr(HandleSchema, handle, (fault) =>
     invalid(`Not a handle (${fault}); pass what snapshot() resolved to, whole`),
   );
+}
+
+/** What two records of one name and kind say together, as when a rescale joins their backends. */
+export function mergeStates(a: StoredState, b: StoredState): StoredState {
+  const codecIds = [...new Set([...(a.codecIds ?? []), ...(b.codecIds ?? [])])].sort();
+  return {
+    name: a.name,
+    kind: a.kind,
+    expiring: a.expiring || b.expiring,
+    ...((a.customCodec || b.customCodec) && { customCodec: true }),
+    ...(codecIds.length > 0 && { codecIds }),
+  };
 }
 
 export function isLight(handle: HandleRecord): boolean {

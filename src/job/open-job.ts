@@ -1,8 +1,9 @@
-import { checkInteger, checkName, checkObject, checkSignal } from '../base/arguments.js';
+import { checkInteger, checkName, checkObject, checkOneOf, checkSignal } from '../base/arguments.js';
 import { type Head, readHead } from '../checkpoint/head.js';
 import { Liveness } from '../checkpoint/liveness.js';
 import { epochOf, IDS_PER_EPOCH, nonce } from '../checkpoint/names.js';
-import { invalid, typed } from '../base/errors.js';
+import { findCheckpoint } from '../checkpoint/read.js';
+import { describe, invalid, typed } from '../base/errors.js';
 import { checkKeyGroups, DEFAULT_KEY_GROUPS } from '../key-groups/range.js';
 import { resolveStore } from '../store/location.js';
 import type { ObjectStore } from '../store/object-store.js';
@@ -21,6 +22,7 @@ export async function openJob(options: JobOptions): Promise<Job> {
   try {
     // A mistake in the options, or a store that this release cannot read, must not fence a running job.
     const before = await readHead(store, signal);
+    await checkRemovedOperators(store, settings);
     const known = await Liveness.read(store, headFor(store, 0, before, settings), undefined, signal);
     const epoch = await claimEpoch(store, epochOf(before?.id ?? 0), signal);
 
@@ -28,6 +30,7 @@ export async function openJob(options: JobOptions): Promise<Job> {
     const previous = await readHead(store, signal);
     const head = headFor(store, epoch * IDS_PER_EPOCH, previous, settings);
     if (previous && previous.id >= head.id) throw fenced(store);
+    await checkRemovedOperators(store, settings);
     const liveness = await Liveness.read(store, head, known, signal);
     await publishHead(store, head, signal);
     return new StoreJob(store, liveness);
@@ -37,7 +40,13 @@ export async function openJob(options: JobOptions): Promise<Job> {
 }
 
 function checkOptions(options: JobOptions): Omit<JobOptions, 'store'> {
-  const { keyGroups, retain, operators, signal } = checkObject('options', options);
+  const {
+    keyGroups,
+    retain,
+    operators,
+    onOperatorRemoved = 'drop',
+    signal,
+  } = checkObject('options', options);
   if (keyGroups !== undefined) checkKeyGroups(keyGroups);
   if (retain !== undefined) checkInteger('retain', retain, 1, MAX_RETAIN);
   if (
@@ -50,9 +59,25 @@ function checkOptions(options: JobOptions): Omit<JobOptions, 'store'> {
   return {
     keyGroups,
     retain,
+    onOperatorRemoved: checkOneOf('onOperatorRemoved', onOperatorRemoved, ['drop', 'fail']),
     signal,
     operators: operators && Array.from(operators, (name) => checkName('An operator', name)),
   };
+}
+
+/** Under `onOperatorRemoved: 'fail'`, refuses a job whose first checkpoint would drop an operator's state. */
+async function checkRemovedOperators(store: ObjectStore, options: Omit<JobOptions, 'store'>): Promise<void> {
+  if (options.onOperatorRemoved !== 'fail') return;
+  const { head, checkpoint } = await findCheckpoint(store, undefined, options.signal);
+  const kept = options.operators ?? head?.operators ?? [];
+  const removed = checkpoint?.handles.find(
+    ({ operator, states }) => states.length > 0 && !kept.includes(operator),
+  );
+  if (!removed) return;
+  throw invalid(
+    `Operator ${describe(removed.operator)} has state in ${store.location} but is not among the operators; ` +
+      "add it to operators, or give its state up with onOperatorRemoved: 'drop'",
+  );
 }
 
 function headFor(

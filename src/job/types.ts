@@ -11,6 +11,11 @@ export interface JobOptions {
   retain?: number | undefined;
   /** Default `['default']`. A new one starts empty; one that is left out is gone from the next checkpoint. */
   operators?: readonly string[] | undefined;
+  /**
+   * What to do if `operators` leaves out one that has state in the latest checkpoint. With `'fail'` the
+   * opening is INVALID, which catches a renamed operator. It is not stored. Default `'drop'`.
+   */
+  onOperatorRemoved?: 'drop' | 'fail' | undefined;
   /** Aborts the opening. It has no effect on the job afterwards. */
   signal?: AbortSignal | undefined;
 }

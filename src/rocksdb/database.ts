@@ -17,6 +17,8 @@ export type { Found, Rows };
 export interface Bounds {
   readonly gte: Uint8Array;
   readonly lt: Uint8Array;
+  /** Reads go from the last key down. */
+  readonly reverse?: boolean | undefined;
 }
 
 /** Lets a worker thread use an open database. The owner must outwait the worker before closing it. */
@@ -199,11 +201,12 @@ export class Database {
   }
 }
 
-function readOptions({ gte, lt }: Bounds, values: boolean, limit: number): object {
+function readOptions({ gte, lt, reverse = false }: Bounds, values: boolean, limit: number): object {
   // The binding leaves both encodings uninitialised unless they are given.
   return {
     gte,
     lt,
+    reverse,
     limit,
     values,
     keyEncoding: 'buffer',

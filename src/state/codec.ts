@@ -1,4 +1,5 @@
 import { isUint8Array } from 'node:util/types';
+import { checkName } from '../base/arguments.js';
 import { describe, invalid, KeyGroupsError, messageOf } from '../base/errors.js';
 import { pack, unpack } from './msgpack.js';
 import { MAX_VALUE_BYTES } from '../buffer/stored-value.js';
@@ -6,6 +7,9 @@ import type { Codec } from './types.js';
 
 /** A state's codec, with its failures typed and its input kept apart from our buffers. */
 export class StateCodec<V> {
+  readonly isCustom: boolean;
+  readonly id: string | undefined;
+  readonly #reads: readonly string[] | undefined;
   readonly #state: string;
   readonly #codec: Codec<V> | undefined;
 
@@ -13,8 +17,27 @@ export class StateCodec<V> {
     if (codec !== undefined && (typeof codec?.encode !== 'function' || typeof codec.decode !== 'function')) {
       throw invalid(`The codec of state ${describe(state)} must have the methods encode and decode`);
     }
+    const { id, reads } = codec ?? {};
+    if (reads !== undefined && !Array.isArray(reads))
+      throw invalid(`A codec's reads must be an array of ids, not ${describe(reads)}`);
+    this.isCustom = codec !== undefined;
+    this.id = id === undefined ? undefined : checkName("A codec's id", id);
+    this.#reads = reads && Array.from(reads, (other) => checkName("An id in a codec's reads", other));
     this.#state = state;
     this.#codec = codec;
+  }
+
+  /** Throws CODEC unless this codec understands what the codecs with these ids wrote. */
+  assertReads(storedIds: readonly string[]): void {
+    const unread = storedIds.find((id) => id !== this.id && !this.#reads?.includes(id));
+    if (unread === undefined) return;
+    const custom = this.id === undefined ? 'a codec with no id' : `codec ${describe(this.id)}`;
+    throw new KeyGroupsError(
+      'CODEC',
+      `State ${describe(this.#state)} is stored with codec ${describe(unread)}, which ` +
+        `${this.isCustom ? custom : 'the default codec'} does not read; ` +
+        `open it with a codec that has ${describe(unread)} as its id or in its reads`,
+    );
   }
 
   /** The result may be overwritten by the next call. */

@@ -20,7 +20,11 @@ export class Cursor {
     this.#rows = rows;
     this.#end = bounds.lt;
     this.#batchRows = firstRows;
-    if (!finished) this.#iterator = db.iterator({ gte: successorOf(rows.at(-2)!), lt: bounds.lt });
+    if (finished) return;
+    const last = rows.at(-2)!;
+    this.#iterator = db.iterator(
+      bounds.reverse ? { ...bounds, lt: last } : { ...bounds, gte: successorOf(last) },
+    );
   }
 
   get holdsIterator(): boolean {

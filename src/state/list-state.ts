@@ -1,8 +1,8 @@
+import { checkIterable } from '../base/arguments.js';
 import type { Key } from '../key-groups/hash.js';
 import { writeInteger } from '../key-groups/key-encoding.js';
 import type { Bounds } from '../rocksdb/database.js';
 import type { Rows } from './rows.js';
-import { scanRun } from './scan.js';
 import { copyScratch, scratch, startingWith } from './stored-key.js';
 import type { ListState } from './types.js';
 
@@ -24,15 +24,26 @@ export class StoredLists<V, K extends Key> implements ListState<V, K> {
   }
 
   push(key: K, value: V): void {
+    const now = this.#rows.timeOfWrite();
+    this.#append(key, this.#rows.encode(value), now);
+  }
+
+  pushAll(key: K, values: Iterable<V>): void {
     const rows = this.#rows;
+    // A bad key or a closed backend is refused even when there are no values.
+    rows.keyspace.assertUsable();
+    rows.keys.write(key);
+    // All are encoded before any is written, so that a failure leaves the list as it was.
+    const payloads = Array.from(checkIterable('The values to push', values), (value) =>
+      Buffer.from(rows.encode(value)),
+    );
     const now = rows.timeOfWrite();
-    const payload = rows.encode(value);
-    rows.put(writeInteger(scratch, rows.keys.write(key), this.#counter.listSequence++), payload, now);
+    for (const payload of payloads) this.#append(key, payload, now);
   }
 
   values(key: K): Iterable<V> {
     const rows = this.#rows;
-    return scanRun(rows.keyspace, this.#bounds(rows.keys.write(key)), (cursor) => rows.take(cursor));
+    return rows.run(this.#bounds(rows.keys.write(key)), (value) => value);
   }
 
   clear(key: K): void {
@@ -46,6 +57,11 @@ export class StoredLists<V, K extends Key> implements ListState<V, K> {
 
   keys(): Iterable<K> {
     return this.#rows.distinctKeys();
+  }
+
+  #append(key: K, payload: Uint8Array, now: number): void {
+    const rows = this.#rows;
+    rows.put(writeInteger(scratch, rows.keys.write(key), this.#counter.listSequence++), payload, now);
   }
 
   /**

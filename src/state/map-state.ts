@@ -1,10 +1,10 @@
-import { checkObject } from '../base/arguments.js';
+import { checkObject, checkOptional } from '../base/arguments.js';
 import type { Key } from '../key-groups/hash.js';
-import { writeKey } from '../key-groups/key-encoding.js';
+import { readKey, writeKey } from '../key-groups/key-encoding.js';
+import type { Bounds } from '../rocksdb/database.js';
 import type { Rows } from './rows.js';
-import { scanRun } from './scan.js';
 import { copyScratch, scratch, startingWith } from './stored-key.js';
-import type { MapState } from './types.js';
+import type { FieldRange, MapState } from './types.js';
 
 export class StoredMaps<F extends Key, V, K extends Key> implements MapState<F, V, K> {
   readonly #rows: Rows<V>;
@@ -28,20 +28,23 @@ export class StoredMaps<F extends Key, V, K extends Key> implements MapState<F, 
     this.#rows.keyspace.delete(scratch, this.#write(key, field));
   }
 
-  entries(key: K, range: { start?: F | undefined; end?: F | undefined } = {}): Iterable<[F, V]> {
-    const rows = this.#rows;
-    const { start, end } = checkObject('range', range);
-    const fieldAt = rows.keys.write(key);
-    const all = startingWith(copyScratch(fieldAt));
-    const bounds = {
-      gte: start === undefined ? all.gte : copyScratch(writeKey(scratch, fieldAt, start)),
-      lt: end === undefined ? all.lt : copyScratch(writeKey(scratch, fieldAt, end)),
-    };
-    return scanRun(rows.keyspace, bounds, (cursor) => rows.takeEntry<F>(cursor, fieldAt));
+  entries(key: K, range: FieldRange<F> & { reverse?: boolean | undefined } = {}): Iterable<[F, V]> {
+    const { start, end, reverse } = checkObject('range', range);
+    checkOptional('reverse', reverse, 'boolean');
+    const fieldAt = this.#rows.keys.write(key);
+    const { gte, lt } = fieldBounds(fieldAt, start, end);
+    return this.#rows.run({ gte, lt, reverse }, (value, storedKey) => [
+      readKey(storedKey, fieldAt) as F,
+      value,
+    ]);
   }
 
-  clear(key: K): void {
-    this.#rows.keyspace.deleteRun(startingWith(copyScratch(this.#rows.keys.write(key))));
+  clear(key: K, range: FieldRange<F> = {}): void {
+    const { start, end } = checkObject('range', range);
+    const { keyspace, keys } = this.#rows;
+    keyspace.assertUsable();
+    const bounds = fieldBounds(keys.write(key), start, end);
+    if (Buffer.compare(bounds.gte, bounds.lt) < 0) keyspace.deleteRun(bounds);
   }
 
   keys(): Iterable<K> {
@@ -51,4 +54,13 @@ export class StoredMaps<F extends Key, V, K extends Key> implements MapState<F, 
   #write(key: K, field: F): number {
     return writeKey(scratch, this.#rows.keys.write(key), field);
   }
+}
+
+/** The stored keys of a range of fields, in the map whose key ends at `fieldAt` in `scratch`. */
+function fieldBounds(fieldAt: number, start: Key | undefined, end: Key | undefined): Bounds {
+  const all = startingWith(copyScratch(fieldAt));
+  return {
+    gte: start === undefined ? all.gte : copyScratch(writeKey(scratch, fieldAt, start)),
+    lt: end === undefined ? all.lt : copyScratch(writeKey(scratch, fieldAt, end)),
+  };
 }

@@ -1,3 +1,4 @@
+import { mergeStates, type StoredState } from '../checkpoint/handle.js';
 import type { StateKind } from '../checkpoint/types.js';
 import { ExpirySweep } from './expiry.js';
 import type { Keyspace } from '../buffer/keyspace.js';
@@ -19,10 +20,8 @@ export class NamedState {
   readonly kind: StateKind;
   readonly keyspace: Keyspace;
   readonly keys: StateKeys;
-  /** Whether it may hold deadlines. */
-  expiring = false;
-  /** Whether it may hold values that the default codec did not encode. */
-  customCodec = false;
+  /** What a handle says of it. It is replaced and never changed, so a change shows as another object. */
+  stored: StoredState;
   /** False before it is registered and after it is dropped. */
   listed = false;
   /** Only a state that was opened here is swept: the clock may mean nothing to the others. */
@@ -32,6 +31,7 @@ export class NamedState {
   constructor(host: StateHost, name: string, kind: StateKind) {
     this.name = name;
     this.kind = kind;
+    this.stored = { name, kind, expiring: false };
     this.keyspace = host.keyspace;
     this.keys = new StateKeys(name, kind, host.keyspace.keyGroups, host.keyspace.range);
     this.#host = host;
@@ -39,6 +39,17 @@ export class NamedState {
 
   now(): number {
     return this.#host.now();
+  }
+
+  /** Adds to what is known of the rows that the state may hold. */
+  note(facts: Partial<StoredState>): void {
+    this.stored = mergeStates(this.stored, { ...this.stored, ...facts });
+  }
+
+  /** With its rows gone, the state is free to take any codec. */
+  dropped(): void {
+    this.listed = false;
+    this.stored = { name: this.name, kind: this.kind, expiring: this.stored.expiring };
   }
 
   /** Writing to a dropped state starts it anew. */
@@ -49,7 +60,7 @@ export class NamedState {
   /** Marks the state as holding deadlines, and starts reclaiming what expires. */
   expire(): ExpirySweep {
     if (!this.sweep) {
-      this.expiring = true;
+      this.note({ expiring: true });
       this.sweep = new ExpirySweep(this.keyspace, this.keys, this.#host);
       this.#host.sweepInBackground();
     }

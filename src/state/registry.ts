@@ -40,10 +40,9 @@ export class StateRegistry implements StateHost, ListCounter {
     this.#clock = clock;
     for (const catalog of restored) {
       this.listSequence = Math.max(this.listSequence, catalog.listSequence);
-      for (const { name, kind, expiring, customCodec } of catalog.states) {
-        const state = this.#find(name, kind);
-        state.expiring ||= expiring;
-        state.customCodec ||= customCodec === true;
+      for (const stored of catalog.states) {
+        const state = this.#find(stored.name, stored.kind);
+        state.note(stored);
         this.register(state);
       }
     }
@@ -75,7 +74,7 @@ export class StateRegistry implements StateHost, ListCounter {
     this.#timers.get(state)?.reset();
     const { start, end } = this.keyspace.range;
     for (let group = start; group < end; group++) this.keyspace.deleteRun(state.keys.inGroup(group));
-    state.listed = state.customCodec = false;
+    state.dropped();
     this.#listed.delete(name);
     for (const [id, dropped] of this.#dropped) if (!dropped.deref()) this.#dropped.delete(id);
     this.#dropped.set(`${state.kind} ${name}`, new WeakRef(state));
@@ -83,12 +82,7 @@ export class StateRegistry implements StateHost, ListCounter {
 
   /** With the states in order of name. */
   catalog(): StateCatalog {
-    const states = [...this.#listed.values()].map(({ name, kind, expiring, customCodec }) => ({
-      name,
-      kind,
-      expiring,
-      ...(customCodec && { customCodec }),
-    }));
+    const states = [...this.#listed.values()].map(({ stored }) => stored);
     return { states: states.sort((a, b) => (a.name < b.name ? -1 : 1)), listSequence: this.listSequence };
   }
 
@@ -136,8 +130,8 @@ export class StateRegistry implements StateHost, ListCounter {
   #rows<V>(name: string, kind: StateKind, options: StateOptions<V>): Rows<V> {
     const state = this.#find(name, kind);
     const rows = new Rows(state, checkObject('options', options));
-    this.register(state);
-    if (state.expiring || options.ttlMs !== undefined) state.expire();
+    rows.claim();
+    if (state.stored.expiring || options.ttlMs !== undefined) state.expire();
     return rows;
   }
 

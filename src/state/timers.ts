@@ -52,8 +52,7 @@ export class StoredTimers<K extends Key> implements Timers<K> {
     return this.#fire(time);
   }
 
-  /** Every timer, by key group and then by time, without firing any. */
-  all(): Iterable<{ key: K; time: number }> {
+  entries(): Iterable<{ key: K; time: number }> {
     const { keyspace, keys } = this.#state;
     return scanState(keyspace, keys, (cursor) => {
       const timer = readTimer<K>(cursor.key, keys.restAt);

@@ -1,8 +1,8 @@
+import { checkIterable } from '../base/arguments.js';
 import { describe, invalid } from '../base/errors.js';
 import type { Key } from '../key-groups/hash.js';
 import { prefetch } from '../buffer/prefetch.js';
 import type { Rows } from './rows.js';
-import { scanState } from './scan.js';
 import { copyScratch, scratch } from './stored-key.js';
 import type { ValueState } from './types.js';
 
@@ -24,20 +24,26 @@ export class StoredValues<V, K extends Key> implements ValueState<V, K> {
     rows.put(rows.keys.write(key), payload, now);
   }
 
+  update(key: K, change: (value: V | undefined) => V): V {
+    if (typeof change !== 'function') throw invalid(`update takes a function, not ${describe(change)}`);
+    const value = change(this.#rows.peek(this.#rows.keys.write(key)));
+    // The default codec would store a promise as `{}`.
+    if (value instanceof Promise)
+      throw invalid("update's function returned a promise; await the result first, then update");
+    this.set(key, value);
+    return value;
+  }
+
   delete(key: K): void {
     this.#rows.keyspace.delete(scratch, this.#rows.keys.write(key));
   }
 
   entries(): Iterable<[K, V]> {
-    const rows = this.#rows;
-    return scanState(rows.keyspace, rows.keys, (cursor) => rows.takeEntry<K>(cursor, rows.keys.restAt));
+    return this.#rows.entries();
   }
 
   async prefetch(keys: Iterable<K>): Promise<void> {
-    if (typeof keys !== 'object' || typeof keys?.[Symbol.iterator] !== 'function') {
-      throw invalid(`prefetch takes an array or other iterable of keys, not ${describe(keys)}`);
-    }
-    return prefetch(this.#rows.keyspace, this.#storedKeys(keys));
+    return prefetch(this.#rows.keyspace, this.#storedKeys(checkIterable('The keys to prefetch', keys)));
   }
 
   *#storedKeys(keys: Iterable<K>): Generator<Buffer> {

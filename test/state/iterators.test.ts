@@ -14,6 +14,12 @@ interface Case {
 const cases: Case[] = [
   { name: 'value entries', add: (b, i) => b.value('s').set(i, i), iterate: (b) => b.value('s').entries() },
   { name: 'map entries', add: (b, i) => b.map('s').set('k', i, i), iterate: (b) => b.map('s').entries('k') },
+  {
+    name: 'map entries in reverse',
+    add: (b, i) => b.map('s').set('k', i, i),
+    iterate: (b) => b.map('s').entries('k', { reverse: true }),
+  },
+  { name: 'timers', add: (b, i) => b.timers('s').set(i, i), iterate: (b) => b.timers('s').entries() },
   { name: 'map keys', add: (b, i) => b.map('s').set(i, 'f', i), iterate: (b) => b.map('s').keys() },
   { name: 'list values', add: (b, i) => b.list('s').push('k', i), iterate: (b) => b.list('s').values('k') },
   { name: 'list keys', add: (b, i) => b.list('s').push(i, i), iterate: (b) => b.list('s').keys() },

@@ -1,5 +1,6 @@
 import { describe, expect, it } from 'vitest';
 import { emptyBackend, startCluster } from '../support/cluster.js';
+import { coded } from '../support/coded.js';
 
 const upTo = (length: number): number[] => Array.from({ length }, (_, index) => index);
 
@@ -28,6 +29,38 @@ describe('map state', () => {
     ]);
   });
 
+  it.each([5, 32, 33, 1500])('reads the same of %i fields in reverse, last first', async (count) => {
+    const map = (await emptyBackend({ keyGroups: 1 })).map<number, number>('m');
+    for (const key of ['j', 'k', 'l']) for (const field of upTo(count)) map.set(key, field, -field);
+    for (const range of [{}, { start: 2 }, { end: count - 1 }, { start: 1, end: 3 }, { start: 3, end: 1 }]) {
+      expect([...map.entries('k', { ...range, reverse: true })]).toEqual(
+        [...map.entries('k', range)].reverse(),
+      );
+    }
+    expect(() => map.entries('k', { reverse: 1 as never })).toThrow(coded('INVALID', /reverse/));
+  });
+
+  it.each([10, 20_000])(
+    'clears a range of %i fields from its start up to, and without, its end',
+    async (count) => {
+      const map = (await emptyBackend()).map<number, number>('m');
+      const fields = () => Array.from(map.entries('k'), ([field]) => field);
+      for (const field of upTo(count)) map.set('k', field, field);
+      map.clear('k', { start: 5, end: 1 });
+      map.clear('k', { start: 2, end: count - 2 });
+      expect(fields()).toEqual([0, 1, count - 2, count - 1]);
+      expect([1, 2, count - 3, count - 2].map((field) => map.get('k', field))).toEqual([
+        1,
+        undefined,
+        undefined,
+        count - 2,
+      ]);
+      map.clear('k', { end: 1 });
+      map.clear('k', { start: count - 1 });
+      expect(fields()).toEqual([1, count - 2]);
+    },
+  );
+
   it.each([3, 512, 513, 2000])('forgets all %i fields on clear, and keeps later ones', async (fields) => {
     const map = (await emptyBackend()).map('m');
     for (const field of upTo(fields)) map.set('k', field, 'old');
@@ -45,6 +78,19 @@ describe('list state', () => {
     for (const item of upTo(5000)) list.push('k', item);
     expect(backend.stats()).toMatchObject({ reads: 0, writes: 5000 });
     expect([...list.values('k')]).toEqual(upTo(5000));
+  });
+
+  it('pushes all of an iterable in order, or none of it', async () => {
+    const list = (await emptyBackend()).list('l');
+    list.push('k', 0);
+    list.pushAll('k', new Set([1, { two: 2 }]));
+    list.pushAll('k', list.values('k'));
+    list.pushAll('empty', []);
+    expect(() => list.pushAll('k', [3, Symbol('s')])).toThrow(coded('CODEC'));
+    expect(() => list.pushAll('k', 'abc')).toThrow(coded('INVALID', /iterable/));
+    expect(() => list.pushAll(0.5, [])).toThrow(coded('INVALID'));
+    expect([...list.values('k')]).toEqual([0, 1, { two: 2 }, 0, 1, { two: 2 }]);
+    expect([...list.keys()]).toEqual(['k']);
   });
 
   it.each([0, -1])('keeps its order through rescales when subtask %i has pushed far more', async (busy) => {

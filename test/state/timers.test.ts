@@ -58,3 +58,11 @@ describe('timers', () => {
     expect(() => timers.due(NaN)).toThrow(coded('INVALID'));
   });
 });
+
+it('lists timers without firing any', async () => {
+  const timers = (await emptyBackend({ keyGroups: 1 })).timers('t');
+  for (const time of [3, -1, 2]) timers.set(`key ${time}`, time);
+  const listed = [...timers.entries()];
+  expect(listed).toEqual([-1, 2, 3].map((time) => ({ key: `key ${time}`, time })));
+  expect([...timers.due(Infinity)]).toEqual(listed);
+});
