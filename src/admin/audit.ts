@@ -8,6 +8,7 @@ import { missingObject, readCheckpointRecord } from '../checkpoint/read.js';
 import { hasCode, messageOf } from '../base/errors.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { inTaskGroup } from '../base/task-group.js';
+import { StoredLogs } from './stored-logs.js';
 
 const CONCURRENT_READS = 8;
 
@@ -74,10 +75,15 @@ export async function audit(
   const bytes = sumOfSizes(parts.values());
   let done = 0;
   const nameOfPart = (part: StoredPart): string => part.object;
+  const logs = new StoredLogs([...found.values()]);
   await checkAll(parts.values(), nameOfPart, async (part, signal) => {
-    for await (const chunk of readPart(store, part, { signal }))
+    for await (const chunk of logs.reading(part, readPart(store, part, { signal })))
       options.onProgress((done += chunk.length), bytes);
   });
+  for (const record of found.values()) {
+    const fault = logs.gapIn(record);
+    if (fault) faults.set(checkpointName(record.id), fault);
+  }
 
   const affected = new Map([...faults.keys()].sort().map((name) => [name, [] as number[]]));
   const intact: CheckpointRecord[] = [];
@@ -95,10 +101,9 @@ export async function audit(
   return { ids, intact, damage, objects: parts.size, bytes };
 }
 
-/** A checkpoint's data or, if its record could not be read, that record. */
+/** A checkpoint's record and, if that could be read, its data. */
 function needsOf(id: number, found: ReadonlyMap<number, CheckpointRecord>): string[] {
-  const record = found.get(id);
-  return record ? [...objectsOf(record.handles).keys()] : [checkpointName(id)];
+  return [checkpointName(id), ...objectsOf(found.get(id)?.handles ?? []).keys()];
 }
 
 /** What a CORRUPT error says of an object, without the name, the store and the remedy. Any other is rethrown. */

@@ -1,6 +1,6 @@
 import { findCheckpoint } from '../checkpoint/read.js';
 import { typed } from '../base/errors.js';
-import { Fetch } from '../files/fetch.js';
+import { Fetch } from '../restore/fetch.js';
 import { Meter } from '../restore/meter.js';
 import { filesToFetch } from '../restore/plan.js';
 import { claimDirectory } from '../files/local-directory.js';

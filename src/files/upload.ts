@@ -1,39 +1,30 @@
+import { existsSync } from 'node:fs';
 import { crc32 } from '@node-rs/crc32';
 import pLimit from 'p-limit';
-import {
-  contentOf,
-  kindOf,
-  MAX_COMPRESSED_PART_BYTES,
-  type StoredPart,
-  type StoredShard,
-  sumOfSizes,
-} from '../checkpoint/handle.js';
+import { contentOf, MAX_COMPRESSED_PART_BYTES, type StoredPart, sumOfSizes } from '../checkpoint/handle.js';
 import type { Liveness } from '../checkpoint/liveness.js';
 import { idInName, newDataName } from '../checkpoint/names.js';
-import { KeyGroupsError } from '../base/errors.js';
 import { isBuiltIn } from '../store/guard.js';
 import type { ObjectStore } from '../store/object-store.js';
 import type { TaskGroup } from '../base/task-group.js';
-import type { Cut, LocalFile } from '../snapshot/capture.js';
+import { checkTable, damaged, writesInLog } from './check-local.js';
 import { withChunk } from './chunk-pool.js';
 import { compress } from './compression.js';
 import type { FileCache } from './file-cache.js';
+import { localDamage, type LocalFile, writesIn } from './local-file.js';
 import { fillFromLocal, holdsPart, readLocal } from './read-local.js';
 
 const CONCURRENT_UPLOADS = 16;
 const MAX_LOG_PARTS = 8;
 /** What one snapshot compresses at most. It bounds the memory, and the time, that a large one spends on it. */
 const COMPRESSION_BUDGET_BYTES = 32 * 2 ** 20;
-/**
- * New tables are compressed only while they are at most this share of their shard's. Off a whole shard it
- * would take only a tenth, and each restore would pay for the buffers and the decompression.
- */
-const INCREMENT_SHARE = 0.5;
+/** Two snapshots upload at once, and a log's parts are joined now and then. Older copies are dead. */
+const MAX_COPIES = 4;
 
 /** For each part that this thread uploaded, the id that its store had then. */
 const uploadedTo = new WeakMap<StoredPart, string | null>();
 
-/** Uploads what the store lacks of one snapshot's cuts. */
+/** Uploads what the store lacks of one snapshot's files. */
 export class Upload {
   bytes = 0;
   #compressionLeft = COMPRESSION_BUDGET_BYTES;
@@ -59,22 +50,9 @@ export class Upload {
     this.#group = group;
   }
 
-  async shard(cut: Cut): Promise<StoredShard> {
-    const newTables = cut.tables.filter(({ file }) => file.parts.length === 0);
-    const isIncrement = sumOfSizes(newTables) <= INCREMENT_SHARE * sumOfSizes(cut.tables);
-    const stored = <T extends { file: LocalFile; size: number }>({ file, ...rest }: T) =>
-      this.#group.run(async () => {
-        const kind = kindOf(rest);
-        const parts = await this.#limit(() =>
-          this.#file(file, rest.size, kind, kind === 'log' || isIncrement),
-        );
-        return { id: file.id, ...rest, parts };
-      });
-    const [tables, logs] = await Promise.all([
-      Promise.all(cut.tables.map(stored)),
-      Promise.all(cut.logs.map(stored)),
-    ]);
-    return { ...cut, tables, logs };
+  /** Resolves to the objects that hold the file's first `size` bytes. */
+  file(file: LocalFile, size: number, kind: 'sst' | 'log', mayCompress: boolean): Promise<StoredPart[]> {
+    return this.#group.run(() => this.#limit(() => this.#file(file, size, kind, mayCompress)));
   }
 
   async #file(
@@ -85,30 +63,42 @@ export class Upload {
   ): Promise<StoredPart[]> {
     const { signal } = this.#group;
     signal.throwIfAborted();
-    const path = this.#cache.pathOf(file.cacheName);
-    const known = file.parts;
-    const parts = partsToReuse(known, size, (part) => this.#isInStore(part));
+    const isInStore = (part: StoredPart): boolean => this.#isInStore(part);
+    const known = file.copies.findLast(([first]) => first && isInStore(first)) ?? file.copies.at(-1) ?? [];
+    const parts = partsToReuse(known, size, isInStore);
     const start = sumOfSizes(parts.map(contentOf));
     if (start === size) return parts;
 
     // Bytes that go up again get a new checksum, which must not bless damage done to them since.
+    const path = this.#cache.pathOf(file.cacheName);
     let offset = start;
     for (const part of known.slice(parts.length)) {
       if (!(await holdsPart(path, offset, part, signal))) throw damaged(path);
       offset += contentOf(part).size;
     }
-    const part = await this.#put(
-      newDataName(this.#checkpointId, kind),
-      path,
-      start,
-      size - start,
-      mayCompress,
-    );
-    uploadedTo.set(part, this.#liveness?.head.storeId ?? null);
-    this.bytes += part.size;
-    if (kind === 'sst') this.#cache.markWhole(file.cacheName);
-    if (!this.#isForLaterSnapshot(file.parts.at(-1))) file.parts = [...parts, part];
-    return [...parts, part];
+    try {
+      const object = newDataName(this.#checkpointId, kind);
+      const part = await this.#put(object, path, start, size - start, mayCompress);
+      // Damage does not heal, so bytes that are sound after their upload were sound during it.
+      if (kind === 'log') writesIn.set(part, await writesInLog(path, start, size - start));
+      else if (known.length === 0) await checkTable(path, size);
+      if (kind === 'sst') this.#cache.markWhole(file.cacheName);
+      uploadedTo.set(part, this.#liveness?.head.storeId ?? null);
+      this.bytes += part.size;
+      this.#remember(file, [...parts, part]);
+      return [...parts, part];
+    } catch (error) {
+      throw existsSync(path) ? error : localDamage(`The local file ${path} is missing`, error);
+    }
+  }
+
+  /** Keeps the copies in the order of their checkpoints, one for each first object. */
+  #remember(file: LocalFile, copy: readonly StoredPart[]): void {
+    const extended = file.copies.find(([first]) => first === copy[0]);
+    if (this.#isForLaterSnapshot(extended?.at(-1))) return;
+    const others = file.copies.filter((other) => other !== extended);
+    const later = others.filter(([first]) => this.#isForLaterSnapshot(first));
+    file.copies = [...others.filter((other) => !later.includes(other)), copy, ...later].slice(-MAX_COPIES);
   }
 
   /** Of two snapshots that overlap, the later one's objects stay live whichever is committed. */
@@ -193,11 +183,4 @@ async function* summed(
 
 async function* once(bytes: Uint8Array): AsyncGenerator<Uint8Array> {
   yield bytes;
-}
-
-function damaged(path: string): KeyGroupsError {
-  return new KeyGroupsError(
-    'CORRUPT',
-    `The local file ${path} is damaged; reopen the backend from its last checkpoint`,
-  );
 }

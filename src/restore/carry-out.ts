@@ -12,7 +12,7 @@ import type { Shard } from '../buffer/keyspace.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { inTaskGroup, type TaskGroup } from '../base/task-group.js';
 import type { Strays } from './background-clip.js';
-import { Fetch } from '../files/fetch.js';
+import { Fetch } from './fetch.js';
 import { boundsOf } from './key-loops.js';
 import type { Meter } from './meter.js';
 import { openShard } from './open-shard.js';

@@ -14,7 +14,9 @@ export interface LiveFiles {
   readonly tables: readonly LiveTable[];
   /** Numbers of the write-ahead logs, oldest first. */
   readonly logs: readonly number[];
-  /** The MANIFEST's last sequence number, which lags the logs'. */
+  /** Logs below this number are in the tables. It rises with each flush. */
+  readonly logNumber: number;
+  /** The sequence number of the last write that is in the tables. */
   readonly tableSequence: number;
 }
 
@@ -44,6 +46,7 @@ export class LiveFileTracker {
     return {
       tables: [...this.#tables.values()],
       logs: logs.filter((number) => number >= this.#logNumber).sort((a, b) => a - b),
+      logNumber: this.#logNumber,
       tableSequence: this.#tableSequence,
     };
   }
@@ -73,7 +76,7 @@ export class LiveFileTracker {
 function readFrom(path: string, offset: number): Buffer {
   const fd = openSync(path, 'r');
   try {
-    const bytes = Buffer.allocUnsafe(fstatSync(fd).size - offset);
+    const bytes = Buffer.allocUnsafe(Math.max(0, fstatSync(fd).size - offset));
     return bytes.subarray(0, readSync(fd, bytes, 0, bytes.length, offset));
   } finally {
     closeSync(fd);

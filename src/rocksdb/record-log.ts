@@ -1,4 +1,4 @@
-// RocksDB's record framing (db/log_format.h), which its MANIFEST uses. A file is 32 KiB blocks of
+// RocksDB's record framing (db/log_format.h), for its MANIFEST and logs. A file is 32 KiB blocks of
 //
 //   | masked CRC-32C of type and payload: u32 LE | length: u16 LE | type: u8 | payload |
 //
@@ -18,31 +18,40 @@ function checksum(typeAndPayload: Uint8Array): number {
 }
 
 /**
- * Reads the whole records in `bytes`, which start at `fileOffset` in their file. A torn last record is
- * left for the next call, which starts `consumed` bytes later.
+ * Visits the fragments in `bytes`, which start at `fileOffset` in their file, until one is damaged or
+ * runs past the end. `end` is where in `bytes` the last good one ends.
  */
+export function readFragments(
+  bytes: Buffer,
+  fileOffset: number,
+  visit: (payload: Buffer, endsRecord: boolean, end: number) => void,
+): { end: number; damaged: boolean } {
+  for (let end = 0; ;) {
+    const leftInBlock = BLOCK_BYTES - ((fileOffset + end) % BLOCK_BYTES);
+    const at = leftInBlock < HEADER_BYTES ? end + leftInBlock : end;
+    if (at + HEADER_BYTES > bytes.length) return { end, damaged: false };
+    const next = at + HEADER_BYTES + bytes.readUInt16LE(at + 4);
+    if (next > bytes.length) return { end, damaged: false };
+    const type = bytes[at + 6]!;
+    if (type < FULL || type > LAST || checksum(bytes.subarray(at + 6, next)) !== bytes.readUInt32LE(at))
+      return { end, damaged: true };
+    end = next;
+    visit(bytes.subarray(at + HEADER_BYTES, end), type === FULL || type === LAST, end);
+  }
+}
+
+/** The whole records in `bytes`. A torn last record is left for the next call, `consumed` bytes later. */
 export function readRecords(bytes: Buffer, fileOffset: number): { records: Buffer[]; consumed: number } {
   const records: Buffer[] = [];
-  let fragments: Buffer[] = [];
+  const fragments: Buffer[] = [];
   let consumed = 0;
-  for (let at = 0; ;) {
-    const leftInBlock = BLOCK_BYTES - ((fileOffset + at) % BLOCK_BYTES);
-    if (leftInBlock < HEADER_BYTES) at += leftInBlock;
-    if (at + HEADER_BYTES > bytes.length) break;
-    const end = at + HEADER_BYTES + bytes.readUInt16LE(at + 4);
-    if (end > bytes.length) break;
-    const type = bytes[at + 6]!;
-    if (type < FULL || type > LAST || checksum(bytes.subarray(at + 6, end)) !== bytes.readUInt32LE(at)) {
-      throw new Error(`damaged record at byte ${fileOffset + at}`);
-    }
-    fragments.push(bytes.subarray(at + HEADER_BYTES, end));
-    at = end;
-    if (type === FULL || type === LAST) {
-      records.push(Buffer.concat(fragments));
-      fragments = [];
-      consumed = at;
-    }
-  }
+  const { end, damaged } = readFragments(bytes, fileOffset, (payload, endsRecord, after) => {
+    fragments.push(payload);
+    if (!endsRecord) return;
+    records.push(Buffer.concat(fragments.splice(0)));
+    consumed = after;
+  });
+  if (damaged) throw new Error(`damaged record at byte ${fileOffset + end}`);
   return { records, consumed };
 }
 

@@ -1,6 +1,7 @@
 // The records of a MANIFEST (db/version_edit.cc): a series of varint tags, each with its fields.
 import { readKeyGroup } from '../key-groups/key-encoding.js';
 import type { KeyGroupRange } from '../key-groups/range.js';
+import { VarintReader, varints } from './varint.js';
 
 const COMPARATOR = 1;
 const LOG_NUMBER = 2;
@@ -37,7 +38,7 @@ export interface VersionEdit {
 }
 
 export function decodeEdit(record: Buffer): VersionEdit {
-  const reader = new Reader(record);
+  const reader = new VarintReader(record);
   const edit: VersionEdit = { deleted: [], added: [] };
   while (reader.at < record.length) {
     const tag = reader.varint();
@@ -57,7 +58,7 @@ export function decodeEdit(record: Buffer): VersionEdit {
   return edit;
 }
 
-function decodeTable(reader: Reader, record: Buffer): LiveTable {
+function decodeTable(reader: VarintReader, record: Buffer): LiveTable {
   const level = reader.varint();
   const number = reader.varint();
   const size = reader.varint();
@@ -99,35 +100,4 @@ export function encodeEdit(version: {
       Buffer.from(table.metadata, 'base64'),
     ]),
   ]);
-}
-
-function varints(...values: number[]): Buffer {
-  const bytes: number[] = [];
-  for (let value of values) {
-    for (; value > 0x7f; value = Math.floor(value / 128)) bytes.push((value % 128) | 0x80);
-    bytes.push(value);
-  }
-  return Buffer.from(bytes);
-}
-
-class Reader {
-  at = 0;
-  readonly #bytes: Buffer;
-
-  constructor(bytes: Buffer) {
-    this.#bytes = bytes;
-  }
-
-  varint(): number {
-    for (let value = 0, scale = 1; ; scale *= 128) {
-      const byte = this.#bytes.readUInt8(this.at++);
-      value += (byte & 0x7f) * scale;
-      if (byte < 0x80) return value;
-    }
-  }
-
-  slice(): Buffer {
-    const length = this.varint();
-    return this.#bytes.subarray(this.at, (this.at += length));
-  }
 }

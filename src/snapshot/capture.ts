@@ -1,18 +1,12 @@
 import { statSync } from 'node:fs';
-import { type StoredFile, type StoredPart, type StoredShard, sumOfSizes } from '../checkpoint/handle.js';
+import { type StoredFile, type StoredShard, sumOfSizes } from '../checkpoint/handle.js';
 import { nonce } from '../checkpoint/names.js';
-import { hasCode } from '../base/errors.js';
+import { hasCode, messageOf } from '../base/errors.js';
 import { databaseFile, LiveFileTracker, type LiveFiles } from '../rocksdb/files.js';
 import type { Shard } from '../buffer/keyspace.js';
 import { cacheNameOf } from '../files/cache-plan.js';
 import type { FileCache } from '../files/file-cache.js';
-
-/** A cached file, and the objects that held its first bytes when it was last uploaded or downloaded. */
-export interface LocalFile {
-  readonly id: string;
-  readonly cacheName: string;
-  parts: readonly StoredPart[];
-}
+import { localDamage, type LocalFile, writesIn } from '../files/local-file.js';
 
 /** A file as one cut sees it: a log grows, and a table can change level. */
 type InCut<T extends StoredFile> = Omit<T, 'id' | 'parts'> & { readonly file: LocalFile };
@@ -36,15 +30,16 @@ export class ShardCapture {
   readonly #shard: Shard;
   readonly #cache: FileCache;
   readonly #tracker: LiveFileTracker;
-  /** Files that hold every write made before the start of `firstLog`: the restored ones, or a cut's tables. */
+  /** Files that hold every write made before the log `logNumber`: the restored ones, or a cut's tables. */
   #base:
-    { readonly files: Pick<Cut, 'tableSequence' | 'tables' | 'logs'>; readonly firstLog: number } | undefined;
+    | { readonly files: Pick<Cut, 'tableSequence' | 'tables' | 'logs'>; readonly logNumber: number }
+    | undefined;
 
   /** Call before anything is written to the database, which was opened from the files of `restored`. */
   constructor(shard: Shard, cache: FileCache, restored: StoredShard) {
     const local = <T extends StoredFile>(stored: T): InCut<T> => {
       const { id, parts, ...rest } = stored;
-      return { ...rest, file: { id, parts, cacheName: cacheNameOf(stored) } };
+      return { ...rest, file: { id, copies: [parts], cacheName: cacheNameOf(stored) } };
     };
     this.#shard = shard;
     this.#cache = cache;
@@ -55,10 +50,13 @@ export class ShardCapture {
       tables: restored.tables.map(local),
       logs: restored.logs.map(local),
     };
-    const firstLog = this.#tracker.list().logs.at(-1);
+    // The restore has proved that these logs lead from the tables to the last write.
+    const replayed = { first: restored.tableSequence + 1, last: restored.sequence };
+    for (const part of restored.logs.flatMap((log) => log.parts)) writesIn.set(part, [replayed]);
+    const { logNumber } = this.#tracker.list();
     const small = restored.logs.length <= INHERITED_LOGS && sumOfSizes(restored.logs) <= INHERITED_LOG_BYTES;
     const { tableSequence, tables, logs } = this.last;
-    if (firstLog !== undefined && small) this.#base = { files: { tableSequence, tables, logs }, firstLog };
+    if (small) this.#base = { files: { tableSequence, tables, logs }, logNumber };
   }
 
   /** Covers every write that was handed to RocksDB before this call, and none after it. */
@@ -72,7 +70,8 @@ export class ShardCapture {
         try {
           return this.#link(this.#tracker.list(), files);
         } catch (error) {
-          if (!hasCode(error, 'ENOENT') || attempt === ATTEMPTS) throw error;
+          if (!hasCode(error, 'ENOENT')) throw error;
+          if (attempt === ATTEMPTS) throw localDamage(`A local file is missing (${messageOf(error)})`, error);
         }
       }
     });
@@ -87,7 +86,7 @@ export class ShardCapture {
       if (!files.has(number)) {
         const id = nonce();
         this.#cache.link(databaseFile(db.path, number, kind), `${id}.${kind}`);
-        files.set(number, { id, cacheName: `${id}.${kind}`, parts: [] });
+        files.set(number, { id, cacheName: `${id}.${kind}`, copies: [] });
       }
       return files.get(number)!;
     };
@@ -102,15 +101,17 @@ export class ShardCapture {
     // Until the next flush, the files of the base and the logs since say the same as the live tables, and
     // are in the store. So what a compaction writes meanwhile, as one often does after a restore, can wait.
     let base = this.#base;
-    if (!base || live.logs[0] !== base.firstLog) {
+    if (!base || live.logNumber !== base.logNumber) {
       const tables = live.tables.map((table) => ({ ...table, file: cached(table.number, 'sst') }));
-      base = { files: { tableSequence: live.tableSequence, tables, logs: [] }, firstLog: live.logs[0]! };
+      base = { files: { tableSequence: live.tableSequence, tables, logs: [] }, logNumber: live.logNumber };
     }
     this.#base = base;
     return { range, sequence: db.sequence, ...base.files, logs: [...base.files.logs, ...logs] };
   }
 }
 
-export function cacheNamesOf(cuts: readonly Cut[]): string[] {
-  return cuts.flatMap((cut) => [...cut.tables, ...cut.logs].map(({ file }) => file.cacheName));
+/** By cache name, the size of each file that the cuts need. */
+export function filesIn(cuts: readonly Cut[]): Map<string, number> {
+  const files = cuts.flatMap((cut) => [...cut.tables, ...cut.logs]);
+  return new Map(files.map(({ file, size }) => [file.cacheName, size]));
 }

@@ -4,9 +4,11 @@ import { Liveness } from '../checkpoint/liveness.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { inTaskGroup } from '../base/task-group.js';
 import { type CachedSnapshot, snapshotsToKeep } from '../files/cache-plan.js';
-import { cacheNamesOf, type Cut, type ShardCapture } from './capture.js';
+import { type Cut, filesIn, type ShardCapture } from './capture.js';
 import type { FileCache } from '../files/file-cache.js';
 import { Upload } from '../files/upload.js';
+import { storeCut } from './store-cut.js';
+import { UploadQueue } from './upload-queue.js';
 
 interface Snapshot {
   readonly checkpointId: number;
@@ -25,6 +27,7 @@ export class Snapshotter {
   readonly #store: ObjectStore;
   readonly #cache: FileCache;
   readonly #captures: readonly ShardCapture[];
+  readonly #queue = new UploadQueue();
   #restored: readonly string[];
   #recent: Snapshot[] = [];
   #liveness: Liveness | undefined;
@@ -42,18 +45,20 @@ export class Snapshotter {
     this.#restored = restored;
   }
 
-  /**
-   * Makes the cut at once, then uploads. Snapshots that overlap do not wait for each other, so that any
-   * of them can fail or hang alone; at worst both upload the same new file.
-   */
+  /** Makes the cuts before it returns. All the rest happens after the barrier. */
   take(checkpointId: number, signal: AbortSignal | undefined): Promise<UploadedShards> {
-    const snapshot: Snapshot = {
-      checkpointId,
-      cuts: this.#captures.map((shard) => shard.cut()),
-      status: 'uploading',
-    };
+    // 1. Cut each shard: hard links to its files, and the lengths of its logs.
+    const cuts = this.#captures.map((shard) => shard.cut());
+    const snapshot: Snapshot = { checkpointId, cuts, status: 'uploading' };
     this.#recent.push(snapshot);
-    return this.#upload(snapshot, signal);
+    // 2. Wait until the store has room for another upload.
+    return this.#queue
+      .inTurn(snapshot, signal, () => this.#upload(snapshot, signal))
+      .finally(() => {
+        if (snapshot.status === 'uploading')
+          this.#recent = this.#recent.filter((other) => other !== snapshot);
+        this.#prune();
+      });
   }
 
   confirm(checkpointId: number): void {
@@ -62,25 +67,19 @@ export class Snapshotter {
   }
 
   async #upload(snapshot: Snapshot, signal: AbortSignal | undefined): Promise<UploadedShards> {
-    try {
-      // The head says what is still in the store. What we uploaded earlier may have been collected.
-      const head = await readHead(this.#store, signal);
-      const liveness = head && (await Liveness.read(this.#store, head, this.#liveness, signal));
-      this.#liveness = liveness;
-      this.#markCommitted((id) => retains(head, id));
-      const uploaded = await inTaskGroup(signal, async (group) => {
-        const upload = new Upload(this.#store, this.#cache, snapshot.checkpointId, liveness, group);
-        const shards = await Promise.all(snapshot.cuts.map((cut) => upload.shard(cut)));
-        return { storeId: head?.storeId ?? null, shards, bytesUploaded: upload.bytes };
-      });
-      snapshot.status = 'uploaded';
-      return uploaded;
-    } catch (error) {
-      this.#recent = this.#recent.filter((other) => other !== snapshot);
-      throw error;
-    } finally {
-      this.#prune();
-    }
+    // 3. Ask the head what is still in the store. What we uploaded earlier may have been collected.
+    const head = await readHead(this.#store, signal);
+    const liveness = head && (await Liveness.read(this.#store, head, this.#liveness, signal));
+    this.#liveness = liveness;
+    this.#markCommitted((id) => retains(head, id));
+    // 4. Upload the rest, and prove that no write is missing.
+    const uploaded = await inTaskGroup(signal, async (group) => {
+      const upload = new Upload(this.#store, this.#cache, snapshot.checkpointId, liveness, group);
+      const shards = await Promise.all(snapshot.cuts.map((cut) => storeCut(cut, upload)));
+      return { storeId: head?.storeId ?? null, shards, bytesUploaded: upload.bytes };
+    });
+    snapshot.status = 'uploaded';
+    return uploaded;
   }
 
   #markCommitted(isCommitted: (checkpointId: number) => boolean): void {
@@ -97,6 +96,6 @@ export class Snapshotter {
       ...this.#recent.flatMap((snapshot) => snapshot.cuts),
       ...this.#captures.map((shard) => shard.last),
     ];
-    this.#cache.keepOnly(new Set([...this.#restored, ...cacheNamesOf(cuts)]));
+    this.#cache.keepOnly(new Set([...this.#restored, ...filesIn(cuts).keys()]));
   }
 }

@@ -37,7 +37,7 @@ it('follows a MANIFEST as it is appended to, torn and replaced', () => {
   writeManifest(dir, { tables: [table(4), table(5)], logs: [{ number: 6 }], tableSequence: 9 });
   const tracker = new LiveFileTracker(dir);
   const live = (number: number) => ({ ...table(number), range: { start: 1, end: 257 } });
-  expect(tracker.list()).toEqual({ tables: [live(4), live(5)], logs: [6], tableSequence: 9 });
+  expect(tracker.list()).toEqual({ tables: [live(4), live(5)], logs: [6], logNumber: 6, tableSequence: 9 });
 
   const manifest = join(dir, readFileSync(join(dir, 'CURRENT'), 'utf8').trim());
   const deleteFile4 = frameRecord(Buffer.of(6, 0, 4));
@@ -47,5 +47,5 @@ it('follows a MANIFEST as it is appended to, torn and replaced', () => {
   expect(tracker.list().tables).toEqual([live(5)]);
 
   writeManifest(dir, { tables: [table(20)], logs: [], tableSequence: 30 });
-  expect(tracker.list()).toEqual({ tables: [live(20)], logs: [], tableSequence: 30 });
+  expect(tracker.list()).toEqual({ tables: [live(20)], logs: [], logNumber: 21, tableSequence: 30 });
 });

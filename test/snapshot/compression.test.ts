@@ -1,29 +1,25 @@
 import { randomBytes } from 'node:crypto';
-import { writeFileSync } from 'node:fs';
 import { expect, it } from 'vitest';
 import { parseHandle } from '../../src/checkpoint/handle.js';
 import type { Checkpoint } from '../../src/index.js';
-import { FileCache } from '../../src/files/file-cache.js';
-import { Upload } from '../../src/files/upload.js';
-import { inTaskGroup } from '../../src/base/task-group.js';
+import type { LocalFile } from '../../src/files/local-file.js';
+import { storeCut } from '../../src/snapshot/store-cut.js';
 import { failure, Rig, set } from '../support/rig.js';
 
 const shardOf = (checkpoint: Checkpoint) => parseHandle(checkpoint.handles[0]).shards[0]!;
 
 it('compresses logs, and tables that are an increment but not those that are most of their shard', async () => {
-  const rig = new Rig();
-  const cache = new FileCache(rig.dir());
-  const fileOf = (id: string, size: number) => {
-    writeFileSync(cache.add(id), Buffer.alloc(size));
-    return { size, file: { id, cacheName: id, parts: [] } };
-  };
-  const tableOf = (id: string, size: number) => ({ ...fileOf(id, size), level: 0 });
   const compressedIn = async (cut: object): Promise<string[]> => {
-    const { tables, logs } = await inTaskGroup(undefined, (group) =>
-      new Upload(rig.store, cache, 1, undefined, group).shard(cut as never),
-    );
-    return [...tables, ...logs].filter(({ parts }) => parts[0]!.snappy).map(({ id }) => id);
+    const compressed: string[] = [];
+    const file = async (local: LocalFile, _size: number, _kind: string, mayCompress: boolean) => {
+      if (mayCompress && local.copies.length === 0) compressed.push(local.id);
+      return (local.copies.push([]), []);
+    };
+    await storeCut({ sequence: 0, tableSequence: 0, ...cut } as never, { file } as never);
+    return compressed;
   };
+  const fileOf = (id: string, size: number) => ({ size, file: { id, cacheName: id, copies: [] } });
+  const tableOf = (id: string, size: number) => ({ ...fileOf(id, size), level: 0 });
   const tables = [tableOf('first', 3000), tableOf('second', 1000)];
   expect(await compressedIn({ tables, logs: [fileOf('log', 1000)] })).toEqual(['log']);
   expect(await compressedIn({ tables: [...tables, tableOf('small', 1000)], logs: [] })).toEqual(['small']);

@@ -2,13 +2,13 @@ import { constants } from 'node:fs';
 import { open, stat, truncate } from 'node:fs/promises';
 import pLimit from 'p-limit';
 import { contentOf, kindOf, storedBytesOf, type StoredFile, type StoredPart } from '../checkpoint/handle.js';
-import { cacheNameOf, distinctFiles, planCache } from './cache-plan.js';
-import type { FileCache } from './file-cache.js';
-import { holdsPart } from './read-local.js';
+import { cacheNameOf, distinctFiles, planCache } from '../files/cache-plan.js';
+import type { FileCache } from '../files/file-cache.js';
+import { holdsPart } from '../files/read-local.js';
 import type { ObjectStore } from '../store/object-store.js';
 import type { TaskGroup } from '../base/task-group.js';
-import { download } from './download.js';
-import type { Meter } from '../restore/meter.js';
+import { download } from '../files/download.js';
+import type { Meter } from './meter.js';
 
 /** With the small ones, as many as the pool has chunks. More would also lengthen each turn of the event loop. */
 const CONCURRENT_LARGE_PARTS = 12;

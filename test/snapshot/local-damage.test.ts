@@ -1,0 +1,112 @@
+import { closeSync, openSync, readdirSync, rmSync, statSync, truncateSync, writeSync } from 'node:fs';
+import { join } from 'node:path';
+import { describe, expect, it } from 'vitest';
+import { verify } from '../../src/admin/verify.js';
+import { encodeRecord } from '../../src/checkpoint/envelope.js';
+import { checkpointName } from '../../src/checkpoint/names.js';
+import { parseCheckpoint } from '../../src/checkpoint/checkpoint.js';
+import { isTableSound } from '../../src/rocksdb/table-check.js';
+import { failure, fill, Rig, rows, set } from '../support/rig.js';
+
+function filesIn(dir: string, kind: string): string[] {
+  const names = readdirSync(dir, { recursive: true, encoding: 'utf8' });
+  return names
+    .filter((name) => name.includes('shard-') && name.endsWith(kind))
+    .map((name) => join(dir, name));
+}
+
+function overwrite(path: string, bytes: Buffer): void {
+  const fd = openSync(path, 'r+');
+  writeSync(fd, bytes, 0, bytes.length, statSync(path).size - bytes.length - 100);
+  closeSync(fd);
+}
+
+const harms: [string, (path: string) => void][] = [
+  ['removed', (path) => rmSync(path)],
+  ['emptied', (path) => truncateSync(path, 0)],
+  ['cut in half', (path) => truncateSync(path, statSync(path).size >> 1)],
+  ['partly zeroed', (path) => overwrite(path, Buffer.alloc(2000))],
+  ['altered', (path) => overwrite(path, Buffer.from('altered'))],
+];
+
+describe.each(harms)('a local file that is %s', (_, harm) => {
+  it('fails the commit if it is a log, and the last checkpoint stays', async () => {
+    const rig = new Rig();
+    const [job, dir] = [await rig.job({ retain: 1 }), rig.dir()];
+    const backend = await rig.backend({ dir, memoryBytes: 2 ** 22 });
+    const first = set(backend, rows(10));
+    await job.checkpoint([backend]);
+    // Until RocksDB has begun a log that no snapshot holds a link to.
+    const [linked] = filesIn(dir, '.log');
+    const unlinked = () => filesIn(dir, '.log').find((log) => log !== linked && statSync(log).size > 20_000);
+    for (let at = 10; !unlinked(); at += 20) set(backend, rows(20, 0, at));
+    harm(unlinked()!);
+
+    await expect(job.checkpoint([backend])).rejects.toMatchObject(failure('CORRUPT', 'reopen the backend'));
+    await job.collect();
+    expect(await rig.restore()).toEqual(first);
+  });
+
+  it('fails the commit if it is a table, and the last checkpoint stays', async () => {
+    const rig = new Rig();
+    const [job, dir] = [await rig.job({ retain: 1 }), rig.dir()];
+    const backend = await rig.backend({ dir, memoryBytes: 2 ** 22 });
+    const first = set(backend, rows(10));
+    await job.checkpoint([backend]);
+    for (let at = 10; backend.stats().tableBytes === 0; at += 20) {
+      set(backend, rows(20, 0, at));
+      await new Promise((resolve) => setTimeout(resolve, 1));
+    }
+    harm(filesIn(dir, '.sst').sort()[0]!);
+
+    await expect(job.checkpoint([backend])).rejects.toMatchObject(failure('CORRUPT', 'reopen the backend'));
+    await job.collect();
+    expect(await rig.restore()).toEqual(first);
+  });
+});
+
+it('notices a change to any byte of a table', async () => {
+  const rig = new Rig();
+  const { job, backend } = await rig.start();
+  await fill(backend);
+  const { parts } = parseCheckpoint(await job.checkpoint([backend])).handles[0]!.shards[0]!.tables[0]!;
+  const table = await rig.read(parts[0]!.object);
+  const isSound = () =>
+    isTableSound(table.length, async (at, size) => Buffer.from(table.subarray(at, at + size)));
+  expect(await isSound()).toBe(true);
+  for (let at = table.length - 1; at >= 0; at -= at > table.length - 200 ? 1 : 211) {
+    table[at]! ^= 1;
+    expect(await isSound(), `byte ${at}`).toBe(false);
+    table[at]! ^= 1;
+  }
+});
+
+it.each(['first', 'middle', 'last'])('refuses a stored checkpoint that lacks its %s log', async (which) => {
+  const rig = new Rig();
+  const job = await rig.job();
+  // Each life adds a log to those that it restored.
+  let checkpoint;
+  for (const key of ['a', 'b', 'c']) {
+    const backend = await rig.backend({ from: checkpoint });
+    set(backend, { [key]: key.repeat(500) });
+    checkpoint = await job.checkpoint([backend]);
+    await backend.close();
+  }
+  const options = { signal: new AbortController().signal, onProgress: () => {} };
+  expect(await verify(rig.store, undefined, options)).toMatchObject({ ok: true });
+
+  const record = parseCheckpoint(checkpoint);
+  const { logs } = record.handles[0]!.shards[0]!;
+  expect(logs).toHaveLength(3);
+  logs.splice(['first', 'middle', 'last'].indexOf(which), 1);
+  await rig.write(checkpointName(record.id), encodeRecord(record));
+
+  await expect(rig.restore()).rejects.toMatchObject(failure('CORRUPT', 'lack writes'));
+  expect((await verify(rig.store, undefined, options)).damage).toEqual([
+    {
+      object: checkpointName(record.id),
+      fault: expect.stringMatching(/^lacks writes/),
+      checkpoints: [record.id],
+    },
+  ]);
+});
