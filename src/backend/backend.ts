@@ -1,7 +1,7 @@
 import { checkInteger } from '../base/arguments.js';
-import { Truncator } from '../changelog/truncator.js';
-import type { ChangelogWriter } from '../changelog/writer.js';
-import type { ChangelogMark } from '../checkpoint/changelog-mark.js';
+import type { Cleanup } from '../base/cleanup.js';
+import type { OpenChangelog } from '../changelog/plug-in.js';
+import type { ChangelogWriter } from '../changelog/write/writer.js';
 import { FORMAT } from '../checkpoint/envelope.js';
 import { type HandleRecord, objectsOf, sumOfSizes } from '../checkpoint/handle.js';
 import type { Handle, StateKind } from '../checkpoint/types.js';
@@ -10,28 +10,17 @@ import { hasCode, invalid, typed } from '../base/errors.js';
 import type { Key } from '../key-groups/hash.js';
 import type { KeyGroupRange } from '../key-groups/range.js';
 import { BackgroundClip } from '../restore/background-clip.js';
-import type { Meter } from '../restore/meter.js';
-import type { ChangelogReport, RestoreReport } from '../restore/types.js';
+import type { RestoreReport } from '../restore/types.js';
 import type { Database } from '../rocksdb/database.js';
-import type { LocalDirectory } from '../files/local-directory.js';
 import { Snapshotter, type UploadedShards } from '../snapshot/snapshotter.js';
 import type { Keyspace } from '../buffer/keyspace.js';
-import { type StateCatalog, StateRegistry } from '../state/registry.js';
+import { StateRegistry } from '../state/registry.js';
 import type { ListState, MapState, StateOptions, Timers, ValueState } from '../state/types.js';
-import { InFlight, inTaskGroup } from '../base/task-group.js';
+import { InFlight } from '../base/task-group.js';
 import { checkBarrierOptions } from './barrier-options.js';
 import { OffsetBook } from './offset-book.js';
-import type { OpenShards } from './open-shards.js';
-import type { Choice, Settings } from './prepare.js';
+import type { Opening, OpenShards } from './open-shards.js';
 import type { Backend, BackendStats, SnapshotOptions } from './types.js';
-
-/** What a restore with a changelog adds to the shards. */
-export interface Replayed {
-  /** The backend closes it and its log. Undefined if the changelog was only read. */
-  readonly writer: ChangelogWriter | undefined;
-  readonly report: ChangelogReport;
-  readonly catalogs: readonly StateCatalog[];
-}
 
 /** Ties a restored range's state and snapshots together, and owns their lifetime. */
 export class LocalBackend implements Backend {
@@ -42,43 +31,56 @@ export class LocalBackend implements Backend {
   readonly hasChangelog: boolean;
   readonly #dir: string;
   readonly #cells: number;
-  readonly #local: LocalDirectory;
+  readonly #cleanup: Cleanup;
   readonly #keyspace: Keyspace;
   readonly #registry: StateRegistry;
   readonly #snapshotter: Snapshotter;
   readonly #offsets: OffsetBook;
   readonly #clip: BackgroundClip;
   readonly #changelog: ChangelogWriter | undefined;
-  readonly #truncator: Truncator | undefined;
-  /** For light handles, which are made without reading the store. */
-  readonly #storeId: string | null;
   readonly #snapshots = new InFlight();
   readonly #counts = { snapshots: 0, snapshotsFailed: 0, bytesUploaded: 0, lastPauseMs: 0 };
   #foundDamage = false;
   #closed: Promise<void> | undefined;
 
-  constructor(settings: Settings, choice: Choice, open: OpenShards, meter: Meter, replayed?: Replayed) {
-    const { checkpoint } = choice;
-    const { local, plan, shards, keyspace } = open;
-    const { dir, store } = settings;
-    const captures = shards.map(({ capture }) => capture);
-    const strays = shards.flatMap(({ strays }) => strays);
-    this.operator = settings.operator;
-    this.keyGroups = choice.keyGroups;
+  constructor(
+    opening: Opening,
+    { plan, shards, keyspace }: OpenShards,
+    changelog: OpenChangelog | undefined,
+  ) {
+    const { dir, store, checkpoint, sources, local, meter, cleanup } = opening;
+    this.operator = opening.operator;
+    this.keyGroups = opening.keyGroups;
     this.range = plan.range;
-    this.restored = Object.assign(meter.report(checkpoint, plan), replayed && { changelog: replayed.report });
+    this.restored = Object.assign(
+      meter.report(checkpoint, plan),
+      changelog && { changelog: changelog.report },
+    );
+    this.hasChangelog = changelog?.writer !== undefined;
+    this.#changelog = changelog?.writer;
     this.#dir = dir;
-    this.#cells = choice.cells;
-    this.#local = local;
+    this.#cells = opening.cells;
+    this.#cleanup = cleanup;
     this.#keyspace = keyspace;
-    this.#registry = new StateRegistry(keyspace, settings.now, replayed?.catalogs ?? choice.sources);
-    this.#snapshotter = new Snapshotter(store, local.cache, captures, local.cache.names);
     this.#offsets = new OffsetBook(checkpoint);
+
+    const captures = shards.map(({ capture }) => capture);
+    this.#snapshotter = new Snapshotter(store, local.cache, captures, local.cache.names);
+    cleanup.defer(async () => {
+      await this.#snapshots.settled();
+      if (this.#foundDamage) local.cache.distrust();
+    });
+
+    const strays = shards.flatMap((shard) => shard.strays);
     this.#clip = new BackgroundClip(strays, meter, dir);
-    this.#storeId = choice.job?.storeId ?? null;
-    const writer = (this.#changelog = replayed?.writer);
-    this.hasChangelog = writer !== undefined;
-    this.#truncator = writer?.log.truncates ? new Truncator(writer.log, store, writer.partitions) : undefined;
+    cleanup.defer(() => this.#clip.stop()); // A worker that outlived its database would crash the process.
+
+    this.#registry = new StateRegistry(
+      keyspace,
+      opening.now,
+      changelog?.catalog ? [changelog.catalog] : sources,
+    );
+    cleanup.defer(() => this.#registry.close());
   }
 
   /** For tools that move stored rows as they are. What they write is not entered in the catalog. */
@@ -167,28 +169,27 @@ export class LocalBackend implements Backend {
       const offsetsFor = this.#offsets.atBarrier(checkpointId, offsets);
       const { states, listSequence } = this.#registry.catalog();
       this.#keyspace.flush();
-      const upload = this.#cut(checkpointId, light, signal);
+      const take = (signal: AbortSignal | undefined): Promise<UploadedShards> =>
+        this.#snapshotter.take(checkpointId, signal);
+      const upload = this.#changelog?.cut(light ? undefined : take, signal) ?? take(signal);
       event.pauseMs = this.#counts.lastPauseMs = performance.now() - start;
 
-      const { storeId, shards, bytesUploaded, changelog } = await upload;
+      const { bytesUploaded, ...stored } = await upload;
       const handle: HandleRecord = {
         format: FORMAT,
-        storeId,
         checkpointId,
         operator,
         keyGroups,
         cells: this.#cells,
         range,
-        bytes: sumOfSizes(objectsOf([{ shards }]).values()),
+        bytes: sumOfSizes(objectsOf([stored]).values()),
         bytesUploaded,
-        offsets: offsetsFor(storeId),
+        offsets: offsetsFor(stored.storeId),
         ...(meta === undefined ? {} : { meta }),
         states: [...states],
         listSequence,
-        shards,
-        ...(changelog && { changelog }),
+        ...stored,
       };
-      this.#truncator?.afterBarrier(light);
       this.#counts.snapshots++;
       this.#counts.bytesUploaded += bytesUploaded;
       publish('keygroups:snapshot', { ...event, bytesUploaded, durationMs: performance.now() - start });
@@ -202,36 +203,10 @@ export class LocalBackend implements Backend {
     }
   }
 
-  /** Cuts the shards and the changelog at once, so that they agree. */
-  #cut(
-    checkpointId: number,
-    light: boolean,
-    signal: AbortSignal | undefined,
-  ): Promise<UploadedShards & { changelog?: ChangelogMark }> {
-    const writer = this.#changelog;
-    if (!writer) return this.#snapshotter.take(checkpointId, signal);
-    return inTaskGroup(signal, async (group) => {
-      const [changelog, uploaded] = await Promise.all([
-        group.run(() => writer.cut(light, group.signal)),
-        light
-          ? { storeId: this.#storeId, shards: [], bytesUploaded: 0 }
-          : group.run(() => this.#snapshotter.take(checkpointId, group.signal)),
-      ]);
-      return { ...uploaded, changelog };
-    });
-  }
-
   async #close(): Promise<void> {
-    const { shards } = this.#keyspace;
-    this.#keyspace.close();
-    this.#registry.close();
-    await this.#clip.stop(); // A worker that outlived its database would crash the process.
-    await Promise.all([this.#snapshots.settled(), ...shards.map(({ db }) => db.close())]);
-    await this.#changelog?.close();
-    await this.#truncator?.close();
-    await this.#changelog?.log.close();
+    this.#keyspace.close(); // From here on, every call throws CLOSED.
     try {
-      await this.#local.release(this.#foundDamage || shards.some(({ db }) => db.damaged));
+      await this.#cleanup.run();
     } catch (error) {
       throw typed(error, `clean up ${this.#dir}`);
     }

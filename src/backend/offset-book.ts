@@ -11,7 +11,10 @@ export class OffsetBook {
     this.#restored = restored;
   }
 
-  /** Records a barrier's offsets, and returns all offsets as they are now, for a store to be named later. */
+  /**
+   * Records a barrier's offsets. The returned function lists all offsets as they are at this barrier. It takes
+   * the store's id, which a snapshot only learns during its upload.
+   */
   atBarrier(checkpointId: number, offsets: Offsets): (storeId: string | null) => HandleRecord['offsets'] {
     for (const [source, offset] of Object.entries(offsets)) {
       this.#given.set(source, { source, offset, givenAt: checkpointId });
@@ -19,7 +22,8 @@ export class OffsetBook {
     const given = new Map(this.#given);
     const restored = this.#restored;
     return (storeId) => {
-      // The ids of another store mean nothing here, so its offsets rank below all that are given.
+      // A commit keeps each source's offset with the highest `givenAt`. Another store's checkpoint ids cannot
+      // be compared with ours, so offsets restored from one get 0, and lose to any that a subtask gives.
       const givenAt = restored?.storeId === storeId && restored.id < checkpointId ? restored.id : 0;
       const idle = Object.entries(restored?.offsets ?? {}).filter(([source]) => !given.has(source));
       return [...idle.map(([source, offset]) => ({ source, offset, givenAt })), ...given.values()];

@@ -1,49 +1,59 @@
+import { Cleanup } from '../base/cleanup.js';
 import { publish } from '../base/diagnostics.js';
 import { typed } from '../base/errors.js';
+import { openWithChangelog } from '../changelog/plug-in.js';
+import type { CheckpointRecord } from '../checkpoint/checkpoint.js';
+import { claimDirectory } from '../files/local-directory.js';
 import { Meter } from '../restore/meter.js';
 import { LocalBackend } from './backend.js';
-import { closingOnFailure, inDirectory, openShards } from './open-shards.js';
-import { openWithChangelog } from './open-with-changelog.js';
-import { checkOptions, type Choice, choose, type Settings } from './prepare.js';
+import { type Opening, type OpenShards, openShards } from './open-shards.js';
+import { checkOptions } from './settings.js';
+import { findTarget, type Target } from './target.js';
 import type { Backend, BackendOptions } from './types.js';
 
-/** Restores a range of a checkpoint into a local directory. It never writes to the store. */
+/**
+ * Restores a range of a checkpoint into a local directory. It never writes to the store.
+ *
+ * Whatever a step acquires, it puts on one clean-up stack. If a later step fails, the stack runs here.
+ * Otherwise the backend takes it over, and runs it when it is closed.
+ */
 export async function openBackend(options: BackendOptions): Promise<Backend> {
   const start = performance.now();
   const settings = checkOptions(options);
-  const { dir, operator, signal } = settings;
+  const { dir, operator, changelogs, signal } = settings;
   const meter = new Meter(options.onProgress);
-  let choice: Choice | undefined;
+  const cleanup = new Cleanup();
+  let target: Target | undefined;
   const report = (failure?: { error: unknown }): void => {
     const { bytesDownloaded, bytesReused } = meter;
     const durationMs = (meter.ms.total = performance.now() - start);
-    const checkpointId = choice?.checkpoint?.id;
-    publish('keygroups:restore', {
-      dir,
-      operator,
-      checkpointId,
-      durationMs,
-      bytesDownloaded,
-      bytesReused,
-      ...failure,
-    });
+    const event = { dir, operator, checkpointId: target?.checkpoint?.id, durationMs };
+    publish('keygroups:restore', { ...event, bytesDownloaded, bytesReused, ...failure });
   };
   try {
-    choice = await meter.time('plan', () => choose(options, settings));
-    const backend = await restore(settings, choice, meter);
+    // 1. Find the checkpoint and the range to restore.
+    target = await meter.time('plan', () => findTarget(options, settings));
+
+    // 2. Lock the directory.
+    const local = await claimDirectory(dir);
+    cleanup.defer(() => local.release());
+
+    // 3. Open the checkpoint's shards. A changelog picks the snapshot to open instead, and replays the rest.
+    const opening: Opening = { ...settings, ...target, local, meter, cleanup };
+    const open = (snapshot: CheckpointRecord | undefined): Promise<OpenShards> =>
+      openShards(opening, snapshot);
+    const { shards, changelog } = changelogs
+      ? await openWithChangelog({ ...opening, ...changelogs }, open)
+      : { shards: await open(target.checkpoint), changelog: undefined };
+
+    // 4. Put state and snapshots on top.
+    const backend = new LocalBackend(opening, shards, changelog);
     report();
     return backend;
   } catch (cause) {
+    await cleanup.run().catch(() => {}); // The caller needs to hear why the open failed.
     const error = typed(cause, `restore into ${dir}`, signal);
     report({ error });
     throw error;
   }
-}
-
-async function restore(settings: Settings, choice: Choice, meter: Meter): Promise<Backend> {
-  if (settings.changelog || settings.fromChangelog) return openWithChangelog(settings, choice, meter);
-  return inDirectory(settings.dir, async (local) => {
-    const open = await openShards(settings, choice, choice.checkpoint, local, meter);
-    return closingOnFailure(open, async () => new LocalBackend(settings, choice, open, meter));
-  });
 }

@@ -1,73 +1,56 @@
-import type { CheckpointRecord } from '../checkpoint/checkpoint.js';
+import type { Cleanup } from '../base/cleanup.js';
 import { hasCode } from '../base/errors.js';
+import { Keyspace } from '../buffer/keyspace.js';
+import type { CheckpointRecord } from '../checkpoint/checkpoint.js';
+import type { LocalDirectory } from '../files/local-directory.js';
 import { carryOut, type RestoredShard } from '../restore/carry-out.js';
 import type { Meter } from '../restore/meter.js';
 import type { RestorePlan } from '../restore/types.js';
-import { claimDirectory, type LocalDirectory } from '../files/local-directory.js';
-import { Keyspace } from '../buffer/keyspace.js';
 import { rowCacheBytes, shardBudget } from './memory.js';
-import { type Choice, fromSource, planFor, type Settings } from './prepare.js';
+import type { Settings } from './settings.js';
+import { fromSource, planFor, type Target } from './target.js';
 
-/** A snapshot's files, open in a directory that is ours. */
-export interface OpenShards {
+/** All that is known about a backend once its directory is locked. */
+export interface Opening extends Settings, Target {
   readonly local: LocalDirectory;
+  readonly meter: Meter;
+  readonly cleanup: Cleanup;
+}
+
+export interface OpenShards {
   readonly plan: RestorePlan;
   readonly shards: readonly RestoredShard[];
   readonly keyspace: Keyspace;
+  /** Closes them ahead of the clean-up stack, so that another snapshot can be opened in their place. */
+  close(): Promise<void>;
 }
 
-/** Claims the directory for `use`, which keeps it if it succeeds. */
-export async function inDirectory<T>(dir: string, use: (local: LocalDirectory) => Promise<T>): Promise<T> {
-  const local = await claimDirectory(dir);
-  try {
-    return await use(local);
-  } catch (error) {
-    await local.release(hasCode(error, 'CORRUPT')).catch(() => {});
-    throw error;
-  }
-}
-
-/** Without a snapshot, the shards are empty. */
+/** Downloads and opens a snapshot's part of the range. Without a snapshot, the shards are empty. */
 export async function openShards(
-  settings: Settings,
-  choice: Choice,
+  opening: Opening,
   snapshot: CheckpointRecord | undefined,
-  local: LocalDirectory,
-  meter: Meter,
 ): Promise<OpenShards> {
-  const { dir, memoryBytes } = settings;
-  const plan = planFor(settings, choice, snapshot);
-  const shards = await fromSource(settings, snapshot, () =>
+  const { dir, local, keyGroups, memoryBytes, writeBackRows, cleanup } = opening;
+  const plan = planFor(opening, snapshot);
+  await local.emptyWork(); // An attempt with another snapshot may have left databases there.
+  const restored = await fromSource(opening, snapshot, () =>
     carryOut({
-      ...settings,
-      store: settings.source,
+      ...opening,
+      store: opening.source,
       checkpoint: snapshot,
       plan,
-      local,
-      meter,
-      budgetOf: (range) => shardBudget(memoryBytes, range, plan.range, choice.keyGroups),
+      budgetOf: (range) => shardBudget(memoryBytes, range, plan.range, keyGroups),
     }),
-  );
-  const keyspace = new Keyspace(
-    dir,
-    choice.keyGroups,
-    shards.map(({ shard }) => shard),
-    { cacheBytes: rowCacheBytes(memoryBytes), writeBackRows: settings.writeBackRows },
-  );
-  return { local, plan, shards, keyspace };
-}
-
-/** For a restore that fails after its shards were opened. */
-async function closeShards({ keyspace }: OpenShards): Promise<void> {
-  keyspace.close();
-  await Promise.all(keyspace.shards.map(({ db }) => db.close()));
-}
-
-export async function closingOnFailure<T>(open: OpenShards, use: () => Promise<T>): Promise<T> {
-  try {
-    return await use();
-  } catch (error) {
-    await closeShards(open);
+  ).catch((error: unknown) => {
+    if (hasCode(error, 'CORRUPT')) local.cache.distrust();
     throw error;
-  }
+  });
+  const shards = restored.map(({ shard }) => shard);
+  const close = cleanup.defer(async () => {
+    await Promise.all(shards.map(({ db }) => db.close()));
+    if (shards.some(({ db }) => db.damaged)) local.cache.distrust();
+  });
+  const cacheBytes = rowCacheBytes(memoryBytes);
+  const keyspace = new Keyspace(dir, keyGroups, shards, { cacheBytes, writeBackRows });
+  return { plan, shards: restored, keyspace, close };
 }

@@ -1,4 +1,4 @@
-import type { Changelog } from '../changelog/types.js';
+import type { ChangelogOptions } from '../changelog/options.js';
 import type { Checkpoint, Handle, Json, Offsets, StateKind } from '../checkpoint/types.js';
 import type { Key } from '../key-groups/hash.js';
 import type { KeyGroupRange } from '../key-groups/range.js';
@@ -6,13 +6,13 @@ import type { PlanOptions, Progress, RestoreReport } from '../restore/types.js';
 import type { ListState, MapState, StateOptions, Timers, ValueState } from '../state/types.js';
 import type { StoreLocation } from '../store/object-store.js';
 
-export interface BackendOptions extends PlanOptions {
+export interface BackendOptions extends PlanOptions, ChangelogOptions {
   store: StoreLocation;
-  /** One user at a time, else BUSY. Files that are not ours are never deleted. */
+  /** A local directory. While another backend uses it, the open is BUSY. Other files in it are left alone. */
   dir: string;
   /** Default: the store's latest, if it has one. `null` starts empty. */
   from?: Checkpoint | null | undefined;
-  /** Where `from` lives, if elsewhere. The first snapshot then stands alone. */
+  /** The store that holds `from`, if that is not `store`. The first snapshot then uploads all the state. */
   fromStore?: StoreLocation | undefined;
   /** Default: all key groups. */
   range?: KeyGroupRange | undefined;
@@ -27,14 +27,6 @@ export interface BackendOptions extends PlanOptions {
   writeBackRows?: number | undefined;
   /** Download everything, whatever `dir` has cached. A changelog that holds all the state is replayed instead. */
   cleanStart?: boolean | undefined;
-  /** Logs every change, so that checkpoints can be `light`. One for each operator of a job. Open the job first. */
-  changelog?: Changelog | undefined;
-  /** The changelog of `from`, if that is not `changelog`. It is only read. */
-  fromChangelog?: Changelog | undefined;
-  /** With no checkpoint to restore, take what `changelog` holds as the state, instead of trimming it away. */
-  adoptChangelog?: boolean | undefined;
-  /** Instead of failing with INEXACT, replay what there is to the changelog's end. */
-  bestEffort?: boolean | undefined;
   /** Threads that clip and merge during the restore. Default: one per core, up to 4. */
   workers?: number | undefined;
   /** The clock for `ttlMs`; it may be event time. Default `Date.now`. */
@@ -50,8 +42,8 @@ export interface CheckpointOptions {
   /** For watermarks and the like, up to 1 MiB. It stays with its handle. */
   meta?: Json | undefined;
   /**
-   * Commit only the changelog, and upload no snapshot. `job.checkpoint` takes a snapshot all the same
-   * while it has none of these backends to build on.
+   * Commit only how far the changelog has come, and upload no snapshot. A light checkpoint builds on an
+   * earlier snapshot of the same backends, so `job.checkpoint` takes a snapshot instead until there is one.
    */
   light?: boolean | undefined;
   signal?: AbortSignal | undefined;
@@ -92,7 +84,7 @@ export interface Backend extends AsyncDisposable {
 /** Counters run from when the backend was opened. Later releases may add fields. */
 export interface BackendStats {
   readonly shards: number;
-  /** Of RocksDB's live table files, strays included. */
+  /** The size of RocksDB's live table files, strays included. */
   readonly tableBytes: number;
   readonly memtableBytes: number;
   /** Indexes and filters of table files. They are in memory, on top of `memoryBytes`. */
@@ -109,7 +101,7 @@ export interface BackendStats {
   readonly stallMs: number;
   readonly snapshots: number;
   readonly snapshotsFailed: number;
-  /** By the snapshots that succeeded. */
+  /** Counts only the snapshots that succeeded. */
   readonly bytesUploaded: number;
   /** How long the latest barrier held the event loop. */
   readonly lastPauseMs: number;
@@ -117,8 +109,8 @@ export interface BackendStats {
   readonly keysExpired: number;
   /** Whether background clipping has work left. */
   readonly clipping: boolean;
-  /** Of changes that the changelog has yet to acknowledge, in memory or spilled to `dir`. */
+  /** The size of the changes that the changelog has yet to acknowledge, in memory or spilled to `dir`. */
   readonly changelogPendingBytes: number;
-  /** Of changes since the last snapshot's barrier: what a restore would replay. */
+  /** The size of the changes since the last snapshot's barrier: what a restore would replay. */
   readonly changelogBytesSinceSnapshot: number;
 }

@@ -5,7 +5,8 @@ import { Meter } from '../restore/meter.js';
 import { filesToFetch } from '../restore/plan.js';
 import { claimDirectory } from '../files/local-directory.js';
 import { inTaskGroup } from '../base/task-group.js';
-import { checkOptions, choose, fromSource, planFor } from './prepare.js';
+import { checkOptions } from './settings.js';
+import { findTarget, fromSource, planFor } from './target.js';
 import type { BackendOptions } from './types.js';
 
 /** Fetches into `dir` what `openBackend` would download. It disturbs no running job, and can be repeated. */
@@ -13,11 +14,12 @@ export async function warm(options: BackendOptions): Promise<void> {
   const settings = checkOptions(options);
   const { dir, source, signal, cleanStart } = settings;
   try {
-    const choice = await choose(options, settings);
-    const snapshotId = choice.checkpoint?.snapshotId;
+    const target = await findTarget(options, settings);
+    // A light checkpoint has no files, so fetch those of the snapshot that it builds on.
+    const snapshotId = target.checkpoint?.snapshotId;
     const { checkpoint } =
-      snapshotId === undefined ? choice : await findCheckpoint(source, snapshotId, signal);
-    const plan = planFor(settings, choice, checkpoint);
+      snapshotId === undefined ? target : await findCheckpoint(source, snapshotId, signal);
+    const plan = planFor({ ...settings, ...target }, checkpoint);
     const files = checkpoint ? filesToFetch(checkpoint, plan.shards) : [];
     const meter = new Meter(options.onProgress);
     const local = await claimDirectory(dir);
@@ -28,7 +30,7 @@ export async function warm(options: BackendOptions): Promise<void> {
       // Opening a database syncs, and would wait behind gigabytes that the system is still writing back.
       await local.cache.sync(signal);
     } finally {
-      await local.release(false);
+      await local.release();
     }
   } catch (error) {
     throw typed(error, `warm ${dir}`, signal);

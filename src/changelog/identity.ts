@@ -1,24 +1,25 @@
-// A log's id, as 32 hex digits:
+// A changelog's id, as 32 hex digits:
 //
 //   | key groups: 4 | hash of the store's id and the operator that first used it: 14 | random: 14 |
 //
-// The random part tells a log from one that was made again in the same place.
+// The random part tells a changelog from one that was made again in the same place.
 import { createHash, randomBytes } from 'node:crypto';
-import { LOG_ID } from '../checkpoint/changelog-mark.js';
+import { CHANGELOG_ID } from '../checkpoint/changelog-mark.js';
 import { invalid } from '../base/errors.js';
-import type { Log } from './log.js';
+import type { Connection } from './connection.js';
 
-export function newLogId(keyGroups: number, storeId: string, operator: string): string {
+export function newChangelogId(keyGroups: number, storeId: string, operator: string): string {
   const owner = createHash('sha256').update(`${storeId}/${operator}`).digest('hex').slice(0, 14);
   return keyGroups.toString(16).padStart(4, '0') + owner + randomBytes(7).toString('hex');
 }
 
 /**
- * Refuses to write to another job's or operator's log, which would be trimmed and truncated under it.
- * `proposed` is an id made for this one. A log that was `adopted`, now or earlier, need only fit.
+ * Refuses to write to another job's or operator's changelog, since we would trim and truncate its records.
+ * `proposed` is an id made for this job and operator. A changelog that was `adopted`, now or earlier, has
+ * another owner in its id, and only needs the same number of key groups.
  */
-export function checkOwner({ id, location }: Log, proposed: string, adopted: boolean): void {
-  if (typeof id !== 'string' || !LOG_ID.test(id))
+export function checkOwner({ id, location }: Connection, proposed: string, adopted: boolean): void {
+  if (typeof id !== 'string' || !CHANGELOG_ID.test(id))
     throw invalid(`connect of ${location} gave no valid id; make it keep the first one that it is given`);
   const keyGroups = Number.parseInt(id.slice(0, 4), 16);
   if (id.slice(0, 4) !== proposed.slice(0, 4))

@@ -1,4 +1,4 @@
-// Records end to end, as they are buffered, checksummed and kept in a file log:
+// Records end to end, as they are buffered, checksummed and kept in a file changelog:
 //
 //   | key length: u32 BE | value length: i32 BE, -1 for a tombstone | key | value |
 import { crc32 } from '@node-rs/crc32';
@@ -26,7 +26,7 @@ export function writeRecord(
   return at + encodedLength(key, value);
 }
 
-/** After `headerBytes` that are left for the caller to fill. */
+/** Leaves the first `headerBytes` of the buffer for the caller to fill. */
 export function encodeRecords(records: readonly ChangelogRecord[], headerBytes = 0): Buffer {
   const length = records.reduce((sum, { key, value }) => sum + encodedLength(key, value), headerBytes);
   const bytes = Buffer.allocUnsafe(length);
@@ -54,7 +54,7 @@ export function decodeRecords(
   return records;
 }
 
-/** Of the records' encoding, going on from the checksum of those before them. */
+/** The CRC-32 of the encoded records. `earlier` is that of the records before them. */
 export function checksumOf(records: readonly ChangelogRecord[], earlier: number): number {
   return records.length > 0 ? crc32(encodeRecords(records), earlier) : earlier;
 }

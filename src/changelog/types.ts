@@ -1,26 +1,26 @@
 /**
- * A durable, partitioned log of one operator's changes. `fileChangelog` and `kafkaChangelog` make one;
+ * A durable, partitioned record of one operator's changes. `fileChangelog` and `kafkaChangelog` make one;
  * implement it for another system. Failures other than a `KeyGroupsError` reach the caller as `UNAVAILABLE`.
  */
 export interface Changelog {
-  /** Where the log is, for messages. */
+  /** Where the changelog is, for messages. */
   readonly location: string;
 
   /**
-   * Each call makes a connection of its own, which the caller closes. A log that has no id yet takes `id`
+   * Each call makes a connection of its own, which the caller closes. A changelog that has no id yet takes `id`
    * for good; of callers that race, all see the same winner. Without `id`, nothing is written.
    */
   connect(options: { id?: string | undefined }): Promise<ChangelogConnection>;
 }
 
-/** Any number of connections may append at once: the log need not fence writers or drop duplicates. */
+/** Any number of connections may append at once: the changelog need not fence writers or drop duplicates. */
 export interface ChangelogConnection {
-  /** Undefined if the log has never been given one. */
+  /** Undefined if the changelog has never been given one. */
   readonly id: string | undefined;
   readonly partitions: number;
   /** One `append` is given no more than this, counting 64 bytes extra for each record, or else one record. */
   readonly batchBytes: number;
-  /** Undefined if no record is ever removed from the middle of the log. */
+  /** Undefined if no record is ever removed from the middle of the changelog. */
   readonly compaction?: ChangelogCompaction | undefined;
 
   /** What can be read now. All of it is durable, and any later append lands at or above `end`. */
@@ -34,11 +34,11 @@ export interface ChangelogConnection {
 
   /**
    * The first records of a span that is not empty, in a batch of bounded size. Its ends are offsets that
-   * `bounds`, `append` or `read` gave. Resolves to undefined if `span.start` is outside the log.
+   * `bounds`, `append` or `read` gave. Resolves to undefined if `span.start` is outside the changelog.
    */
   read(partition: number, span: OffsetSpan): Promise<ChangelogBatch | undefined>;
 
-  /** Drops what is below `offset`. A log that bounds its own size leaves this out. */
+  /** Drops what is below `offset`. A changelog that bounds its own size leaves this out. */
   truncate?(partition: number, offset: number): Promise<void>;
 
   /** Releases every socket, file and timer. */

@@ -3,7 +3,7 @@ import * as v from 'valibot';
 import { intersect, type KeyGroupRange, split } from '../key-groups/range.js';
 import { Count, Nonce } from './envelope.js';
 
-export const LOG_ID = /^[0-9a-f]{32}$/;
+export const CHANGELOG_ID = /^[0-9a-f]{32}$/;
 
 const spanFields = { start: Count, end: Count };
 
@@ -14,7 +14,7 @@ const Position = v.pipe(
     offset: Count,
     /** Below `offset`, rising: others' records for the handle's keys, which nothing supersedes yet. */
     skip: v.array(v.object(spanFields)),
-    /** The writer's last batch. A log that lost its end and has grown again no longer holds it. */
+    /** The writer's last batch. A changelog that lost its end and has grown again no longer holds it. */
     last: v.optional(v.object({ ...spanFields, crc32: Count })),
   }),
   v.check(({ skip, offset }) => {
@@ -24,14 +24,14 @@ const Position = v.pipe(
 );
 
 export const ChangelogMarkSchema = v.object({
-  log: v.pipe(v.string(), v.regex(LOG_ID)),
+  log: v.pipe(v.string(), v.regex(CHANGELOG_ID)),
   /** How many partitions the key groups are cut over. */
   partitions: v.pipe(Count, v.minValue(1)),
-  /** Between two handles with the same writer, the log holds every change. */
+  /** Between two handles with the same writer, the changelog holds every change. */
   writer: Nonce,
   /** If so the handle has no shards, and builds on a snapshot by the same writer. */
   light: v.boolean(),
-  /** Whether the log, replayed from offset 0, gives this state. */
+  /** Whether the changelog, replayed from offset 0, gives this state. */
   complete: v.boolean(),
   /** Milliseconds since 1970 at the barrier. No later change is older. */
   cutAt: Count,
@@ -39,9 +39,9 @@ export const ChangelogMarkSchema = v.object({
 });
 
 export type ChangelogMark = v.InferOutput<typeof ChangelogMarkSchema>;
-export type LogPosition = v.InferOutput<typeof Position>;
+export type ChangelogPosition = v.InferOutput<typeof Position>;
 
-/** The log partitions that hold a range, each with its part of it. The parallelism plays no part. */
+/** The changelog partitions that hold a range, each with its part of it. The parallelism plays no part. */
 export function partitionsOf(
   range: KeyGroupRange,
   partitions: number,

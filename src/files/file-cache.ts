@@ -59,6 +59,11 @@ export class FileCache {
     if (stamp) this.#whole.set(name, stamp.modifiedNs);
   }
 
+  /** Call when damage was found in any file, so that the next restore checks them all. */
+  distrust(): void {
+    this.#whole.clear();
+  }
+
   async delete(names: readonly string[]): Promise<void> {
     for (const name of names) {
       this.#present.delete(name);
@@ -86,9 +91,9 @@ export class FileCache {
     });
   }
 
-  /** Call once no database links to the files. If one found damage, the next restore checks them all. */
-  async close(damaged: boolean): Promise<void> {
+  /** Call once no database links to the files. */
+  async close(): Promise<void> {
     await this.#deletions.settled();
-    await writeSeal(this.#dir, damaged ? new Map() : this.#whole);
+    await writeSeal(this.#dir, this.#whole);
   }
 }

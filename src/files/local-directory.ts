@@ -14,8 +14,9 @@ export interface LocalDirectory {
   readonly cache: FileCache;
   /** Empty at first. */
   readonly work: string;
-  /** Call with every database closed. `damaged` says that RocksDB found damage in a file. */
-  release(damaged: boolean): Promise<void>;
+  /** Call both with every database closed. */
+  emptyWork(): Promise<void>;
+  release(): Promise<void>;
 }
 
 export async function claimDirectory(dir: string): Promise<LocalDirectory> {
@@ -24,6 +25,7 @@ export async function claimDirectory(dir: string): Promise<LocalDirectory> {
   const root = realpathSync(folder);
   const work = join(root, 'work');
   const removeWork = (): Promise<void> => rm(work, { recursive: true, force: true });
+  const emptyWork = (): Promise<void> => removeWork().then(() => mkdirSync(work));
 
   const unlock = await lockDirectory(pathForFolder(root, 'lock')).catch((cause: unknown) => {
     if (!hasCode(cause, 'BUSY')) throw cause;
@@ -32,18 +34,17 @@ export async function claimDirectory(dir: string): Promise<LocalDirectory> {
     });
   });
   try {
-    await removeWork(); // What a crash left here holds writes made after the checkpoint.
-    mkdirSync(work);
+    await emptyWork(); // What a crash left here holds writes made after the checkpoint.
     const cache = new FileCache(pathForFolder(root, 'cache'));
-    const release = async (damaged: boolean): Promise<void> => {
+    const release = async (): Promise<void> => {
       try {
         await removeWork();
-        await cache.close(damaged);
+        await cache.close();
       } finally {
         await unlock();
       }
     };
-    return { cache, work, release };
+    return { cache, work, emptyWork, release };
   } catch (error) {
     await unlock();
     throw error;

@@ -1,6 +1,6 @@
 import { checkBarrierOptions } from '../backend/barrier-options.js';
 import type { Backend, CheckpointOptions } from '../backend/types.js';
-import { MAX_WAITING_CHECKPOINTS } from '../changelog/writer.js';
+import { MAX_WAITING_CHECKPOINTS } from '../checkpoint/limits.js';
 import type { Head } from '../checkpoint/head.js';
 import type { Liveness } from '../checkpoint/liveness.js';
 import { IDS_PER_EPOCH } from '../checkpoint/names.js';

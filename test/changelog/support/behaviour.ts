@@ -343,7 +343,7 @@ export function behaviour(make: MakeLog): void {
         await run.write({ a: value }).light();
       }
       await expect(rig.peek({ fromChangelog: other.changelog })).rejects.toThrow(
-        coded('INEXACT', /another log/),
+        coded('INEXACT', /another changelog/),
       );
       await expect(rig.start({ changelog: other.changelog })).rejects.toThrow(
         coded('INVALID', /another store or operator/),

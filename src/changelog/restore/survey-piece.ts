@@ -1,17 +1,17 @@
-// Finds out what plan.ts has to know about a log.
-import { type ChangelogMark, type LogPosition, partitionsOf } from '../checkpoint/changelog-mark.js';
-import type { HandleRecord } from '../checkpoint/handle.js';
-import { hasCode } from '../base/errors.js';
-import { intersect, type KeyGroupRange } from '../key-groups/range.js';
-import type { Log } from './log.js';
+// Reads from a changelog what plan.ts has to know about each piece.
+import { type ChangelogMark, type ChangelogPosition, partitionsOf } from '../../checkpoint/changelog-mark.js';
+import type { HandleRecord } from '../../checkpoint/handle.js';
+import { hasCode } from '../../base/errors.js';
+import { intersect, type KeyGroupRange } from '../../key-groups/range.js';
+import type { Connection } from '../connection.js';
 import { isOverdue, type Piece, uncommittedOf } from './plan.js';
-import { checksumOf, isIn } from './records.js';
+import { checksumOf, isIn } from '../records.js';
 
 /** A piece as its handle records it. */
 export interface MarkedPiece {
   readonly range: KeyGroupRange;
   readonly mark: ChangelogMark;
-  readonly position: LogPosition;
+  readonly position: ChangelogPosition;
 }
 
 /** The handles must all have marks, and reach into `wanted`. */
@@ -24,12 +24,15 @@ export function markedPieces(handles: readonly HandleRecord[], wanted: KeyGroupR
   });
 }
 
-export function positionIn(mark: ChangelogMark | undefined, partition: number): LogPosition | undefined {
+export function positionIn(
+  mark: ChangelogMark | undefined,
+  partition: number,
+): ChangelogPosition | undefined {
   return mark?.positions.find((position) => position.partition === partition);
 }
 
 export async function surveyPiece(
-  log: Log,
+  connection: Connection,
   { range, mark, position }: MarkedPiece,
   signal: AbortSignal | undefined,
 ): Promise<Piece> {
@@ -39,53 +42,55 @@ export async function surveyPiece(
     range,
     offset,
     skip,
-    log: undefined,
+    bounds: undefined,
     rewritten: false,
     uncommittedSince: undefined,
   };
-  if (mark.log !== log.id || partition >= log.partitions) return piece;
-  const bounds = await log.bounds(partition, signal);
-  const found = { ...piece, log: bounds };
+  if (mark.log !== connection.id || partition >= connection.partitions) return piece;
+  const bounds = await connection.bounds(partition, signal);
+  const found = { ...piece, bounds };
   if (offset < bounds.start || offset > bounds.end) return found;
   return {
     ...found,
     rewritten:
-      last !== undefined && last.start >= bounds.start && !(await holds(log, partition, last, signal)),
-    uncommittedSince: log.compaction && (await uncommittedSince(log, found, signal)),
+      last !== undefined && last.start >= bounds.start && !(await holds(connection, partition, last, signal)),
+    uncommittedSince: connection.compaction && (await uncommittedSince(connection, found, signal)),
   };
 }
 
-/** Whether a tombstone appended since a snapshot may have come and gone. */
+/** Whether compaction may have removed a tombstone that was appended after a snapshot. */
 export async function mayMissDeletes(
-  log: Log,
+  connection: Connection,
   pieces: readonly Piece[],
   snapshot: { readonly offsets: readonly number[]; readonly cutAt: number },
   signal: AbortSignal | undefined,
 ): Promise<boolean> {
-  const { compaction } = log;
+  const { compaction } = connection;
   if (
     !compaction ||
     !isOverdue(snapshot.cutAt, Date.now(), Math.max(compaction.lagMs, compaction.tombstoneMs))
   )
     return false;
-  for (const [index, { partition, offset: end, log: bounds }] of pieces.entries()) {
+  for (const [index, { partition, offset: end, bounds }] of pieces.entries()) {
     const start = snapshot.offsets[index]!;
     if (!bounds || start < bounds.start || end > bounds.end) continue; // The plan refuses it anyway.
-    for await (const batch of log.read(partition, { start, end }, signal)) if (batch.compacted) return true;
+    for await (const batch of connection.read(partition, { start, end }, signal))
+      if (batch.compacted) return true;
   }
   return false;
 }
 
+/** Whether the last committed batch is still there. A changelog that lost its end may have grown again. */
 async function holds(
-  log: Log,
+  connection: Connection,
   partition: number,
-  last: NonNullable<LogPosition['last']>,
+  last: NonNullable<ChangelogPosition['last']>,
   signal: AbortSignal | undefined,
 ): Promise<boolean> {
   let checksum = 0;
   try {
-    for await (const batch of log.read(partition, last, signal)) {
-      if (batch.compacted) return true; // There is no telling.
+    for await (const batch of connection.read(partition, last, signal)) {
+      if (batch.compacted) return true; // Compaction changes the checksum, so it proves nothing.
       checksum = checksumOf(batch.records, checksum);
     }
   } catch (error) {
@@ -95,15 +100,15 @@ async function holds(
   return checksum === last.crc32;
 }
 
-/** Compaction works from the start of a log, so while the first such record is too young, all are. */
+/** When the first uncommitted record was appended. If that one is too young to be compacted, all are. */
 async function uncommittedSince(
-  log: Log,
+  connection: Connection,
   piece: Piece,
   signal: AbortSignal | undefined,
 ): Promise<number | undefined> {
   for (const { partition, start, end } of uncommittedOf(piece)) {
-    if (start < piece.log!.start) return -Infinity;
-    for await (const batch of log.read(partition, { start, end }, signal)) {
+    if (start < piece.bounds!.start) return -Infinity;
+    for await (const batch of connection.read(partition, { start, end }, signal)) {
       if (batch.compacted) return -Infinity;
       const first = batch.records.find((record) => isIn(piece.range, record));
       if (first) return first.timestamp;

@@ -1,25 +1,26 @@
-import type { CheckpointRecord } from '../checkpoint/checkpoint.js';
-import { partitionsOf } from '../checkpoint/changelog-mark.js';
-import { filesOf, type HandleRecord } from '../checkpoint/handle.js';
-import { readHead } from '../checkpoint/head.js';
-import { readCheckpointRecord } from '../checkpoint/read.js';
-import { hasCode } from '../base/errors.js';
-import { intersect, type KeyGroupRange } from '../key-groups/range.js';
-import { cacheNameOf } from '../files/cache-plan.js';
-import type { ObjectStore } from '../store/object-store.js';
-import type { Log } from './log.js';
-import type { Candidate, Piece, Situation } from './plan.js';
-import { type MarkedPiece, markedPieces, mayMissDeletes, positionIn, surveyPiece } from './survey.js';
+import type { CheckpointRecord } from '../../checkpoint/checkpoint.js';
+import { partitionsOf } from '../../checkpoint/changelog-mark.js';
+import { filesOf, type HandleRecord } from '../../checkpoint/handle.js';
+import { readHead } from '../../checkpoint/head.js';
+import { readCheckpointRecord } from '../../checkpoint/read.js';
+import { hasCode } from '../../base/errors.js';
+import { intersect, type KeyGroupRange } from '../../key-groups/range.js';
+import { cacheNameOf } from '../../files/cache-plan.js';
+import type { LocalDirectory } from '../../files/local-directory.js';
+import type { ObjectStore } from '../../store/object-store.js';
+import type { Connection } from '../connection.js';
+import type { Candidate, Piece, Survey } from './plan.js';
+import { type MarkedPiece, markedPieces, mayMissDeletes, positionIn, surveyPiece } from './survey-piece.js';
 
-/** Only the latest is used unless it is damaged, and each costs a request. */
+/** Earlier snapshots only stand in for a damaged latest one, and reading each costs a request. */
 const SNAPSHOTS_CONSIDERED = 3;
 
-export interface RecoveryRequest {
-  /** The log and the store that the checkpoint was written to. */
-  readonly log: Log;
-  readonly store: ObjectStore;
+export interface SurveyRequest {
+  /** The store that holds the checkpoint. */
+  readonly source: ObjectStore;
+  readonly local: LocalDirectory;
   readonly checkpoint: CheckpointRecord | undefined;
-  /** Its handles that the backend takes state from. All have changelog marks. */
+  /** The checkpoint's handles that own some of the range. */
   readonly sources: readonly HandleRecord[];
   readonly range: KeyGroupRange;
   readonly keyGroups: number;
@@ -29,27 +30,30 @@ export interface RecoveryRequest {
   readonly signal: AbortSignal | undefined;
 }
 
-/** The ways to one checkpoint's state, less those that have been tried and have failed. */
-export class Recovery {
-  /** By id. */
+/** Gathers what plan.ts decides from, and remembers the damage that earlier attempts of a restore met. */
+export class Surveyor {
+  /** The snapshots that are not known to be damaged, by id. */
   readonly snapshots = new Map<number, CheckpointRecord>();
-  /** The first CORRUPT error of a snapshot, and of the log. */
+  /** The first CORRUPT error of a snapshot, and of the changelog. */
   snapshotDamage: unknown;
-  logDamage: unknown;
-  /** Whether replaying the whole log took so long that tombstones may have gone meanwhile. */
+  changelogDamage: unknown;
+  /** Whether replaying the whole changelog took so long that tombstones may have gone meanwhile. */
   tooSlow = false;
-  readonly #request: RecoveryRequest;
+  readonly #request: SurveyRequest;
+  readonly #connection: Connection;
   readonly #marked: readonly MarkedPiece[];
 
-  private constructor(request: RecoveryRequest) {
+  private constructor(request: SurveyRequest, connection: Connection) {
     this.#request = request;
+    this.#connection = connection;
     this.#marked = markedPieces(request.sources, request.range);
   }
 
-  static async begin(request: RecoveryRequest): Promise<Recovery> {
-    const recovery = new Recovery(request);
-    if (request.checkpoint && request.sources.length > 0) await recovery.#findSnapshots(request.checkpoint);
-    return recovery;
+  /** Every one of `sources` must have a changelog mark. */
+  static async begin(request: SurveyRequest, connection: Connection): Promise<Surveyor> {
+    const surveyor = new Surveyor(request, connection);
+    if (request.checkpoint && request.sources.length > 0) await surveyor.#findSnapshots(request.checkpoint);
+    return surveyor;
   }
 
   ruleOut(snapshotId: number, damage: unknown): void {
@@ -57,16 +61,16 @@ export class Recovery {
     this.snapshotDamage ??= damage;
   }
 
-  /** Looks at the log as it is now. `cached` names the files in the local cache. */
-  async situation(cached: readonly string[]): Promise<Situation> {
-    const { log, sources, cleanStart, adopt, bestEffort } = this.#request;
+  /** Looks at the changelog as it is now. */
+  async survey(): Promise<Survey> {
+    const { local, sources, cleanStart, adopt, bestEffort } = this.#request;
     const committed = sources.length > 0;
     const pieces = committed ? await this.#committedPieces() : await this.#blankPieces();
     const snapshots: Candidate[] = [];
     for (const snapshot of this.snapshots.values())
-      snapshots.push(await this.#candidate(snapshot, pieces, new Set(cached)));
+      snapshots.push(await this.#candidate(snapshot, pieces, new Set(local.cache.names)));
     const complete = !this.tooSlow && this.#marked.every(({ mark }) => mark.complete);
-    const { compaction } = log;
+    const { compaction } = this.#connection;
     return {
       now: Date.now(),
       compaction,
@@ -81,7 +85,7 @@ export class Recovery {
   }
 
   async #findSnapshots(checkpoint: CheckpointRecord): Promise<void> {
-    const { store, signal } = this.#request;
+    const { source: store, signal } = this.#request;
     if (checkpoint.snapshotId === undefined) this.snapshots.set(checkpoint.id, checkpoint);
     const earlier = ((await readHead(store, signal))?.checkpoints ?? [])
       .filter(({ id, snapshotId }) => id < checkpoint.id && snapshotId === undefined)
@@ -102,18 +106,18 @@ export class Recovery {
   async #committedPieces(): Promise<Piece[]> {
     const pieces: Piece[] = [];
     for (const marked of this.#marked) {
-      const piece = await surveyPiece(this.#request.log, marked, this.#request.signal);
-      pieces.push(this.logDamage ? { ...piece, rewritten: true } : piece);
+      const piece = await surveyPiece(this.#connection, marked, this.#request.signal);
+      pieces.push(this.changelogDamage ? { ...piece, rewritten: true } : piece);
     }
     return pieces;
   }
 
   async #blankPieces(): Promise<Piece[]> {
-    const { log, range, keyGroups, signal } = this.#request;
+    const { range, keyGroups, signal } = this.#request;
     const blank = { offset: 0, skip: [], rewritten: false, uncommittedSince: undefined };
     const pieces: Piece[] = [];
-    for (const part of partitionsOf(range, log.partitions, keyGroups))
-      pieces.push({ ...part, ...blank, log: await log.bounds(part.partition, signal) });
+    for (const part of partitionsOf(range, this.#connection.partitions, keyGroups))
+      pieces.push({ ...part, ...blank, bounds: await this.#connection.bounds(part.partition, signal) });
     return pieces;
   }
 
@@ -122,7 +126,7 @@ export class Recovery {
     pieces: readonly Piece[],
     cached: ReadonlySet<string>,
   ): Promise<Candidate> {
-    const { log, range, signal } = this.#request;
+    const { range, signal } = this.#request;
     const handles = this.#marked.map((piece) => handleFor(snapshot, piece)!);
     const offsets = handles.map(
       ({ changelog }, index) => positionIn(changelog, pieces[index]!.partition)!.offset,
@@ -133,7 +137,7 @@ export class Recovery {
       id: snapshot.id,
       offsets,
       local: files.every((file) => !intersect(file.range, range) || cached.has(cacheNameOf(file))),
-      mayMissDeletes: await mayMissDeletes(log, pieces, { offsets, cutAt }, signal),
+      mayMissDeletes: await mayMissDeletes(this.#connection, pieces, { offsets, cutAt }, signal),
     };
   }
 }

@@ -1,14 +1,14 @@
-import { hasCode } from '../base/errors.js';
-import { readKeyGroup } from '../key-groups/key-encoding.js';
-import type { Shard } from '../buffer/keyspace.js';
-import type { Log } from './log.js';
-import type { Stretch } from './plan.js';
-import { isIn } from './records.js';
-import type { ChangelogRecord } from './types.js';
+import { hasCode } from '../../base/errors.js';
+import { readKeyGroup } from '../../key-groups/key-encoding.js';
+import type { Shard } from '../../buffer/keyspace.js';
+import type { Connection } from '../connection.js';
+import type { RecordSpan } from './plan.js';
+import { isIn } from '../records.js';
+import type { ChangelogRecord } from '../types.js';
 
 export interface ReplayRequest {
-  readonly log: Log;
-  readonly stretches: readonly Stretch[];
+  readonly connection: Connection;
+  readonly spans: readonly RecordSpan[];
   /** Nothing else uses them yet. If the replay fails, they are thrown away. */
   readonly shards: readonly Shard[];
   readonly signal: AbortSignal | undefined;
@@ -16,25 +16,25 @@ export interface ReplayRequest {
   readonly onRecord: ((record: ChangelogRecord) => void) | undefined;
 }
 
-export interface Replayed {
+export interface ReplayResult {
   records: number;
   compacted: boolean;
-  /** The first CORRUPT error of the log. A stretch ends where it meets one. */
+  /** The first CORRUPT error of the changelog. The rest of a span is skipped after one. */
   damage: unknown;
 }
 
-/** Applies the stretches in order, holding one batch at a time. */
-export async function replay(request: ReplayRequest): Promise<Replayed> {
-  const { log, stretches, shards, signal, advance } = request;
+/** Applies the spans in order, holding one batch at a time. */
+export async function replay(request: ReplayRequest): Promise<ReplayResult> {
+  const { connection, spans, shards, signal, advance } = request;
   const shardOf: Shard[] = [];
   for (const shard of shards) {
     for (let group = shard.range.start; group < shard.range.end; group++) shardOf[group] = shard;
   }
-  const result: Replayed = { records: 0, compacted: false, damage: undefined };
-  for (const stretch of stretches) {
+  const result: ReplayResult = { records: 0, compacted: false, damage: undefined };
+  for (const span of spans) {
     try {
-      for await (const batch of log.read(stretch.partition, stretch, signal)) {
-        const records = batch.records.filter((record) => isIn(stretch.range, record));
+      for await (const batch of connection.read(span.partition, span, signal)) {
+        const records = batch.records.filter((record) => isIn(span.range, record));
         if (request.onRecord) records.forEach(request.onRecord);
         apply(records, shardOf);
         result.records += records.length;

@@ -1,13 +1,13 @@
-// One append to a file log:
+// One append to a file changelog:
 //
 //   | "KGCL" | format: u32 | CRC-32 of the rest: u32 | partition: u32 | offset: u64 | appended at: u64 | records |
 //
 // Integers are big-endian. records.ts gives the form of a record.
 import { crc32 } from '@node-rs/crc32';
-import { checkFormat, FORMAT } from '../checkpoint/envelope.js';
-import { KeyGroupsError } from '../base/errors.js';
-import { decodeRecords, encodeRecords } from './records.js';
-import type { ChangelogBatch, ChangelogRecord } from './types.js';
+import { checkFormat, FORMAT } from '../../checkpoint/envelope.js';
+import { KeyGroupsError } from '../../base/errors.js';
+import { decodeRecords, encodeRecords } from '../records.js';
+import type { ChangelogBatch, ChangelogRecord } from '../types.js';
 
 const MAGIC = 'KGCL';
 const HEADER_BYTES = 32;
@@ -35,7 +35,7 @@ export function decodeBatch(
   checkFormat(bytes.readUInt32BE(4), path);
   if (bytes.readUInt32BE(8) !== crc32(bytes.subarray(12))) throw corrupt('fails its checksum');
   if (bytes.readUInt32BE(12) !== partition || bytes.readBigUInt64BE(16) !== BigInt(offset))
-    throw corrupt('belongs at another place in the log');
+    throw corrupt('belongs at another place in the changelog');
   const records = decodeRecords(bytes.subarray(HEADER_BYTES), Number(bytes.readBigUInt64BE(24)));
   if (!records) throw corrupt('is malformed');
   return records;

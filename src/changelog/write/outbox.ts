@@ -3,11 +3,11 @@ import { rmSync, writeFileSync } from 'node:fs';
 import { readFile, rm } from 'node:fs/promises';
 import { join } from 'node:path';
 import { crc32 } from '@node-rs/crc32';
-import { hasCode, KeyGroupsError, typed } from '../base/errors.js';
-import { decodeRecords } from './records.js';
-import type { ChangelogRecord } from './types.js';
+import { hasCode, KeyGroupsError, typed } from '../../base/errors.js';
+import { decodeRecords } from '../records.js';
+import type { ChangelogRecord } from '../types.js';
 
-/** Beyond the memory budget, for batches that the disk refuses. */
+/** How far memory may go over its budget while the disk refuses spills. */
 const RESERVE_BYTES = 16 * 2 ** 20;
 
 /** Encoded records that wait to be appended, in memory or in the file at `held`. */
@@ -22,7 +22,7 @@ export interface Parcel {
  * for the log: beyond the memory budget batches go to local files, and it waits for the disk instead.
  */
 export class Outbox {
-  /** In memory and in files. */
+  /** The size of all parcels, in memory and in files. */
   bytes = 0;
   readonly #dir: string;
   readonly #memoryBytes: number;
@@ -30,7 +30,7 @@ export class Outbox {
   #bytesInMemory = 0;
   #diskFailing = false;
 
-  /** Whoever owns `dir` empties it. `report` hears of each file that is lost, and of a disk that starts to fail. */
+  /** Files left in `dir` are its owner's to delete. `report` hears of a lost file, and of a disk that starts to fail. */
   constructor(dir: string, memoryBytes: number, report: (error: unknown) => void) {
     this.#dir = dir;
     this.#memoryBytes = memoryBytes;
@@ -57,7 +57,7 @@ export class Outbox {
       const encoded = await readFile(held);
       if (encoded.length === size && crc32(encoded) === expected) return decodeRecords(encoded, 0)!;
     } catch (error) {
-      if (hasCode(error, 'EMFILE', 'ENFILE', 'ENOMEM')) throw error;
+      if (hasCode(error, 'EMFILE', 'ENFILE', 'ENOMEM')) throw error; // The file may be fine.
       cause = error;
     }
     const message = `The local file ${held} is missing or damaged; take a checkpoint that is not light`;

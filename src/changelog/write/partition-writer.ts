@@ -1,28 +1,29 @@
-// Why no other writer's record reaches restored state, though the log fences nobody:
+// A changelog fences nobody: a replaced owner of our keys can still append, and so can a retry that we gave
+// up on. This is why such records never reach restored state:
 //
-// 1. A record is ours only if it lies in a span that the log acknowledged to us. What lies between two such
-//    spans is a gap: a neighbour's records, a fenced owner's, or copies of our own that a retry left.
+// 1. A record is ours only if it lies in a span that the changelog acknowledged to us. What lies between two
+//    such spans is a gap: a neighbour's records, a replaced owner's, or copies of our own that a retry left.
 // 2. No barrier gets an offset until every gap below it has been read. A gap that holds one of our keys is
 //    named in the handle, and a replay skips it.
-// 3. For each such key we append our own value, so that compaction keeps that and not the stranger's. Once
-//    those repairs are below a barrier's offset, they are replayed after the gap, and it need not be named.
+// 3. We repair each such key: we append our own value, so that compaction keeps ours and not the stranger's.
+//    Once the repairs are below a barrier's offset, a replay applies them after the gap, which then need not
+//    be named.
 //
-// Trimming is the same thing: what lies above the restored checkpoint's offset is the first gap.
+// Trimming after a restore is the same thing: what lies above the checkpoint's offset is the first gap.
 //
-// A change that cannot be kept until it is sent is dropped, since the state still has it. That breaks
-// continuity before any later barrier passes, so nothing is committed on top of the hole but a snapshot.
-import type { LogPosition } from '../checkpoint/changelog-mark.js';
-import { hasCode } from '../base/errors.js';
-import type { KeyGroupRange } from '../key-groups/range.js';
-import type { Log } from './log.js';
+// A change that neither memory nor the disk can hold until it is sent is dropped, since the state still has
+// it. The writer takes a new id before any later barrier passes, so only a snapshot can be committed next.
+import type { ChangelogPosition } from '../../checkpoint/changelog-mark.js';
+import { hasCode } from '../../base/errors.js';
+import type { KeyGroupRange } from '../../key-groups/range.js';
+import type { Connection } from '../connection.js';
 import type { Outbox, Parcel } from './outbox.js';
-import { encodedLength, isIn, writeRecord } from './records.js';
-import type { OffsetSpan } from './types.js';
+import { encodedLength, writeRecord } from '../records.js';
+import { repairSpan } from './repair.js';
+import type { OffsetSpan } from '../types.js';
 
-/** What a log may add to each record. */
+/** What a changelog may add to each record. */
 const RECORD_OVERHEAD_BYTES = 64;
-/** Of the keys remembered while reading one gap. A key that is forgotten may be repaired twice. */
-const REPAIRED_KEYS_BYTES = 16 * 2 ** 20;
 /** How long a batch that is not full waits for more records, or for a barrier. */
 const LINGER_MS = 1000;
 const FIRST_RETRY_MS = 50;
@@ -30,24 +31,24 @@ const MAX_RETRY_MS = 5000;
 
 /** What the partitions of one backend share. */
 export interface WriterHost {
-  readonly log: Log;
+  readonly connection: Connection;
   readonly outbox: Outbox;
   readonly batchBytes: number;
   /** Aborts when nothing more is to be sent. */
   readonly stop: AbortSignal;
-  /** Logs the key's present value. False if the backend is closed, and has none. */
+  /** Queues the key's present value. False if the backend is closed, so that the value cannot be read. */
   repair(key: Uint8Array): boolean;
-  /** Compaction got to a gap before we did, so it may have kept or deleted what it should not. */
+  /** Compaction reached a gap before we repaired it, so a replay from offset 0 may no longer give the state. */
   lostCompleteness(): void;
-  /** Records that had to be sent, were acknowledged, or had to be read, are gone. */
+  /** Records are lost, so a replay over any earlier snapshot would miss changes. */
   lostContinuity(): void;
-  /** Of a failure that no barrier was waiting to hear. */
+  /** Publishes a failure that no barrier was waiting to hear. */
   report(error: unknown): void;
 }
 
 interface Barrier {
   readonly number: number;
-  readonly resolve: (position: LogPosition) => void;
+  readonly resolve: (position: ChangelogPosition) => void;
   readonly reject: (error: unknown) => void;
 }
 
@@ -56,6 +57,7 @@ export class PartitionWriter {
   readonly partition: number;
   readonly range: KeyGroupRange;
   readonly #host: WriterHost;
+  /** The batch being filled. */
   #open = Buffer.alloc(0);
   #openBytes = 0;
   #openRecords = 0;
@@ -68,10 +70,10 @@ export class PartitionWriter {
   #retry: NodeJS.Timeout | undefined;
   #retryMs = FIRST_RETRY_MS;
   #offset: number;
-  #last: LogPosition['last'];
+  #last: ChangelogPosition['last'];
   #appendedSinceBarrier = false;
   #unreadGap: OffsetSpan | undefined;
-  /** Each with the number of the first barrier that comes after its repairs. */
+  /** Gaps that hold our keys, each with the number of the first barrier that comes after its repairs. */
   #skips: { span: OffsetSpan; repairedBy: number }[] = [];
 
   constructor(host: WriterHost, partition: number, range: KeyGroupRange, offset: number) {
@@ -105,43 +107,13 @@ export class PartitionWriter {
   }
 
   /** Cuts at once, and resolves when all that was added before is acknowledged. */
-  barrier(): Promise<LogPosition> {
+  barrier(): Promise<ChangelogPosition> {
     this.#seal();
     return new Promise((resolve, reject) => {
       this.#queue.push({ number: ++this.#barriers, resolve, reject });
       this.#waitingBarriers++;
       this.#resume();
     });
-  }
-
-  /** Repairs the keys of `range` that have a record in the span, and resolves to how many there were. */
-  async repair(
-    span: OffsetSpan,
-    range: KeyGroupRange,
-    signal: AbortSignal | undefined,
-    advance?: (offsets: number) => void,
-  ): Promise<{ keys: number; compacted: boolean; allRepaired: boolean }> {
-    const found = { keys: 0, compacted: false, allRepaired: true };
-    const repaired = new Set<string>();
-    let repairedBytes = 0;
-    for await (const batch of this.#host.log.read(this.partition, span, signal)) {
-      found.compacted ||= batch.compacted;
-      for (const record of batch.records) {
-        if (!isIn(range, record)) continue;
-        const { key } = record;
-        const id = Buffer.from(key.buffer, key.byteOffset, key.length).toString('latin1');
-        if (repaired.has(id)) continue;
-        if ((repairedBytes += key.length + 48) > REPAIRED_KEYS_BYTES) {
-          repaired.clear();
-          repairedBytes = 0;
-        }
-        repaired.add(id);
-        found.keys++;
-        if (!this.#host.repair(key)) found.allRepaired = false;
-      }
-      advance?.(batch.end - batch.start);
-    }
-    return found;
   }
 
   /** Call once the host has stopped. Resolves when nothing is being sent. */
@@ -203,14 +175,14 @@ export class PartitionWriter {
   }
 
   async #append(parcel: Parcel): Promise<void> {
-    const { log, outbox, stop } = this.#host;
+    const { connection, outbox, stop } = this.#host;
     const records = await outbox.recordsOf(parcel);
     if (!records) {
       this.#host.lostContinuity();
       this.#queue.shift();
       return outbox.remove(parcel);
     }
-    const span = await log.append(this.partition, records, stop);
+    const span = await connection.append(this.partition, records, stop);
     this.#queue.shift();
     this.#reach(span.start);
     this.#offset = span.end;
@@ -221,9 +193,10 @@ export class PartitionWriter {
   }
 
   async #pass(barrier: Barrier): Promise<void> {
-    // A writer that has nothing to say still has to notice a stranger, and to let the log be truncated.
+    // An idle writer moves to the end too. Otherwise it would miss a stranger's records, and its old offset
+    // would keep the changelog from being truncated.
     if (!this.#appendedSinceBarrier)
-      this.#reach((await this.#host.log.bounds(this.partition, this.#host.stop)).end);
+      this.#reach((await this.#host.connection.bounds(this.partition, this.#host.stop)).end);
     await this.#readGap();
     this.#queue.shift();
     this.#waitingBarriers--;
@@ -237,10 +210,11 @@ export class PartitionWriter {
     });
   }
 
-  /** Moves to an offset that the log has reached without us. */
+  /** Moves to an offset that the changelog has reached without us. */
   #reach(offset: number): void {
     if (offset > this.#offset) this.#unreadGap = { start: this.#offset, end: offset };
     if (offset < this.#offset) {
+      // The changelog has lost its end, and with it records that it had acknowledged.
       this.#skips = [];
       this.#last = undefined;
       this.#host.lostContinuity();
@@ -252,7 +226,11 @@ export class PartitionWriter {
     const span = this.#unreadGap;
     if (!span) return;
     try {
-      const { keys, compacted, allRepaired } = await this.repair(span, this.range, this.#host.stop);
+      const { keys, compacted, allRepaired } = await repairSpan(
+        this.#host,
+        { ...span, partition: this.partition, range: this.range },
+        this.#host.stop,
+      );
       if (compacted) this.#host.lostCompleteness();
       if (keys > 0) this.#skips.push({ span, repairedBy: allRepaired ? this.#barriers + 1 : Infinity });
     } catch (error) {

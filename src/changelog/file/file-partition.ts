@@ -1,12 +1,12 @@
-// One partition of a file log. An offset is one batch, in a file that is created only if its name is free,
+// One partition of a file changelog. An offset is one batch, in a file that is created only if its name is free,
 // so any number of processes can append, and a crash leaves a whole batch or none.
 import { readdir, readFile, stat } from 'node:fs/promises';
 import { join } from 'node:path';
-import { hasCode, KeyGroupsError } from '../base/errors.js';
-import { type DurableFolder, durableFolder } from '../store/directory/durable-folder.js';
-import type { ObjectStore } from '../store/object-store.js';
+import { hasCode, KeyGroupsError } from '../../base/errors.js';
+import { type DurableFolder, durableFolder } from '../../store/directory/durable-folder.js';
+import type { ObjectStore } from '../../store/object-store.js';
 import { decodeBatch, encodeBatch } from './batch-file.js';
-import type { ChangelogBatch, ChangelogRecord, OffsetSpan } from './types.js';
+import type { ChangelogBatch, ChangelogRecord, OffsetSpan } from '../types.js';
 
 const nameOf = (folder: string, offset: number): string => `${folder}/${String(offset).padStart(16, '0')}`;
 
@@ -14,7 +14,7 @@ export class FilePartition {
   readonly #files: ObjectStore;
   readonly #partition: number;
   readonly #batches: string;
-  /** The highest name in this folder is the log's start. A slow writer can leave a file below it. */
+  /** The highest name in this folder is the changelog's start. A slow writer can leave a file below it. */
   readonly #starts: string;
   readonly #folder: DurableFolder;
   /** Every batch below this is durable. */
@@ -34,13 +34,15 @@ export class FilePartition {
     let end = known ?? (await this.#highest(this.#batches, -1)) + 1;
     for (;;) {
       while (await stat(this.#pathOf(nameOf(this.#batches, end))).catch(ifMissing)) end++;
-      // Truncation moves the start first, so if it took the file just looked for, this shows it.
+      // That file may be missing because it was truncated. Truncation moves the start before it deletes, so
+      // a start that is read now shows whether it was.
       const start = await this.#highest(this.#starts, 0);
       if (end < start) {
         end = start;
         continue;
       }
-      if (end !== known) await this.#folder.sync().catch(ifMissing); // Their writers may not have yet.
+      // All that we report must be durable, and the writers of the new files may not have synced them yet.
+      if (end !== known) await this.#folder.sync().catch(ifMissing);
       this.#end = Math.max(end, this.#end ?? 0);
       return { start, end };
     }

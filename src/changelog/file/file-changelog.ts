@@ -1,24 +1,24 @@
 import * as v from 'valibot';
-import { checkInteger, checkObject } from '../base/arguments.js';
-import { LOG_ID } from '../checkpoint/changelog-mark.js';
-import { encodeRecord, readRecord } from '../checkpoint/envelope.js';
-import { KeyGroups } from '../checkpoint/handle.js';
-import { describe, invalid } from '../base/errors.js';
-import { MAX_KEY_GROUPS } from '../key-groups/range.js';
-import { directoryStore } from '../store/directory/directory-store.js';
+import { checkInteger, checkObject } from '../../base/arguments.js';
+import { CHANGELOG_ID } from '../../checkpoint/changelog-mark.js';
+import { encodeRecord, readRecord } from '../../checkpoint/envelope.js';
+import { KeyGroups } from '../../checkpoint/handle.js';
+import { describe, invalid } from '../../base/errors.js';
+import { MAX_KEY_GROUPS } from '../../key-groups/range.js';
+import { directoryStore } from '../../store/directory/directory-store.js';
 import { FilePartition } from './file-partition.js';
-import type { Changelog } from './types.js';
+import type { Changelog } from '../types.js';
 
 export interface FileChangelogOptions {
   /**
    * Backends that share a partition read each other's records, so give it the usual parallelism. It can
-   * never change. Default: the log's, else 1.
+   * never change. Default: the changelog's, else 1.
    */
   partitions?: number | undefined;
 }
 
 const IDENTITY = 'changelog/identity';
-const IdentitySchema = v.object({ id: v.pipe(v.string(), v.regex(LOG_ID)), partitions: KeyGroups });
+const IdentitySchema = v.object({ id: v.pipe(v.string(), v.regex(CHANGELOG_ID)), partitions: KeyGroups });
 
 /**
  * A changelog in a directory, which must be as durable as the store. Every append is synced, and what no

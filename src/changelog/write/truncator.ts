@@ -1,20 +1,22 @@
-import type { ChangelogMark } from '../checkpoint/changelog-mark.js';
-import { listIds } from '../checkpoint/head.js';
-import { readCheckpointRecord } from '../checkpoint/read.js';
-import { publish } from '../base/diagnostics.js';
-import { typed } from '../base/errors.js';
-import type { ObjectStore } from '../store/object-store.js';
-import type { Log } from './log.js';
+import type { ChangelogMark } from '../../checkpoint/changelog-mark.js';
+import { listIds } from '../../checkpoint/head.js';
+import { readCheckpointRecord } from '../../checkpoint/read.js';
+import { publish } from '../../base/diagnostics.js';
+import { typed } from '../../base/errors.js';
+import type { ObjectStore } from '../../store/object-store.js';
+import type { Connection } from '../connection.js';
 
 /**
- * Drops the start of a log once no checkpoint needs it. It goes by the records under `checkpoints/` and not
- * by the head, which may be one that was never acknowledged: only a job's collector deletes a record, and
- * only when it has expired for good. Later checkpoints have offsets no lower, so a late pass is safe too.
+ * Drops the start of a changelog once no checkpoint needs it.
+ *
+ * It goes by the records under `checkpoints/`, and not by the head. A head may be one that was never
+ * acknowledged, and may lack a checkpoint that is still needed. A record is deleted only by a job's collector,
+ * once it has expired for good. A pass that runs late is safe too, since later checkpoints have no lower offsets.
  */
 export class Truncator {
-  readonly #log: Log;
+  readonly #connection: Connection;
   readonly #store: ObjectStore;
-  /** By checkpoint id, its marks for this log. */
+  /** By checkpoint id, its marks for this changelog. */
   #marks = new Map<number, readonly ChangelogMark[]>();
   /** By partition. */
   readonly #truncatedTo = new Map<number, number>();
@@ -24,13 +26,16 @@ export class Truncator {
   #running: Promise<void> | undefined;
   readonly #partitions: readonly number[];
 
-  constructor(log: Log, store: ObjectStore, partitions: readonly number[]) {
-    this.#log = log;
+  constructor(connection: Connection, store: ObjectStore, partitions: readonly number[]) {
+    this.#connection = connection;
     this.#store = store;
     this.#partitions = partitions;
   }
 
-  /** Only a snapshot's commit frees anything, so this looks ever less often after each, unless it failed. */
+  /**
+   * Only a committed snapshot frees anything, and we are not told when that happens. So a pass runs at the
+   * snapshot's barrier, at the 1st, 2nd, 4th, 8th… light one after it, and at the first after a failed pass.
+   */
   afterBarrier(light: boolean): void {
     this.#used = true;
     const count = (this.#lightBarriers = light ? this.#lightBarriers + 1 : 0);
@@ -51,12 +56,12 @@ export class Truncator {
           .filter((position) => position.partition === partition)
           .reduce((lowest, { offset }) => Math.min(lowest, offset), Infinity);
         if (needed === Infinity || needed === this.#truncatedTo.get(partition)) continue;
-        await this.#log.truncate(partition, needed);
+        await this.#connection.truncate(partition, needed);
         this.#truncatedTo.set(partition, needed);
       }
     } catch (cause) {
       this.#failed = true;
-      const where = this.#log.location;
+      const where = this.#connection.location;
       publish('keygroups:background-error', {
         task: 'truncate',
         where,
@@ -73,7 +78,7 @@ export class Truncator {
       const found =
         this.#marks.get(id) ??
         (await readCheckpointRecord(this.#store, id))?.handles.flatMap(({ changelog }) => changelog ?? []);
-      marks.set(id, found?.filter((mark) => mark.log === this.#log.id) ?? []);
+      marks.set(id, found?.filter((mark) => mark.log === this.#connection.id) ?? []);
     }
     this.#marks = marks;
     return [...marks.values()].flat();

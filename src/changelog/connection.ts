@@ -1,5 +1,5 @@
 import { setImmediate as nextTurn } from 'node:timers/promises';
-import { describe, foreign, invalid, KeyGroupsError, typed } from '../base/errors.js';
+import { foreign, invalid, KeyGroupsError, typed } from '../base/errors.js';
 import { untilAborted } from '../base/abort.js';
 import type {
   Changelog,
@@ -12,13 +12,8 @@ import type {
 
 const isCount = (value: unknown): value is number => Number.isSafeInteger(value) && (value as number) >= 0;
 
-export function checkChangelog(name: string, changelog: Changelog | undefined): void {
-  if (changelog === undefined || typeof changelog?.connect === 'function') return;
-  throw invalid(`${name} must be a Changelog, such as fileChangelog(path), not ${describe(changelog)}`);
-}
-
-/** A connection whose answers are checked, whose failures are typed, and whose calls can be given up. */
-export class Log {
+/** Wraps a changelog's connection, which may be a user's: checks its answers, types its errors, heeds signals. */
+export class Connection {
   readonly location: string;
   readonly id: string | undefined;
   readonly partitions: number;
@@ -37,17 +32,18 @@ export class Log {
     this.#connection = connection;
   }
 
-  static async connect(changelog: Changelog, id: string | undefined, signal?: AbortSignal): Promise<Log> {
+  static async open(changelog: Changelog, id: string | undefined, signal?: AbortSignal): Promise<Connection> {
     const location = typeof changelog.location === 'string' ? changelog.location : 'the custom changelog';
-    const connecting = (async () => new Log(location, await changelog.connect({ id })))();
+    const connecting = (async () => new Connection(location, await changelog.connect({ id })))();
     try {
-      const log = await untilAborted(connecting, signal);
-      if (![log.partitions, log.batchBytes].every((count) => isCount(count) && count > 0))
-        throw log.#wrongResult('connect', 'partitions and batchBytes above 0');
-      return log;
+      const connection = await untilAborted(connecting, signal);
+      if (![connection.partitions, connection.batchBytes].every((count) => isCount(count) && count > 0))
+        throw connection.#wrongResult('connect', 'partitions and batchBytes above 0');
+      return connection;
     } catch (error) {
+      // If we gave up waiting, the connection may still arrive.
       void connecting.then(
-        (log) => log.close(),
+        (connection) => connection.close(),
         () => {},
       );
       throw typed(foreign(error), `connect to ${location}`, signal);
@@ -71,7 +67,7 @@ export class Log {
     return this.#span('append', span, 1);
   }
 
-  /** Lets the event loop turn between batches. Throws CORRUPT if the log does not hold all of the span. */
+  /** Lets the event loop turn between batches. Throws CORRUPT if the changelog does not hold all of the span. */
   async *read(
     partition: number,
     { start, end }: OffsetSpan,
@@ -96,7 +92,7 @@ export class Log {
     await this.#call('truncate', undefined, async () => this.#connection.truncate?.(partition, offset));
   }
 
-  /** A failure to close loses nothing. */
+  /** Never rejects, since a failure to close loses nothing. */
   async close(): Promise<void> {
     await this.#call('close', undefined, () => this.#connection.close()).catch(() => {});
   }

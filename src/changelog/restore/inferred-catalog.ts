@@ -1,15 +1,15 @@
-import { isName } from '../base/arguments.js';
-import { mergeStates, type StoredState } from '../checkpoint/handle.js';
-import { KeyGroupsError } from '../base/errors.js';
-import { readInteger } from '../key-groups/key-encoding.js';
-import type { StateCatalog } from '../state/registry.js';
-import type { ChangelogRecord } from './types.js';
+import { isName } from '../../base/arguments.js';
+import { mergeStates, type StoredState } from '../../checkpoint/handle.js';
+import { KeyGroupsError } from '../../base/errors.js';
+import { readInteger } from '../../key-groups/key-encoding.js';
+import type { StateCatalog } from '../../state/registry.js';
+import type { ChangelogRecord } from '../types.js';
 
-/** By the byte that stands for each in a stored key, from 1. */
+/** In a stored key, byte 1 stands for the first of these kinds, 2 for the second, and so on. */
 const KINDS = ['value', 'map', 'list', 'timers'] as const;
 const POSITION_BYTES = 8;
 
-/** The catalog of state that was replayed beyond any handle, worked out from its stored keys and values. */
+/** Works out which states exist from replayed records. No handle lists those made after the last checkpoint. */
 export class InferredCatalog implements StateCatalog {
   listSequence = 0;
   readonly #states = new Map<string, StoredState>();
