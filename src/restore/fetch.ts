@@ -1,20 +1,11 @@
-import { constants } from 'node:fs';
-import { open, stat, truncate } from 'node:fs/promises';
 import pLimit from 'p-limit';
-import { contentOf, kindOf, storedBytesOf, type StoredFile, type StoredPart } from '../checkpoint/handle.js';
+import { kindOf, storedBytesOf, type StoredFile } from '../checkpoint/handle.js';
 import { cacheNameOf, distinctFiles, planCache } from '../files/cache-plan.js';
 import type { FileCache } from '../files/file-cache.js';
-import { holdsPart } from '../files/read-local.js';
 import type { ObjectStore } from '../store/object-store.js';
 import type { TaskGroup } from '../base/task-group.js';
-import { download } from '../files/download.js';
+import { fetchFile, laneOf, LANES } from '../files/fetch-file.js';
 import type { Meter } from './meter.js';
-
-/** With the small ones, as many as the pool has chunks. More would also lengthen each turn of the event loop. */
-const CONCURRENT_LARGE_PARTS = 12;
-/** Log parts and new tables are small and many, so their cost is round trips. */
-const CONCURRENT_SMALL_PARTS = 20;
-const SMALL_PART_BYTES = 3 * 2 ** 20;
 
 /** Brings files into the local cache, and verifies every byte that it downloads or reuses. */
 export class Fetch {
@@ -22,7 +13,7 @@ export class Fetch {
   readonly #cache: FileCache;
   readonly #group: TaskGroup;
   readonly #meter: Meter;
-  readonly #limits = { large: pLimit(CONCURRENT_LARGE_PARTS), small: pLimit(CONCURRENT_SMALL_PARTS) };
+  readonly #limits = { large: pLimit(LANES.large), small: pLimit(LANES.small) };
   readonly #files = new Map<string, Promise<void>>();
   #advance: (bytes: number) => void = () => {};
 
@@ -54,41 +45,20 @@ export class Fetch {
   async #file(file: StoredFile, cached: boolean): Promise<void> {
     const name = cacheNameOf(file);
     if (this.#cache.isWhole(name)) return this.#reused(storedBytesOf([file]));
-    const path = this.#cache.add(name);
-    let end = 0;
-    const parts = file.parts.map((part) => {
-      const start = end;
-      end += contentOf(part).size;
-      const limit = this.#limits[contentOf(part).size > SMALL_PART_BYTES ? 'large' : 'small'];
-      return this.#group.run(() => limit(() => this.#part(part, path, start, cached)));
+    await fetchFile({
+      store: this.#store,
+      file,
+      path: this.#cache.add(name),
+      cached,
+      signal: this.#group.signal,
+      inTurn: (part, work) => this.#group.run(() => this.#limits[laneOf(part)](work)),
+      onDownloaded: (bytes) => this.#downloaded(bytes),
+      onReused: (bytes) => this.#reused(bytes),
+    }).catch(async (error: unknown) => {
+      if (!cached) await this.#cache.delete([name]);
+      throw error;
     });
-    const failure = (await Promise.allSettled(parts)).find((result) => result.status === 'rejected');
-    if (failure && !cached) await this.#cache.delete([name]);
-    if (failure) throw failure.reason;
-    if (kindOf(file) === 'log') return;
-    // The checksums say nothing of bytes after the end, and RocksDB refuses a table that has any.
-    if (cached && (await stat(path)).size > file.size) await truncate(path, file.size);
-    this.#cache.markWhole(name);
-  }
-
-  async #part(part: StoredPart, path: string, start: number, cached: boolean): Promise<void> {
-    const { signal } = this.#group;
-    signal.throwIfAborted();
-    if (cached && (await holdsPart(path, start, part, signal))) return this.#reused(part.size);
-    // Nothing is truncated: the file's other parts may be there already, or on their way.
-    const file = await open(path, constants.O_WRONLY | constants.O_CREAT);
-    try {
-      await download({
-        store: this.#store,
-        part,
-        file,
-        start,
-        signal,
-        onBytes: (bytes) => this.#downloaded(bytes),
-      });
-    } finally {
-      await file.close();
-    }
+    if (kindOf(file) === 'sst') this.#cache.markWhole(name);
   }
 
   #downloaded(bytes: number): void {

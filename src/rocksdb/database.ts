@@ -58,13 +58,22 @@ export class Database {
   }
 
   static async open(path: string, budget: DatabaseBudget, create: boolean): Promise<Database> {
-    const db = new Database(path, undefined, new WriteGate());
-    await new Promise<void>((resolve, reject) => {
-      db.#binding.db_open(db.#open(), openOptions(budget, create), (error) =>
-        error ? reject(db.#failure(error)) : resolve(),
-      );
-    });
-    makeCompactionsYield();
+    const db = Database.unopened(path);
+    await db.#start(budget, create);
+    return db;
+  }
+
+  /**
+   * For a thread that cannot wait for its own event loop: it lends this to another, which calls `openLent`.
+   * Until that has resolved, any call but `lend` and `close` is a segmentation fault.
+   */
+  static unopened(path: string): Database {
+    return new Database(path, undefined, new WriteGate());
+  }
+
+  static async openLent(loan: DatabaseLoan, budget: DatabaseBudget): Promise<Omit<Database, 'close'>> {
+    const db = new Database(loan.path, loan.handle, new WriteGate(loan.gate));
+    await db.#start(budget, false);
     return db;
   }
 
@@ -168,6 +177,15 @@ export class Database {
     await Promise.allSettled(this.#borrowers);
     // A failure to close loses nothing: local files are only a cache.
     await new Promise((resolve) => this.#binding.db_close(native, resolve));
+  }
+
+  async #start(budget: DatabaseBudget, create: boolean): Promise<void> {
+    await new Promise<void>((resolve, reject) => {
+      this.#binding.db_open(this.#open(), openOptions(budget, create), (error) =>
+        error ? reject(this.#failure(error)) : resolve(),
+      );
+    });
+    makeCompactionsYield();
   }
 
   #open(): NativeDatabase {

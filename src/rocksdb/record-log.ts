@@ -55,15 +55,20 @@ export function readRecords(bytes: Buffer, fileOffset: number): { records: Buffe
   return { records, consumed };
 }
 
-/** A file that holds one record. */
-export function frameRecord(record: Buffer): Buffer {
+/** The bytes that add one record to a file of `fileSize` bytes. */
+export function frameRecord(record: Buffer, fileSize = 0): Buffer {
   const pieces: Buffer[] = [];
-  const room = BLOCK_BYTES - HEADER_BYTES;
-  for (let at = 0; at < record.length; at += room) {
-    const last = at + room >= record.length;
-    const piece = Buffer.concat([Buffer.alloc(HEADER_BYTES), record.subarray(at, at + room)]);
-    piece.writeUInt16LE(piece.length - HEADER_BYTES, 4);
-    piece[6] = at === 0 ? (last ? FULL : FIRST) : last ? LAST : MIDDLE;
+  let leftInBlock = BLOCK_BYTES - (fileSize % BLOCK_BYTES);
+  if (leftInBlock < HEADER_BYTES) {
+    pieces.push(Buffer.alloc(leftInBlock));
+    leftInBlock = BLOCK_BYTES;
+  }
+  for (let at = 0, first = true; at < record.length; first = false, leftInBlock = BLOCK_BYTES) {
+    const payload = record.subarray(at, (at += leftInBlock - HEADER_BYTES));
+    const last = at >= record.length;
+    const piece = Buffer.concat([Buffer.alloc(HEADER_BYTES), payload]);
+    piece.writeUInt16LE(payload.length, 4);
+    piece[6] = first ? (last ? FULL : FIRST) : last ? LAST : MIDDLE;
     piece.writeUInt32LE(checksum(piece.subarray(6)), 0);
     pieces.push(piece);
   }

@@ -16,6 +16,7 @@ const SAFE_TO_IGNORE = 1 << 13;
 
 const END_OF_FIELDS = 1;
 const MIN_LOG_NUMBER_FIELD = 3;
+const TAIL_SIZE_FIELD = 15;
 
 export interface TableEntry {
   readonly number: number;
@@ -79,6 +80,20 @@ function decodeTable(reader: VarintReader, record: Buffer): LiveTable {
   const end = readKeyGroup(largest) + (largest.length > 2 ? 1 : 0);
   const range = { start: Math.min(readKeyGroup(smallest), end - 1), end };
   return { number, level, size, range, metadata: Buffer.concat(kept).toString('base64') };
+}
+
+/** How many bytes at a table's end are not data blocks. Undefined if its entry does not say. */
+export function tailSizeOf(table: TableEntry): number | undefined {
+  const reader = new VarintReader(Buffer.from(table.metadata, 'base64'));
+  reader.slice(); // The lowest and highest keys, then the lowest and highest sequence numbers.
+  reader.slice();
+  reader.varint();
+  reader.varint();
+  for (let field = reader.varint(); field !== END_OF_FIELDS; field = reader.varint()) {
+    const value = reader.slice();
+    if (field === TAIL_SIZE_FIELD) return new VarintReader(value).varint() || undefined;
+  }
+  return undefined;
 }
 
 /** The one edit that describes a whole database. */

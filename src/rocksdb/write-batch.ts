@@ -1,0 +1,83 @@
+// The record of a write-ahead log (db/write_batch.cc). Keys and values are each led by a varint length:
+//
+//   | number of its first write: u64 LE | count of writes: u32 LE | the writes |
+//
+//   put: | 1 | key | value |      delete: | 0 | key |      delete a range: | 15 | first key | end |
+import type { Bounds } from './database.js';
+import { VarintReader } from './varint.js';
+
+const HEADER_BYTES = 12;
+const DELETE = 0;
+const PUT = 1;
+const DELETE_RANGE = 15;
+const MAX_VARINT_BYTES = 5;
+const INITIAL_BYTES = 16 * 1024;
+
+/** Takes writes. Each counts as one in RocksDB's numbering. */
+export interface BatchVisitor {
+  put(key: Uint8Array, value: Uint8Array): void;
+  delete(key: Uint8Array): void;
+  deleteRange(bounds: Bounds): void;
+}
+
+/** Builds one record after another. */
+export class BatchEncoder implements BatchVisitor {
+  count = 0;
+  #bytes = Buffer.allocUnsafeSlow(INITIAL_BYTES);
+  #end = HEADER_BYTES;
+
+  put(key: Uint8Array, value: Uint8Array): void {
+    this.#add(PUT, key, value);
+  }
+
+  delete(key: Uint8Array): void {
+    this.#add(DELETE, key, undefined);
+  }
+
+  deleteRange({ gte, lt }: Bounds): void {
+    this.#add(DELETE_RANGE, gte, lt);
+  }
+
+  /** The record so far, which is valid until the next write. The encoder is empty again. */
+  take(firstSequence: number): Buffer {
+    const record = this.#bytes.subarray(0, this.#end);
+    record.writeBigUInt64LE(BigInt(firstSequence), 0);
+    record.writeUInt32LE(this.count, 8);
+    this.count = 0;
+    this.#end = HEADER_BYTES;
+    if (record.length > 2 ** 20) this.#bytes = Buffer.allocUnsafeSlow(INITIAL_BYTES);
+    return record;
+  }
+
+  #add(type: number, first: Uint8Array, second: Uint8Array | undefined): void {
+    const needed = this.#end + 1 + 2 * MAX_VARINT_BYTES + first.length + (second?.length ?? 0);
+    if (needed > this.#bytes.length) {
+      const larger = Buffer.allocUnsafeSlow(Math.max(needed, 2 * this.#bytes.length));
+      this.#bytes.copy(larger, 0, 0, this.#end);
+      this.#bytes = larger;
+    }
+    this.#bytes[this.#end++] = type;
+    this.#addSlice(first);
+    if (second) this.#addSlice(second);
+    this.count++;
+  }
+
+  #addSlice(slice: Uint8Array): void {
+    let { length } = slice;
+    for (; length > 0x7f; length >>>= 7) this.#bytes[this.#end++] = length | 0x80;
+    this.#bytes[this.#end++] = length;
+    this.#bytes.set(slice, this.#end);
+    this.#end += slice.length;
+  }
+}
+
+/** Visits the writes of a record that `BatchEncoder` made, in order. */
+export function decodeBatch(record: Buffer, visitor: BatchVisitor): void {
+  const reader = new VarintReader(record);
+  for (reader.at = HEADER_BYTES; reader.at < record.length;) {
+    const type = reader.varint();
+    if (type === PUT) visitor.put(reader.slice(), reader.slice());
+    else if (type === DELETE) visitor.delete(reader.slice());
+    else visitor.deleteRange({ gte: reader.slice(), lt: reader.slice() });
+  }
+}
