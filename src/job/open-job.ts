@@ -8,6 +8,7 @@ import { checkKeyGroups, DEFAULT_KEY_GROUPS } from '../key-groups/range.js';
 import { resolveStore } from '../store/location.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { claimEpoch, fenced, publishHead } from './epoch.js';
+import { assertCanFence } from './fencing-probe.js';
 import { StoreJob } from './job.js';
 import type { Job, JobOptions } from './types.js';
 
@@ -20,10 +21,11 @@ export async function openJob(options: JobOptions): Promise<Job> {
   const { signal } = settings;
   const store = resolveStore(options.store);
   try {
-    // A mistake in the options, or a store that this release cannot read, must not fence a running job.
+    // A mistake in the options, or a store that this release cannot use, must not fence a running job.
     const before = await readHead(store, signal);
     await checkRemovedOperators(store, settings);
     const known = await Liveness.read(store, headFor(store, 0, before, settings), undefined, signal);
+    await assertCanFence(store, signal);
     const epoch = await claimEpoch(store, epochOf(before?.id ?? 0), signal);
 
     // Only a head read after the fence holds all that an earlier job was told it committed.

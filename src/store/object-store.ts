@@ -18,8 +18,9 @@ export interface ObjectStore {
   create(name: string, bytes: Uint8Array, options?: StoreCallOptions): Promise<boolean>;
 
   /**
-   * Stores an object of `size` bytes, replacing any of that name. `body` can be read once. Nothing refers
-   * to the object until this resolves, so it need not appear all at once.
+   * Stores an object of `size` bytes, replacing any of that name. `body` can be read once. A call that fails
+   * or is aborted must leave an earlier object of that name whole, or replace it whole: a retried copy writes
+   * names that a savepoint may already refer to.
    */
   put(name: string, body: AsyncIterable<Uint8Array>, options: PutOptions): Promise<void>;
 

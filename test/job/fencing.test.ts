@@ -56,7 +56,7 @@ it('takes over a checkpoint that was acknowledged while it was opening', async (
   const rig = new Rig();
   const { job, backend } = await rig.start();
   const slow = intercepted(rig.raw);
-  const epoch = hold(slow, /^create epochs/);
+  const epoch = hold(slow, /^create epochs\/\d/);
   const opening = rig.job({ store: slow });
   await epoch.reached;
   const checkpoint = await job.checkpoint([backend]);

@@ -24,7 +24,8 @@ describe.skipIf(!hasMinio)('on S3', () => {
     const { rig, proxy, store, backend } = await behindProxy();
     const retries = recorded('keygroups:retry');
     const matches = [
-      /^PUT .*epochs/,
+      /^PUT .*epochs\/probe/,
+      /^PUT .*epochs\/\d/,
       /^PUT .*\.sst/,
       /^PUT .*checkpoints/,
       /^PUT .*heads/,

@@ -173,6 +173,41 @@ function conforms(place: Place): void {
     expect(await namesIn(store, 'data')).toEqual([]);
   });
 
+  it.each([10, 9 * MiB])(
+    'keeps what was there during a put of %i bytes, and after it fails',
+    async (size) => {
+      const store = await empty();
+      const earlier = randomBytes(100);
+      await put(store, 'data/a', earlier);
+      const seen: boolean[] = [];
+      for (const ending of ['throws', 'is short', 'is aborted']) {
+        const controller = new AbortController();
+        async function* body(): AsyncGenerator<Uint8Array> {
+          yield Buffer.alloc(size - 1);
+          seen.push(await holds(store, 'data/a', earlier));
+          if (ending === 'throws') throw new Error('bad sector');
+          if (ending === 'is aborted') controller.abort(new Error('stop'));
+        }
+        const putting = store.put('data/a', body(), { size, signal: controller.signal });
+        await expect(putting).rejects.toThrow(/bad sector|exact size|stop/);
+        seen.push(await holds(store, 'data/a', earlier));
+      }
+      expect(seen).toEqual(Array.from({ length: 6 }, () => true));
+    },
+  );
+
+  it.each([10, 9 * MiB])('keeps a put of %i bytes when a slower one of that name fails', async (size) => {
+    const store = await empty();
+    const bytes = randomBytes(size);
+    async function* slower(): AsyncGenerator<Uint8Array> {
+      yield Buffer.alloc(1);
+      await put(store, 'data/a', bytes);
+      yield Buffer.alloc(size - 2);
+    }
+    await expect(store.put('data/a', slower(), { size })).rejects.toMatchObject({ code: 'INVALID' });
+    expect(await holds(store, 'data/a', bytes)).toBe(true);
+  });
+
   it('reports a stream that fails before it is read', async () => {
     const store = await empty();
     const putting = store.put('data/a', createReadStream(join(tempDir(), 'missing')), { size: 1 });

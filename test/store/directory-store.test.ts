@@ -1,13 +1,5 @@
-import { randomUUID } from 'node:crypto';
-import {
-  existsSync,
-  mkdirSync,
-  readdirSync,
-  readlinkSync,
-  rmSync,
-  symlinkSync,
-  writeFileSync,
-} from 'node:fs';
+import { randomBytes, randomUUID } from 'node:crypto';
+import { existsSync, mkdirSync, readdirSync, readlinkSync, rmSync, utimesSync, writeFileSync } from 'node:fs';
 import type * as Fs from 'node:fs/promises';
 import { basename, dirname, join } from 'node:path';
 import { beforeEach, describe, expect, it, vi } from 'vitest';
@@ -29,12 +21,18 @@ vi.mock('node:fs/promises', async (original) => {
   return {
     ...fs,
     link: (from: string, to: string) => traced(`link ${to}`, () => fs.link(from, to)),
+    rename: (from: string, to: string) => traced(`rename ${to}`, () => fs.rename(from, to)),
     async open(path: string, flags: string) {
       const file = await fs.open(path, flags);
       for (const method of ['sync', 'datasync'] as const) {
         const call = file[method].bind(file);
         file[method] = () => traced(`sync ${path.endsWith('.tmp') ? 'temp' : path}`, call);
       }
+      const write = file.write.bind(file) as (...args: unknown[]) => Promise<never>;
+      file.write = async (...args: unknown[]) => {
+        await disk.before('write');
+        return write(...args);
+      };
       return file;
     },
   };
@@ -66,7 +64,7 @@ describe('durability', () => {
     const root = tempDir();
     const store = directoryStore(root);
     await put(store, 'data/1', Buffer.of(1));
-    expect(disk.trace.slice(-2)).toEqual([`sync ${root}/data/1`, `sync ${root}/data`]);
+    expect(disk.trace.slice(-3)).toEqual(['sync temp', `rename ${root}/data/1`, `sync ${root}/data`]);
     expect(await store.create('data/1', Buffer.of(2))).toBe(false);
     expect(disk.trace.at(-1)).toBe(`sync ${root}/data`);
     disk.trace = [];
@@ -94,6 +92,30 @@ describe('temporary files', () => {
     expect(readdirSync(tempFolderOf(root))).toEqual(['notes.tmp']);
   });
 
+  it('clears on delete only the leftovers that are old', async () => {
+    const root = tempDir();
+    mkdirSync(tempFolderOf(root));
+    const [old, recent] = [`${randomUUID()}.tmp`, `${randomUUID()}.tmp`];
+    for (const name of [old, recent]) writeFileSync(join(tempFolderOf(root), name), '');
+    utimesSync(join(tempFolderOf(root), old), 1, 1);
+    await directoryStore(root).delete(['data/1']);
+    expect(readdirSync(tempFolderOf(root))).toEqual([recent]);
+  });
+
+  it('finishes a put whose file other stores clear, though its body can be read only once', async () => {
+    const root = tempDir();
+    const rivals = ['epochs/1', 'epochs/2'];
+    disk.before = async (step) => {
+      const rival = step.endsWith('data/1') && rivals.pop();
+      if (rival) await directoryStore(root).create(rival, Buffer.of(2));
+    };
+    const bytes = randomBytes(2 * MiB + 1);
+    await put(directoryStore(root), 'data/1', bytes);
+    expect(rivals).toEqual([]);
+    expect(await holds(directoryStore(root), 'data/1', bytes)).toBe(true);
+    expect(readdirSync(tempFolderOf(root))).toEqual([]);
+  });
+
   it('writes again when other stores clear its file', async () => {
     const root = tempDir();
     const rivals = ['epochs/1', 'epochs/2', 'epochs/3'];
@@ -111,13 +133,20 @@ describe('temporary files', () => {
 describe('a full disk', () => {
   const full = { code: 'UNAVAILABLE', message: expect.stringContaining('free some disk space') };
 
-  it.skipIf(!existsSync('/dev/full'))('fails a write, and leaves no object', async () => {
-    const root = tempDir();
-    mkdirSync(join(root, 'data'));
-    symlinkSync('/dev/full', join(root, 'data/1'));
-    await expect(put(directoryStore(root), 'data/1', Buffer.alloc(MiB))).rejects.toMatchObject(full);
-    expect(readdirSync(join(root, 'data'))).toEqual([]);
-  });
+  it.each(['write', 'sync temp', 'rename'])(
+    'fails a put at its %s, and leaves what was there',
+    async (at) => {
+      const root = tempDir();
+      const store = directoryStore(root);
+      await put(store, 'data/1', Buffer.of(1));
+      disk.before = (step) => {
+        if (step.startsWith(at)) throw Object.assign(new Error('full'), { code: 'ENOSPC' });
+      };
+      await expect(put(store, 'data/1', Buffer.alloc(MiB))).rejects.toMatchObject(full);
+      expect(await holds(store, 'data/1', Buffer.of(1))).toBe(true);
+      expect(readdirSync(tempFolderOf(root))).toEqual([]);
+    },
+  );
 
   it.each(['create', 'put'])('fails a %s when it shows only at the sync', async (call) => {
     const root = tempDir();

@@ -1,10 +1,10 @@
-import { randomUUID } from 'node:crypto';
-import { link, mkdir, open, readdir, stat, unlink, type FileHandle } from 'node:fs/promises';
+import { link, open, readdir, rename, stat, unlink } from 'node:fs/promises';
 import { join, resolve } from 'node:path';
 import { describe, hasCode, invalid, typed } from '../../base/errors.js';
 import { checkByteRange } from '../byte-range.js';
 import { chunksOf, type ChunkSource } from '../chunks.js';
 import { durableFolder, type DurableFolder } from './durable-folder.js';
+import { clearTempFiles, viaTempFile } from './temp-files.js';
 import { markBuiltIn } from '../guard.js';
 import { checkFolderName, checkObjectName, folderOf, isSegment } from '../object-name.js';
 import type { ByteRange, GetOptions, ObjectStore, StoredObject } from '../object-store.js';
@@ -13,7 +13,8 @@ import { markReopenable } from '../recipe.js';
 
 /** No object's folder can have a `~` in its name, so no call reaches into this one. */
 const TEMP_FOLDER = '.keygroups~tmp';
-const TEMP_FILE = /^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\.tmp$/;
+/** A temporary file that nobody has written to for this long is taken for a crashed writer's. */
+const ABANDONED_AFTER_MS = 3_600_000;
 const CHUNK_BYTES = 2 ** 20;
 /** Files handled at once by `list` and `delete`, which leaves room in libuv's queue for transfers. */
 const BATCH_FILES = 32;
@@ -76,7 +77,9 @@ export function directoryStore(path: string): ObjectStore {
         const target = pathOf(name);
         const folder = folderFor(name);
         await (tempCleared ??= clearTempFiles(tempFolder));
-        const created = await folder.add(() => linkNewFile(tempFolder, target, bytes, options?.signal));
+        const created = await folder.add(() =>
+          viaTempFile(tempFolder, [bytes], options?.signal, (temp) => linkUnlessTaken(temp, target)),
+        );
         await folder.sync(); // A loser acts on the winner's object, which the winner may not have synced yet.
         return created;
       }),
@@ -85,14 +88,11 @@ export function directoryStore(path: string): ObjectStore {
       withBody(name, body, options, async (chunks) => {
         const target = pathOf(name);
         const folder = folderFor(name);
-        const file = await folder.add(() => open(target, 'w'));
-        try {
-          await writeAndClose(file, chunks);
-          await folder.sync();
-        } catch (error) {
-          await unlink(target).catch(() => {}); // What stays is an orphan for the collector.
-          throw error;
-        }
+        await folder.make();
+        await viaTempFile(tempFolder, chunks, options.signal, (temp) =>
+          folder.add(() => rename(temp, target)),
+        );
+        await folder.sync();
       }).catch((error: unknown) => {
         throw explain(error, `write ${name}`, options?.signal);
       }),
@@ -119,60 +119,19 @@ export function directoryStore(path: string): ObjectStore {
           await Promise.all(batch.map((target) => unlink(target).catch(ifMissing)));
         }
         for (const folder of new Set(names.map(folderFor))) await folder.sync().catch(ifMissing);
+        await clearTempFiles(tempFolder, Date.now() - ABANDONED_AFTER_MS);
       }),
   });
   return markReopenable(store, () => ({ directory: root }));
 }
 
-/** Gives `target` these bytes all at once, or resolves false if it exists. */
-async function linkNewFile(
-  tempFolder: string,
-  target: string,
-  bytes: Uint8Array,
-  signal: AbortSignal | undefined,
-): Promise<boolean> {
-  for (;;) {
-    const temp = join(tempFolder, `${randomUUID()}.tmp`);
-    try {
-      await mkdir(tempFolder, { recursive: true });
-      await writeAndClose(await open(temp, 'wx'), [bytes]);
-      signal?.throwIfAborted();
-      return await link(temp, target).then(
-        () => true,
-        (error: unknown) => {
-          if (hasCode(error, 'EEXIST')) return false;
-          throw error;
-        },
-      );
-    } catch (error) {
-      // Another store took our file for a leftover. Each store clears only once, so the retries end.
-      const wasCleared = hasCode(error, 'ENOENT') && (error as NodeJS.ErrnoException).syscall === 'link';
-      if (!wasCleared || (await stat(temp).catch(ifMissing))) throw error;
-    } finally {
-      await unlink(temp).catch(() => {});
-    }
-  }
-}
-
-/** Removes what crashed writers left. It is only tidying, so a failure is left for the next store. */
-async function clearTempFiles(tempFolder: string): Promise<void> {
-  for (const entry of await readdir(tempFolder).catch(() => [])) {
-    if (TEMP_FILE.test(entry)) await unlink(join(tempFolder, entry)).catch(() => {});
-  }
-}
-
-async function writeAndClose(
-  file: FileHandle,
-  chunks: AsyncIterable<Uint8Array> | Iterable<Uint8Array>,
-): Promise<void> {
+async function linkUnlessTaken(temp: string, target: string): Promise<boolean> {
   try {
-    for await (const chunk of chunks) {
-      // A disk that is filling up takes part of a chunk, and fails only on the rest.
-      for (let offset = 0; offset < chunk.length;) offset += (await file.write(chunk, offset)).bytesWritten;
-    }
-    await file.datasync();
-  } finally {
-    await file.close();
+    await link(temp, target);
+    return true;
+  } catch (error) {
+    if (hasCode(error, 'EEXIST')) return false;
+    throw error;
   }
 }
 

@@ -4,6 +4,8 @@ import { hasCode } from '../../base/errors.js';
 
 /** A folder whose entries can be made to survive power loss. */
 export interface DurableFolder {
+  /** Makes the folder and the path to it, durably, unless that was done. */
+  make(): Promise<void>;
   /** Runs `addEntry` once the folder and the path to it are on disk, making them if they are missing. */
   add<T>(addEntry: () => Promise<T>): Promise<T>;
   /** Makes every change to the folder's entries before this call durable. */
@@ -28,6 +30,7 @@ export function durableFolder(path: string): DurableFolder {
   }
 
   return {
+    make,
     async add(addEntry) {
       await make();
       try {
