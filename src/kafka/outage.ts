@@ -1,4 +1,4 @@
-import { setTimeout as sleep } from 'node:timers/promises';
+import { backoffMs, pause } from '../base/backoff.js';
 import { publish } from '../base/diagnostics.js';
 import { hasCode, typed } from '../base/errors.js';
 
@@ -9,9 +9,6 @@ export interface Task {
   readonly where: string;
   readonly outageTimeoutMs: number;
 }
-
-const FIRST_DELAY_MS = 50;
-const MAX_DELAY_MS = 5000;
 
 /** A run of failures of one task, which is borne for a limited time. */
 export class Outage {
@@ -45,7 +42,7 @@ export async function retrying<T>(
   alsoPassing?: readonly string[],
 ): Promise<T> {
   const outage = new Outage(task);
-  for (let delayMs = FIRST_DELAY_MS; ; delayMs = Math.min(2 * delayMs, MAX_DELAY_MS)) {
+  for (let failures = 1; ; failures++) {
     signal.throwIfAborted();
     try {
       return await attempt();
@@ -53,11 +50,6 @@ export async function retrying<T>(
       signal.throwIfAborted();
       outage.bear(error, alsoPassing);
     }
-    await pause(delayMs * (0.5 + Math.random() / 2), signal);
+    await pause(backoffMs(failures), signal);
   }
-}
-
-/** Sleeps, and wakes early if `signal` aborts. */
-export async function pause(ms: number, signal: AbortSignal): Promise<void> {
-  await sleep(ms, undefined, { signal }).catch(() => {});
 }

@@ -7,7 +7,7 @@ import { warm } from '../../index.js';
 import { lockDirectory } from '../../rocksdb/lock.js';
 import type { KafkaAssignment } from '../client.js';
 import type { Settings } from './options.js';
-import { pause } from '../outage.js';
+import { pause } from '../../base/backoff.js';
 import { announce } from './ownership.js';
 import { storedOffset } from './source-record.js';
 

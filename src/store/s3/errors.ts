@@ -10,7 +10,8 @@ const TRANSIENT_STATUSES = [408, 409, 429];
 /** These come with a 400 or 403, but blame the transfer and not the request. */
 const TRANSIENT_NAMES =
   /^(RequestTimeout|RequestTimeTooSkewed|IncompleteBody|BadDigest|XAmzContent\w+Mismatch|SlowDown\w*|Throttling\w*)$/;
-const CREDENTIAL_NAMES = /^(InvalidAccessKeyId|SignatureDoesNotMatch|ExpiredToken|InvalidToken(Id)?)$/;
+const CREDENTIAL_NAMES = /^(InvalidAccessKeyId|SignatureDoesNotMatch|InvalidToken(Id)?)$/;
+const EXPIRED_NAMES = /^(ExpiredToken(Exception)?|TokenRefreshRequired)$/;
 const REGION_NAMES = /^(PermanentRedirect|AuthorizationHeaderMalformed|IllegalLocationConstraintException)$/;
 const ENDPOINT_CODES = /CERT|^(ERR_INVALID_URL|ERR_INVALID_PROTOCOL|UNABLE_TO_VERIFY_LEAF_SIGNATURE)$/;
 
@@ -22,7 +23,15 @@ export function isNamed(error: unknown, name: string): boolean {
   return (error as SdkError | undefined)?.name === name;
 }
 
-/** The typed error for a failure that no retry would cure, or undefined if one might. */
+/**
+ * Whether a refusal is worth retrying before the settings are blamed. A session token can expire just before
+ * the SDK renews it, and S3 answers 307 while a new bucket's DNS name spreads.
+ */
+export function mayPass(error: unknown): boolean {
+  return statusOf(error) === 307 || EXPIRED_NAMES.test((error as SdkError | undefined)?.name ?? '');
+}
+
+/** The typed error for a request that the server refused, or undefined for an outage. */
 export function permanentFailure(error: unknown, doing: string): KeyGroupsError | undefined {
   if (error instanceof KeyGroupsError) return error;
   const verdict = verdictOn((error ?? {}) as SdkError);
@@ -47,6 +56,7 @@ function verdictOn(error: SdkError): [ErrorCode, string] | undefined {
       'there are no credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or a profile',
     ];
   }
+  if (EXPIRED_NAMES.test(name)) return ['INVALID', 'the credentials have expired; renew the session token'];
   if (CREDENTIAL_NAMES.test(name)) {
     return [
       'INVALID',
@@ -59,7 +69,8 @@ function verdictOn(error: SdkError): [ErrorCode, string] | undefined {
       'access is denied; check the credentials and their permissions, s3:ListBucket included',
     ];
   }
-  if (REGION_NAMES.test(name)) return ['INVALID', "set AWS_REGION, or the client's region, to the bucket's"];
+  if (REGION_NAMES.test(name) || status === 307)
+    return ['INVALID', "set AWS_REGION, or the client's region, to the bucket's"];
   if (name === 'EndpointError' || ENDPOINT_CODES.test(code) || messageOf(error) === 'Region is missing') {
     return ['INVALID', 'check the endpoint, its certificate and the region'];
   }

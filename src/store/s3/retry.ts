@@ -1,10 +1,7 @@
 import { publish } from '../../base/diagnostics.js';
-import { untilAborted } from '../../base/abort.js';
-import { failure, permanentFailure } from './errors.js';
+import { backoffMs, pause } from '../../base/backoff.js';
+import { failure, mayPass, permanentFailure } from './errors.js';
 import type { S3Call } from './request.js';
-
-const FIRST_DELAY_MS = 100;
-const MAX_DELAY_MS = 10_000;
 
 /** Calls `attempt`, which is told its number from 1, until it succeeds. Fails only with a typed error. */
 export async function withRetries<T>(call: S3Call, attempt: (number: number) => Promise<T>): Promise<T> {
@@ -22,20 +19,16 @@ export async function backOff(call: S3Call, attempt: number, error: unknown): Pr
   const { location, action, signal } = call;
   signal?.throwIfAborted();
   const doing = `${action} in ${location}`;
+  const isLast = attempt >= call.maxAttempts;
   const permanent = permanentFailure(error, doing);
-  if (permanent) throw permanent;
-  if (attempt >= call.maxAttempts) {
+  if (permanent && (isLast || !mayPass(error))) throw permanent;
+  if (isLast) {
     const attempts = attempt === 1 ? '1 attempt' : `${attempt} attempts`;
     throw failure('UNAVAILABLE', doing, error, `${attempts} failed; check the endpoint, or retry later`);
   }
 
-  const ceilingMs = Math.min(FIRST_DELAY_MS * 2 ** (attempt - 1), MAX_DELAY_MS);
-  const delayMs = Math.round((ceilingMs * (1 + Math.random())) / 2);
+  const delayMs = backoffMs(attempt);
   publish('keygroups:retry', { store: location, action, attempt, delayMs, error });
-  let timer: NodeJS.Timeout | undefined;
-  try {
-    await untilAborted(new Promise((resolve) => (timer = setTimeout(resolve, delayMs))), signal);
-  } finally {
-    clearTimeout(timer);
-  }
+  await pause(delayMs, signal);
+  signal?.throwIfAborted();
 }
