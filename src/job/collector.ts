@@ -67,9 +67,19 @@ export class Collector {
     });
   }
 
-  /** Lists the store, and deletes all garbage. */
+  /** Lists the store and deletes all garbage. It then lists again, in case the store only pretended to. */
   sweep(): Promise<CollectReport> {
-    return this.#enqueue(() => this.#sweep());
+    return this.#enqueue(async () => {
+      const garbage = await this.#sweep();
+      const deleted = new Set(garbage.map(({ name }) => name));
+      const left = deleted.size > 0 ? await findGarbage(this.#store, this.#liveness, this.#stop.signal) : [];
+      const survivor = left.find(({ name }) => deleted.has(name));
+      if (!survivor) return { objectsDeleted: garbage.length, bytesDeleted: sumOfSizes(garbage) };
+      throw new KeyGroupsError(
+        'UNAVAILABLE',
+        `${survivor.name} is still in ${this.#store.location} after it was deleted; check that the store carries out deletes`,
+      );
+    });
   }
 
   async close(): Promise<void> {
@@ -90,12 +100,12 @@ export class Collector {
     await this.#delete(names);
   }
 
-  async #sweep(): Promise<CollectReport> {
+  async #sweep(): Promise<StoredObject[]> {
     this.#sweepIn = SWEEP_ANYWAY;
     this.#expired.clear();
     const garbage = await findGarbage(this.#store, this.#liveness, this.#stop.signal);
     await this.#delete(garbage.map((object) => object.name));
-    return { objectsDeleted: garbage.length, bytesDeleted: sumOfSizes(garbage) };
+    return garbage;
   }
 
   async #delete(names: readonly string[]): Promise<void> {

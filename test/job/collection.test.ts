@@ -1,7 +1,7 @@
 import { describe, expect, it } from 'vitest';
 import { checkpointName, newDataName } from '../../src/checkpoint/names.js';
 import { type Checkpoint, readCheckpoint } from '../../src/index.js';
-import { hold } from '../support/intercepted-store.js';
+import { failing, hold, passThrough } from '../support/intercepted-store.js';
 import { type Contents, failure, fill, realStores, Rig, set } from '../support/rig.js';
 
 describe.each(realStores)('on %s', (_, newRig) => {
@@ -77,6 +77,20 @@ it.each([
   await rig.write(newDataName(skipsId ? job.nextCheckpointId() : id, 'log'), 'orphan');
   for (let commit = 0; commit < commits; commit++) await job.checkpoint([backend]);
   await job.close();
+  expect(await rig.garbage()).toEqual([]);
+});
+
+it.each(['fail', 'do nothing'])('reports deletes that %s, and catches up once they work', async (fault) => {
+  const rig = new Rig();
+  const { job, backend } = await rig.start({ retain: 1 });
+  rig.store.intercept =
+    fault === 'fail'
+      ? failing(/^delete/)
+      : async (call, effect) => (call.startsWith('delete') ? (undefined as never) : effect());
+  for (let commit = 0; commit < 3; commit++) await job.checkpoint([backend]);
+  await expect(job.collect()).rejects.toMatchObject(failure('UNAVAILABLE', 'delete'));
+  rig.store.intercept = passThrough;
+  await job.collect();
   expect(await rig.garbage()).toEqual([]);
 });
 

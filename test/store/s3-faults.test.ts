@@ -1,4 +1,4 @@
-import { randomBytes } from 'node:crypto';
+import { createHash, randomBytes } from 'node:crypto';
 import { subscribe, unsubscribe } from 'node:diagnostics_channel';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { ListMultipartUploadsCommand } from '@aws-sdk/client-s3';
@@ -49,6 +49,17 @@ describe.skipIf(!hasMinio)('an S3 store', () => {
       await expect(call(store)).rejects.toMatchObject({ code: 'UNAVAILABLE', cause: { name: 'SlowDown' } });
       expect(proxy.requests).toHaveLength(3);
       expect(retries[1]!.delayMs).toBeGreaterThanOrEqual(retries[0]!.delayMs);
+    });
+
+    it.each([
+      [307, 'TemporaryRedirect', 'AWS_REGION'],
+      [400, 'ExpiredToken', 'session token'],
+    ])('retries %i %s, and blames the settings if it lasts', async (status, code, remedy) => {
+      const { store, proxy } = await setUp({ maxAttempts: 2 });
+      proxy.inject({ kind: 'reply', status, code }, { times: 3 });
+      const message = expect.stringContaining(remedy);
+      await expect(call(store)).rejects.toMatchObject({ code: 'INVALID', message });
+      expect(await call(store)).not.toBe(false);
     });
 
     it('reports a missing bucket', async () => {
@@ -231,6 +242,28 @@ describe.skipIf(!hasMinio)('an S3 store', () => {
       await store.delete(['data/a', 'data/b']);
       expect(await namesIn(direct, 'data')).toEqual([]);
     });
+
+    it.each(['WHEN_SUPPORTED', 'WHEN_REQUIRED'] as const)(
+      'sends the Content-MD5 that older servers need to delete, with checksums %s',
+      async (requestChecksumCalculation) => {
+        const { direct, proxy, place } = await setUp();
+        await direct.create('data/a', Buffer.of(1));
+        const client = minioClient({ endpoint: proxy.endpoint, requestChecksumCalculation });
+        let body = '';
+        client.middlewareStack.add(
+          (next) => (args) => {
+            body = (args.request as { body: string }).body;
+            return next(args);
+          },
+          { step: 'finalizeRequest' },
+        );
+        await s3Store({ ...place, client }).delete(['data/a']);
+        expect(proxy.requests[0]!.headers['content-md5']).toBe(
+          createHash('md5').update(body).digest('base64'),
+        );
+        expect(await namesIn(direct, 'data')).toEqual([]);
+      },
+    );
 
     it('names a key that it may not delete', async () => {
       const { store, proxy } = await setUp();

@@ -1,4 +1,5 @@
-import type { S3Client } from '@aws-sdk/client-s3';
+import { createHash, getFips } from 'node:crypto';
+import type { DeleteObjectsCommand, S3Client } from '@aws-sdk/client-s3';
 import { describe, invalid, typed } from '../../base/errors.js';
 import { ByteBudget } from '../../base/byte-budget.js';
 import { checkByteRange } from '../byte-range.js';
@@ -148,11 +149,25 @@ function deleteKeys(call: S3Call, keys: string[]): Promise<void> {
   let objects: { Key: string | undefined }[] = keys.map((Key) => ({ Key }));
   return withRetries(call, async () => {
     const input = { Bucket: call.bucket, Delete: { Objects: objects, Quiet: true } };
-    const { Errors = [] } = await sendOnce(call, new call.sdk.DeleteObjectsCommand(input));
+    const { Errors = [] } = await sendOnce(call, withContentMd5(new call.sdk.DeleteObjectsCommand(input)));
     const failures = Errors.filter(({ Code }) => Code !== 'NoSuchKey');
     const [first] = failures;
     if (!first) return;
     objects = failures.map(({ Key }) => ({ Key }));
     throw Object.assign(new Error(`${first.Key}: ${first.Message ?? first.Code}`), { name: first.Code });
   });
+}
+
+/** MinIO before 2025 refuses DeleteObjects without this header, and the SDK no longer sends it. */
+function withContentMd5(command: DeleteObjectsCommand): DeleteObjectsCommand {
+  command.middlewareStack.add(
+    (next) => (args) => {
+      const { headers, body } = args.request as { headers: Record<string, string>; body: string };
+      // A Node in FIPS mode has no MD5. The servers that it talks to accept the SDK's own checksum.
+      if (!getFips()) headers['content-md5'] = createHash('md5').update(body).digest('base64');
+      return next(args);
+    },
+    { step: 'build' },
+  );
+  return command;
 }
