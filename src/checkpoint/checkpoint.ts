@@ -68,10 +68,12 @@ export function coverageFault(
   return undefined;
 }
 
-/** For each source, the offset that was given last. Two different ones given at once are INVALID. */
-export function mergeOffsets(handles: readonly HandleRecord[]): Offsets {
+type OffsetEntry = HandleRecord['offsets'][number];
+
+/** For each source, the entry that was given last. Two different offsets given at once are INVALID. */
+function latestEntries(handles: readonly HandleRecord[]): Map<string, OffsetEntry> {
   const given = handles.flatMap((handle) => handle.offsets).sort((a, b) => b.givenAt - a.givenAt);
-  const latest = new Map<string, (typeof given)[number]>();
+  const latest = new Map<string, OffsetEntry>();
   for (const entry of given) {
     const known = latest.get(entry.source) ?? entry;
     if (known.givenAt === entry.givenAt && known.offset !== entry.offset) {
@@ -82,7 +84,22 @@ export function mergeOffsets(handles: readonly HandleRecord[]): Offsets {
     }
     latest.set(entry.source, known);
   }
+  return latest;
+}
+
+/** For each source, the offset that was given last. */
+export function mergeOffsets(handles: readonly HandleRecord[]): Offsets {
+  const latest = latestEntries(handles);
   return Object.fromEntries([...latest.keys()].sort().map((source) => [source, latest.get(source)!.offset]));
+}
+
+/**
+ * Leaves each source's offset in one handle only. Every backend reports all the offsets that it restored, so
+ * without this a checkpoint would grow with its sources times its backends.
+ */
+export function withEachOffsetOnce(handles: readonly HandleRecord[]): HandleRecord[] {
+  const kept = new Set(latestEntries(handles).values());
+  return handles.map((handle) => ({ ...handle, offsets: handle.offsets.filter((entry) => kept.has(entry)) }));
 }
 
 export function summarize(checkpoint: CheckpointSummary): CheckpointSummary {

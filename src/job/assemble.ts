@@ -1,5 +1,10 @@
 // Makes a checkpoint of handles, or says why they are not one. Nothing here does I/O.
-import { type CheckpointRecord, coverageFault, mergeOffsets } from '../checkpoint/checkpoint.js';
+import {
+  type CheckpointRecord,
+  coverageFault,
+  mergeOffsets,
+  withEachOffsetOnce,
+} from '../checkpoint/checkpoint.js';
 import { FORMAT } from '../checkpoint/envelope.js';
 import { type HandleRecord, isLight, objectsOf, parseHandle, sumOfSizes } from '../checkpoint/handle.js';
 import type { Head } from '../checkpoint/head.js';
@@ -33,7 +38,7 @@ export function assembleCheckpoint(given: readonly Handle[], job: Head, location
     bytesUploaded: handles.reduce((sum, handle) => sum + handle.bytesUploaded, 0),
     keyGroups: job.keyGroups,
     offsets: mergeOffsets(handles),
-    handles,
+    handles: withEachOffsetOnce(handles),
   };
 }
 

@@ -1,4 +1,4 @@
-import { type CheckpointRecord, summarize } from '../checkpoint/checkpoint.js';
+import { type CheckpointRecord, summarize, withEachOffsetOnce } from '../checkpoint/checkpoint.js';
 import { encodeRecord } from '../checkpoint/envelope.js';
 import { isLight, objectsOf } from '../checkpoint/handle.js';
 import { retains } from '../checkpoint/head.js';
@@ -95,7 +95,8 @@ export class Committer {
 
 /** An id is only ever used for one set of handles. */
 function sameAs(earlier: CheckpointRecord | undefined, offered: CheckpointRecord): CheckpointRecord {
-  if (earlier && JSON.stringify(earlier.handles) === JSON.stringify(offered.handles)) return earlier;
+  const textOf = ({ handles }: CheckpointRecord): string => JSON.stringify(withEachOffsetOnce(handles));
+  if (earlier && textOf(earlier) === textOf(offered)) return earlier;
   throw superseded(`Checkpoint id ${offered.id} was already used for other handles`);
 }
 

@@ -72,6 +72,28 @@ it('takes each offset from the backend that was given it last, and meta from its
   expect(last.handles.map(({ meta }) => meta)).toEqual([undefined, undefined]);
 });
 
+it("stores each source's offset once, however many backends report it", async () => {
+  const rig = new Rig();
+  const job = await rig.job();
+  const sourcesOf = (subtask: number): Record<string, string> =>
+    Object.fromEntries(Array.from({ length: 100 }, (_, n) => [`source-${subtask}-${n}`, `${n}`]));
+  const all = { ...sourcesOf(0), ...sourcesOf(1), ...sourcesOf(2), ...sourcesOf(3) };
+  // Each reports its own sources; then, after a restore, none; then each reports all.
+  for (const offsetsOf of [sourcesOf, () => ({}), () => all]) {
+    const backends = await Promise.all([0, 1, 2, 3].map((n) => rig.backend({ range: rangeOf(n, 4) })));
+    const checkpointId = job.nextCheckpointId();
+    const handles = await Promise.all(
+      backends.map((backend, n) => backend.snapshot({ checkpointId, offsets: offsetsOf(n) })),
+    );
+    const checkpoint = await job.commit(handles);
+    expect(checkpoint.offsets).toEqual(all);
+    expect(JSON.stringify((await readCheckpoint(rig.raw))!.handles).match(/source-/g)).toHaveLength(400);
+    expect(await job.commit(handles)).toEqual(checkpoint);
+    expect(await job.commit(checkpoint.handles)).toEqual(checkpoint);
+    await Promise.all(backends.map((backend) => backend.close()));
+  }
+});
+
 it('goes back to the offsets of an older checkpoint with its state', async () => {
   const rig = new Rig();
   const { job, backend } = await rig.start();
