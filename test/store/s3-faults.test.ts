@@ -7,7 +7,7 @@ import type { DiagnosticEvents } from '../../src/base/diagnostics.js';
 import { s3Store, type S3StoreOptions } from '../../src/store/s3/s3-store.js';
 import { faultyProxy, type Fault } from '../support/faulty-proxy.js';
 import { gather } from '../support/memory-store.js';
-import { freshBucket, hasMinio, minioClient, minioEndpoint } from '../support/minio.js';
+import { freshBucket, hasMinio, isSeaweedFs, minioClient, minioEndpoint } from '../support/minio.js';
 import { calls, holds, MiB, namesIn, put, read } from './helpers.js';
 
 const slowDown: Fault = { kind: 'reply', status: 503, code: 'SlowDown' };
@@ -32,7 +32,7 @@ async function setUp(options: Partial<S3StoreOptions> = {}) {
 }
 
 describe.skipIf(!hasMinio)('an S3 store', () => {
-  describe.each(Object.entries(calls))('on %s', (_, call) => {
+  describe.each(Object.entries(calls))('on %s', (method, call) => {
     it.each<Fault>([slowDown, { kind: 'reset', when: 'before' }, lostReply, silence])(
       'retries after %o',
       async (fault) => {
@@ -62,7 +62,8 @@ describe.skipIf(!hasMinio)('an S3 store', () => {
       expect(await call(store)).not.toBe(false);
     });
 
-    it('reports a missing bucket', async () => {
+    // SeaweedFS makes the bucket when an administrator writes to a missing one.
+    it.skipIf(isSeaweedFs && /create|put/.test(method))('reports a missing bucket', async () => {
       const store = s3Store({ bucket: 'no-such-bucket', client: minioClient() });
       const message = expect.stringContaining('no-such-bucket');
       await expect(call(store)).rejects.toMatchObject({ code: 'NOT_FOUND', message });
@@ -157,7 +158,8 @@ describe.skipIf(!hasMinio)('an S3 store', () => {
       expect(proxy.requests).toHaveLength(2);
     });
 
-    it("reports a body that fails the SDK's checksum", async () => {
+    // SeaweedFS sends no checksum. Our own is checked above the store.
+    it.skipIf(isSeaweedFs)("reports a body that fails the SDK's checksum", async () => {
       const { store, proxy } = await withObject();
       proxy.inject({ kind: 'corrupt' });
       await expect(read(store, 'data/a')).rejects.toMatchObject({ code: 'CORRUPT' });
@@ -355,6 +357,7 @@ describe.skipIf(!hasMinio)('an S3 store', () => {
       await expect(put(s3Store({ ...place, client }), 'data/a', part)).rejects.toMatchObject({
         code: 'INVALID',
       });
+      if (isSeaweedFs) return; // It would make the bucket.
       const missing = s3Store({ ...place, bucket: 'no-such-bucket' });
       await expect(put(missing, 'data/a', part)).rejects.toMatchObject({ code: 'NOT_FOUND' });
     });

@@ -8,6 +8,9 @@ export const minioEndpoint: string = process.env.KEYGROUPS_TEST_S3_ENDPOINT ?? '
 /** For `describe.skipIf(!hasMinio)`. The global setup announces the skip, and refuses it in CI. */
 export const hasMinio: boolean = minioEndpoint !== '';
 
+/** Set by `scripts/with-seaweedfs`, whose server then stands in for MinIO. */
+export const isSeaweedFs: boolean = process.env.KEYGROUPS_TEST_S3_SERVER === 'seaweedfs';
+
 const region = process.env.AWS_REGION ?? 'us-east-1';
 const credentials = {
   accessKeyId: process.env.AWS_ACCESS_KEY_ID ?? 'keygroups',

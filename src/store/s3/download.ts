@@ -22,15 +22,19 @@ export async function download(
   key: string,
   range?: ByteRange,
 ): Promise<AsyncIterable<Uint8Array> | undefined> {
+  const doing = `${call.action} in ${call.location}`;
+
   /** Asks for all but the first `skipped` of the bytes. */
   async function requestRest(skipped: number, version?: string): Promise<Reply> {
-    if (!range && skipped === 0) return request(call, { Key: key, IfMatch: version });
     const start = (range?.start ?? 0) + skipped;
-    const Range = `bytes=${start}-${range ? range.end - 1 : ''}`;
-    const reply = await request(call, { Key: key, Range, IfMatch: version });
-    if (reply.output.ContentRange?.startsWith(`bytes ${start}-`)) return reply;
+    const Range = range || skipped > 0 ? `bytes=${start}-${range ? range.end - 1 : ''}` : undefined;
+    const reply = await request(call, { Key: key, Range });
+    // If-Match would not do: SeaweedFS answers it alike for a replaced object and a deleted one.
+    const isSame = version === undefined || reply.output.ETag === version;
+    if (isSame && (!Range || reply.output.ContentRange?.startsWith(`bytes ${start}-`))) return reply;
     reply.exchange.close();
-    throw new Error('the server ignored a request for a range');
+    if (isSame) throw new Error('the server ignored a request for a range');
+    throw failure('UNAVAILABLE', doing, new Error('its ETag changed'), 'it was replaced meanwhile; retry');
   }
 
   const first = await withRetries(call, () =>
@@ -43,7 +47,6 @@ export async function download(
   if (!first) return undefined;
   if (first === 'past the end') return Readable.from([]);
 
-  const doing = `${call.action} in ${call.location}`;
   const { ContentLength: size, ETag: version } = first.output;
   let reply: Reply | undefined = first;
   let position = 0;
@@ -54,8 +57,8 @@ export async function download(
       if (isNamed(error, 'NoSuchKey')) {
         throw failure('NOT_FOUND', doing, error, 'it was deleted meanwhile; choose a retained checkpoint');
       }
-      if (statusOf(error) === 412)
-        throw failure('UNAVAILABLE', doing, error, 'it was replaced meanwhile; retry');
+      if (statusOf(error) === 416)
+        throw failure('UNAVAILABLE', doing, error, 'it was replaced by a shorter one; retry');
       throw error;
     });
   }
