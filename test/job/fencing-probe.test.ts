@@ -73,7 +73,8 @@ it.each(['fails', 'hangs'])(
   async (fault) => {
     const rig = new Rig();
     const store = intercepted(rig.raw, fault === 'fails' ? failing(/^delete/) : undefined);
-    if (fault === 'hangs') onTestFinished(hold(store, /^delete/).release);
+    const held = fault === 'hangs' ? hold(store, /^delete/) : undefined;
+    onTestFinished(() => held?.release());
     await rig.job({ store });
     expect(await rig.names('epochs')).toEqual(['epochs/0000000000000001', expect.stringContaining('probe')]);
     const { job, backend } = await rig.start();

@@ -9,7 +9,7 @@ import type { ObjectStore } from '../../src/store/object-store.js';
 import { listAll, readObject } from '../../src/store/read-object.js';
 import { s3Store } from '../../src/store/s3/s3-store.js';
 import { gather, memoryStore } from '../support/memory-store.js';
-import { freshBucket, hasMinio } from '../support/minio.js';
+import { freshBucket, hasMinio, isSeaweedFs } from '../support/minio.js';
 import { tempDir } from '../support/temp-dir.js';
 import { bodyOf, calls, holds, MiB, namesIn, put, read } from './helpers.js';
 
@@ -123,7 +123,8 @@ function conforms(place: Place): void {
     await open().create('data2/other', Buffer.of(1));
     await open('data').create('heads/inner', Buffer.of(2));
     expect(await namesIn(open(), 'data')).toEqual(['data/outer']);
-    expect(await open().get('data/heads')).toBeUndefined();
+    // SeaweedFS serves a folder as an empty object. No object of ours has the name of a folder.
+    expect(await read(open(), 'data/heads')).toEqual(isSeaweedFs && place === s3 ? Buffer.of() : undefined);
     expect(await namesIn(open('data'), 'heads')).toEqual(['heads/inner']);
   });
 
