@@ -11,7 +11,6 @@ import type { Key } from '../key-groups/hash.js';
 import type { KeyGroupRange } from '../key-groups/range.js';
 import { BackgroundClip } from '../restore/background-clip.js';
 import type { RestoreReport } from '../restore/types.js';
-import type { Database } from '../rocksdb/database.js';
 import { Snapshotter, type UploadedShards } from '../snapshot/snapshotter.js';
 import type { Keyspace } from '../buffer/keyspace.js';
 import { StateRegistry } from '../state/registry.js';
@@ -43,11 +42,7 @@ export class LocalBackend implements Backend {
   #foundDamage = false;
   #closed: Promise<void> | undefined;
 
-  constructor(
-    opening: Opening,
-    { plan, shards, keyspace }: OpenShards,
-    changelog: OpenChangelog | undefined,
-  ) {
+  constructor(opening: Opening, { plan, keyspace }: OpenShards, changelog: OpenChangelog | undefined) {
     const { dir, store, checkpoint, sources, local, meter, cleanup } = opening;
     this.operator = opening.operator;
     this.keyGroups = opening.keyGroups;
@@ -64,15 +59,13 @@ export class LocalBackend implements Backend {
     this.#keyspace = keyspace;
     this.#offsets = new OffsetBook(checkpoint);
 
-    const captures = shards.map(({ capture }) => capture);
-    this.#snapshotter = new Snapshotter(store, local.cache, captures, local.cache.names);
+    this.#snapshotter = new Snapshotter(store, keyspace.shards);
     cleanup.defer(async () => {
       await this.#snapshots.settled();
       if (this.#foundDamage) local.cache.distrust();
     });
 
-    const strays = shards.flatMap((shard) => shard.strays);
-    this.#clip = new BackgroundClip(strays, meter, dir);
+    this.#clip = new BackgroundClip(keyspace.shards, meter, dir);
     cleanup.defer(() => this.#clip.stop()); // A worker that outlived its database would crash the process.
 
     this.#registry = new StateRegistry(
@@ -130,14 +123,8 @@ export class LocalBackend implements Backend {
   stats(): BackendStats {
     this.#keyspace.assertUsable();
     const { shards, counts } = this.#keyspace;
-    const sum = (read: (db: Database) => number): number =>
-      shards.reduce((total, { db }) => total + read(db), 0);
     return {
-      shards: shards.length,
-      tableBytes: sum((db) => db.property('live-sst-files-size')),
-      memtableBytes: sum((db) => db.property('size-all-mem-tables')),
-      indexBytes: sum((db) => db.property('estimate-table-readers-mem')),
-      openIterators: sum((db) => db.openIterators),
+      ...shards.stats(),
       ...counts,
       ...this.#counts,
       keysExpired: this.#registry.keysExpired,

@@ -16,7 +16,7 @@ export function workerFailure(error: unknown, doing: string): WorkerFailure {
   return { code, message };
 }
 
-/** Threads that run one module of `workers/`. They start on demand, and when idle keep no process alive. */
+/** Threads that run modules of `workers/`, by default the one named. They start on demand, and when idle keep no process alive. */
 export class WorkerPool<Task, Result> {
   readonly #name: string;
   readonly #threads: number;
@@ -30,14 +30,14 @@ export class WorkerPool<Task, Result> {
   }
 
   /** Rejects if its thread dies, or if none can be started. */
-  async run(task: Task): Promise<Result> {
+  async run(task: Task, name: string = this.#name): Promise<Result> {
     let pool = this.#pool;
     try {
       pool ??= this.#pool = this.#start();
-      return await pool.run(task);
+      return await pool.run(task, { filename: require.resolve(`#workers/${name}`) });
     } catch (error) {
       const cause = pool ? this.#failQueue(pool, error) : error;
-      throw typed(cause, `run a ${this.#name} thread`);
+      throw typed(cause, `run a ${name} thread`);
     }
   }
 

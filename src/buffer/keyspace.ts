@@ -1,23 +1,19 @@
 import { publish } from '../base/diagnostics.js';
 import { KeyGroupsError } from '../base/errors.js';
 import { readKeyGroup, successorOf } from '../key-groups/key-encoding.js';
-import { hull, type KeyGroupRange, widthOf } from '../key-groups/range.js';
-import type { Bounds, Database } from '../rocksdb/database.js';
+import { type KeyGroupRange, widthOf } from '../key-groups/range.js';
+import type { Bounds } from '../shard/engine.js';
+import type { Shard } from '../shard/shard.js';
+import type { Shards } from '../shard/shards.js';
 import { type Located, RowCache } from './row-cache.js';
 import { RowQueue } from './row-queue.js';
 import { ABSENT, UNKNOWN } from './row-table.js';
 import { storedLength, writeValue } from './stored-value.js';
 
-/** One database, and the key groups that it owns. Its files may hold strays of others. */
-export interface Shard {
-  readonly range: KeyGroupRange;
-  readonly db: Database;
-  /** Whether what it owns was written since the last cut. Clipping does not count. */
-  changed: boolean;
-}
-
+/** The writes that wait for one shard. */
 interface Lane {
-  readonly shard: Shard;
+  /** Its first key group. */
+  readonly start: number;
   /** Written as soon as there is a batch. */
   readonly batch: RowQueue;
   /** Rows that are written again and again. They wait for a barrier or a scan, absorbing writes meanwhile. */
@@ -47,7 +43,7 @@ export class Keyspace {
   readonly dir: string;
   readonly keyGroups: number;
   readonly range: KeyGroupRange;
-  readonly shards: readonly Shard[];
+  readonly shards: Shards;
   readonly cache: RowCache;
   readonly counts = { reads: 0, cacheHits: 0, writes: 0, stalls: 0, stallMs: 0 };
   /**
@@ -60,20 +56,19 @@ export class Keyspace {
   readonly #laneOf: Lane[] = [];
   #unusable: KeyGroupsError | undefined;
 
-  constructor(dir: string, keyGroups: number, shards: readonly Shard[], budget: KeyspaceBudget) {
+  constructor(dir: string, keyGroups: number, shards: Shards, budget: KeyspaceBudget) {
     this.dir = dir;
     this.keyGroups = keyGroups;
     this.shards = shards;
-    this.range = Object.freeze(hull(shards.map((shard) => shard.range)));
+    this.range = shards.range;
     this.cache = new RowCache(budget.cacheBytes, () => this.flush());
-    this.#lanes = shards.map((shard) => {
-      const rows = Math.max(MIN_BATCH_ROWS, Math.floor((PENDING_ROWS * widthOf(shard.range)) / keyGroups));
-      const heldRows = Math.floor((budget.writeBackRows * widthOf(shard.range)) / widthOf(this.range));
-      return { shard, batch: new RowQueue(rows), held: new RowQueue(heldRows) };
+    this.#lanes = shards.all.map(({ range }) => {
+      const rows = Math.max(MIN_BATCH_ROWS, Math.floor((PENDING_ROWS * widthOf(range)) / keyGroups));
+      const heldRows = Math.floor((budget.writeBackRows * widthOf(range)) / widthOf(this.range));
+      const lane = { start: range.start, batch: new RowQueue(rows), held: new RowQueue(heldRows) };
+      for (let group = range.start; group < range.end; group++) this.#laneOf.push(lane);
+      return lane;
     });
-    for (const lane of this.#lanes) {
-      for (let group = lane.shard.range.start; group < lane.shard.range.end; group++) this.#laneOf.push(lane);
-    }
   }
 
   /** Throws if the backend is closed, or lost a write. */
@@ -84,7 +79,7 @@ export class Keyspace {
   }
 
   shardOf(storedKey: Uint8Array): Shard {
-    return this.#lane(storedKey).shard;
+    return this.shards.of(readKeyGroup(storedKey));
   }
 
   get(key: Buffer, keyLength: number): Located | undefined {
@@ -95,7 +90,7 @@ export class Keyspace {
       this.counts.cacheHits++;
       return cached ?? undefined;
     }
-    const bytes = this.shardOf(key).db.get(key.subarray(0, keyLength));
+    const bytes = this.shardOf(key).get(key.subarray(0, keyLength));
     this.cache.remember(key, keyLength, bytes);
     return bytes && { bytes, start: 0, end: bytes.length };
   }
@@ -119,7 +114,7 @@ export class Keyspace {
   deleteRun(bounds: Bounds): void {
     const shard = this.settled(bounds.gte);
     for (let { gte } = bounds; ;) {
-      const { rows, finished } = shard.db.query({ gte, lt: bounds.lt }, POINT_DELETE_LIMIT, false);
+      const { rows, finished } = shard.query({ gte, lt: bounds.lt }, POINT_DELETE_LIMIT, false);
       // A listener has to hear of each key.
       if (!finished && !this.onWrite) break;
       for (let at = 0; at < rows.length; at += 2) this.delete(rows[at]!, rows[at]!.length);
@@ -127,15 +122,14 @@ export class Keyspace {
       gte = successorOf(rows.at(-2)!);
     }
     this.cache.clear(); // It cannot find rows by prefix.
-    this.#write(shard, () => shard.db.deleteRange(bounds));
+    this.#write(() => shard.deleteRange(bounds));
   }
 
   /** The key's shard, with all its writes in its database, ready to be scanned. */
   settled(storedKey: Uint8Array): Shard {
     this.assertUsable();
-    const lane = this.#lane(storedKey);
-    this.#flushLane(lane);
-    return lane.shard;
+    this.#flushLane(this.#lane(storedKey));
+    return this.shardOf(storedKey);
   }
 
   /** Hands every waiting write to RocksDB. */
@@ -158,21 +152,21 @@ export class Keyspace {
     this.counts.writes++;
     const table = this.cache.young;
     if (table.isPending(row)) return;
-    const { shard, batch, held } = this.#lane(key);
+    const { start, batch, held } = this.#lane(key);
     const queue = table.wasWritten(row) && !held.isFull ? held : batch;
     table.markPending(row);
     queue.push(readKeyGroup(key), row, bytes);
-    if (batch.isFull || batch.bytes * this.#lanes.length > PENDING_BYTES) this.#drain(shard, batch);
+    if (batch.isFull || batch.bytes * this.#lanes.length > PENDING_BYTES) this.#drain(start, batch);
   }
 
-  #flushLane({ shard, batch, held }: Lane): void {
-    if (!batch.isEmpty) this.#drain(shard, batch);
-    if (!held.isEmpty) this.#drain(shard, held);
+  #flushLane({ start, batch, held }: Lane): void {
+    if (!batch.isEmpty) this.#drain(start, batch);
+    if (!held.isEmpty) this.#drain(start, held);
   }
 
   /** A key has at most one pending row, so the order in which queues are drained does not matter. */
-  #drain(shard: Shard, queue: RowQueue): void {
-    const { db } = shard;
+  #drain(keyGroup: number, queue: RowQueue): void {
+    const shard = this.shards.of(keyGroup);
     const table = this.cache.young;
     const memory = table.bytes.buffer;
     const entries = queue.take();
@@ -184,10 +178,10 @@ export class Keyspace {
         const key = new Uint8Array(memory, table.keyAt(row), table.keyLength(row));
         const length = table.valueLength(row);
         const value = length === ABSENT ? undefined : new Uint8Array(memory, table.valueAt(row), length);
-        this.#addToBatch(db, key, value);
+        this.#addToBatch(shard, key, value);
         bytes += key.length + Math.max(0, length);
       }
-      this.#write(shard, () => db.write());
+      this.#write(() => shard.write());
     }
   }
 
@@ -197,19 +191,17 @@ export class Keyspace {
     const shard = this.settled(key);
     this.cache.reserve(key, keyLength, UNKNOWN);
     this.counts.writes++;
-    this.#addToBatch(shard.db, key.subarray(0, keyLength), value);
-    this.#write(shard, () => shard.db.write());
+    this.#addToBatch(shard, key.subarray(0, keyLength), value);
+    this.#write(() => shard.write());
   }
 
-  #addToBatch(db: Database, key: Uint8Array, value: Uint8Array | undefined): void {
-    if (value) db.put(key, value);
-    else db.delete(key);
+  #addToBatch(shard: Shard, key: Uint8Array, value: Uint8Array | undefined): void {
+    shard.add(key, value);
     this.onWrite?.(key, value);
   }
 
-  #write(shard: Shard, write: () => void): void {
+  #write(write: () => void): void {
     const start = performance.now();
-    shard.changed = true;
     try {
       write();
     } catch (error) {

@@ -1,5 +1,6 @@
-import { readInBackground } from '../rocksdb/background-reads.js';
-import type { Database, Found } from '../rocksdb/database.js';
+import type { Found } from '../shard/engine.js';
+import { readMany } from '../shard/read-many.js';
+import type { Shard } from '../shard/shard.js';
 import type { Keyspace } from './keyspace.js';
 
 /** Keys per round of reads. It bounds the memory in flight and each turn of the event loop. */
@@ -27,11 +28,11 @@ async function readRound(keyspace: Keyspace, storedKeys: readonly Buffer[]): Pro
   keyspace.assertUsable();
   const { cache } = keyspace;
   // Pending writes are all in the cache, so RocksDB is up to date for each key that is not.
-  const missing = new Map<Database, Buffer[]>();
+  const missing = new Map<Shard, Buffer[]>();
   for (const key of storedKeys) {
     if (cache.get(key, key.length) !== undefined) continue;
-    const { db } = keyspace.shardOf(key);
-    if (!missing.get(db)?.push(key)) missing.set(db, [key]);
+    const shard = keyspace.shardOf(key);
+    if (!missing.get(shard)?.push(key)) missing.set(shard, [key]);
   }
   const unread: Buffer[] = [];
   const started = cache.generation;
@@ -45,6 +46,6 @@ async function readRound(keyspace: Keyspace, storedKeys: readonly Buffer[]): Pro
       else if (!cache.has(key, key.length)) cache.remember(key, key.length, value);
     }
   };
-  await readInBackground(missing, ROUND_BYTES, remember);
+  await readMany(missing, ROUND_BYTES, remember);
   return unread;
 }

@@ -16,6 +16,7 @@ export class FileCache {
   readonly #present = new Set<string>();
   /** Table files known to be whole, with their modification time then. */
   readonly #whole = new Map<string, bigint>();
+  readonly #pins = new Set<readonly string[]>();
   readonly #deletions = new InFlight();
 
   constructor(dir: string) {
@@ -82,8 +83,15 @@ export class FileCache {
     }
   }
 
+  /** Shields these files from `keepOnly` until the returned function is called. */
+  pin(names: readonly string[]): () => void {
+    this.#pins.add(names);
+    return () => void this.#pins.delete(names);
+  }
+
   /** Deletes every other file, in the background. */
-  keepOnly(names: ReadonlySet<string>): void {
+  keepOnly(wanted: Iterable<string>): void {
+    const names = new Set([...wanted, ...[...this.#pins].flat()]);
     const deletion = this.delete(this.names.filter((name) => !names.has(name)));
     this.#deletions.track(deletion).catch((cause: unknown) => {
       const error = typed(cause, `delete from ${this.#dir}`);

@@ -7,6 +7,7 @@
 // Escaping writes 0x00 as 01 01 and 0x01 as 01 02, so that 0x00 only ever ends a key.
 import { invalid } from '../base/errors.js';
 import { checkKey, type Key } from './hash.js';
+import type { KeyGroupRange } from './range.js';
 
 /** Of a key or a map field, before escaping. */
 export const MAX_KEY_BYTES = 16 * 1024;
@@ -106,4 +107,15 @@ export function readInteger(source: Buffer, at: number): number {
 /** The lowest key above this one. */
 export function successorOf(storedKey: Uint8Array): Buffer {
   return Buffer.concat([storedKey], storedKey.length + 1);
+}
+
+/** The bounds that hold every key of these key groups. */
+export function boundsOf(range: KeyGroupRange): { gte: Uint8Array; lt: Uint8Array } {
+  return { gte: keyGroupPrefix(range.start), lt: keyGroupPrefix(range.end) };
+}
+
+/** The key groups that a run of keys reaches into. A bare prefix is no key: as `last`, it is left out. */
+export function rangeBetween(first: Uint8Array, last: Uint8Array): KeyGroupRange {
+  const end = readKeyGroup(last) + (last.length > 2 ? 1 : 0);
+  return { start: Math.min(readKeyGroup(first), end - 1), end };
 }

@@ -1,15 +1,8 @@
 import { publish } from '../base/diagnostics.js';
 import { typed } from '../base/errors.js';
-import type { KeyGroupRange } from '../key-groups/range.js';
-import type { Database } from '../rocksdb/database.js';
+import type { Shards } from '../shard/shards.js';
+import { ShardWorkers } from '../shard/workers.js';
 import type { Meter } from './meter.js';
-import { RestoreWorkers } from './workers.js';
-
-/** Key groups outside what the database's shard owns. */
-export interface Strays {
-  readonly db: Database;
-  readonly range: KeyGroupRange;
-}
 
 /** The first moments after a restore belong to the job, which has input to catch up on. */
 const START_DELAY_MS = 1000;
@@ -17,18 +10,18 @@ const START_DELAY_MS = 1000;
 /** Deletes strays on one worker thread while the backend is in use. Only disk space depends on it. */
 export class BackgroundClip {
   running: boolean;
-  readonly #strays: readonly Strays[];
+  readonly #shards: Shards;
   readonly #meter: Meter;
   readonly #dir: string;
   readonly #stop = new AbortController();
   readonly #timer: NodeJS.Timeout | undefined;
   #done: Promise<void> | undefined;
 
-  constructor(strays: readonly Strays[], meter: Meter, dir: string) {
-    this.#strays = strays;
+  constructor(shards: Shards, meter: Meter, dir: string) {
+    this.#shards = shards;
     this.#meter = meter;
     this.#dir = dir;
-    this.running = strays.length > 0;
+    this.running = shards.all.some(({ strays }) => strays.length > 0);
     if (this.running)
       this.#timer = setTimeout(() => void this.idle().catch(() => {}), START_DELAY_MS).unref();
   }
@@ -47,11 +40,14 @@ export class BackgroundClip {
   }
 
   async #clip(): Promise<void> {
-    const workers = new RestoreWorkers(1, this.#stop.signal);
+    const workers = new ShardWorkers(1);
     try {
-      for (const { db, range } of this.#strays) {
-        const keys = await this.#meter.time('clip', () => workers.clip(db, range));
-        this.#meter.keysClipped += keys;
+      for (const shard of this.#shards.all) {
+        for (const range of shard.strays) {
+          const keys = await this.#meter.time('clip', () => workers.clip(shard, range, this.#stop.signal));
+          this.#meter.keysClipped += keys;
+        }
+        shard.strays = [];
       }
     } catch (cause) {
       if (this.#stop.signal.aborted) return;

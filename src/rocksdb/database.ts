@@ -113,20 +113,17 @@ export class Database {
     );
   }
 
-  /** Adds to the batch that `write` applies. */
-  put(key: Uint8Array, value: Uint8Array): void {
-    this.#binding.batch_put((this.#batch ??= this.#binding.batch_init()), key, value);
-  }
-
-  /** Adds to the batch that `write` applies. */
-  delete(key: Uint8Array): void {
-    this.#binding.batch_del((this.#batch ??= this.#binding.batch_init()), key);
+  /** Adds a row, or without a value a delete, to the batch that `write` applies. */
+  add(key: Uint8Array, value: Uint8Array | undefined): void {
+    const batch = (this.#batch ??= this.#binding.batch_init());
+    if (value) this.#binding.batch_put(batch, key, value);
+    else this.#binding.batch_del(batch, key);
   }
 
   write(): void {
     const batch = (this.#batch ??= this.#binding.batch_init());
     try {
-      this.#call((native) => this.#binding.batch_write(native, batch));
+      this.gate.hold(() => this.#call((native) => this.#binding.batch_write(native, batch)));
     } finally {
       this.#binding.batch_clear(batch);
     }

@@ -1,5 +1,5 @@
 // The records of a MANIFEST (db/version_edit.cc): a series of varint tags, each with its fields.
-import { readKeyGroup } from '../key-groups/key-encoding.js';
+import { rangeBetween } from '../key-groups/key-encoding.js';
 import type { KeyGroupRange } from '../key-groups/range.js';
 import { VarintReader, varints } from './varint.js';
 
@@ -76,9 +76,7 @@ function decodeTable(reader: VarintReader, record: Buffer): LiveTable {
     // That field describes the source database's logs, not the file.
     if (field !== MIN_LOG_NUMBER_FIELD) kept.push(record.subarray(fieldStart, reader.at));
   }
-  // A bare key-group prefix is no key: it is the exclusive end of a range tombstone.
-  const end = readKeyGroup(largest) + (largest.length > 2 ? 1 : 0);
-  const range = { start: Math.min(readKeyGroup(smallest), end - 1), end };
+  const range = rangeBetween(smallest, largest);
   return { number, level, size, range, metadata: Buffer.concat(kept).toString('base64') };
 }
 

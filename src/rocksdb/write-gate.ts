@@ -3,8 +3,8 @@ import { KeyGroupsError } from '../base/errors.js';
 const WAIT_LIMIT_MS = 120_000;
 
 /**
- * A lock between threads on one database's log. A worker holds it for each batch that it writes and a
- * capture holds it for its cut, so that a cut never falls inside a log record.
+ * A lock between threads on one database's log. A writer holds it for each batch and a cut holds it
+ * throughout, so that a cut never falls inside a log record that a worker is writing.
  */
 export class WriteGate {
   readonly shared: Int32Array;

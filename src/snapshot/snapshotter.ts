@@ -4,7 +4,8 @@ import { Liveness } from '../checkpoint/liveness.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { inTaskGroup } from '../base/task-group.js';
 import { type CachedSnapshot, snapshotsToKeep } from '../files/cache-plan.js';
-import { type Cut, filesIn, type ShardCapture } from './capture.js';
+import { type Cut, filesIn } from '../shard/cut.js';
+import type { Shards } from '../shard/shards.js';
 import type { FileCache } from '../files/file-cache.js';
 import { Upload } from '../files/upload.js';
 import { storeCut } from './store-cut.js';
@@ -26,29 +27,24 @@ export interface UploadedShards {
 export class Snapshotter {
   readonly #store: ObjectStore;
   readonly #cache: FileCache;
-  readonly #captures: readonly ShardCapture[];
+  readonly #shards: Shards;
   readonly #queue = new UploadQueue();
   #restored: readonly string[];
   #recent: Snapshot[] = [];
   #liveness: Liveness | undefined;
 
   /** The cache holds the files of the restored checkpoint, and keeps them until a later one is committed. */
-  constructor(
-    store: ObjectStore,
-    cache: FileCache,
-    captures: readonly ShardCapture[],
-    restored: readonly string[],
-  ) {
+  constructor(store: ObjectStore, shards: Shards) {
     this.#store = store;
-    this.#cache = cache;
-    this.#captures = captures;
-    this.#restored = restored;
+    this.#cache = shards.site.cache;
+    this.#shards = shards;
+    this.#restored = this.#cache.names;
   }
 
   /** Makes the cuts before it returns. All the rest happens after the barrier. */
   take(checkpointId: number, signal: AbortSignal | undefined): Promise<UploadedShards> {
     // 1. Cut each shard: hard links to its files, and the lengths of its logs.
-    const cuts = this.#captures.map((shard) => shard.cut());
+    const cuts = this.#shards.all.map((shard) => shard.cut());
     const snapshot: Snapshot = { checkpointId, cuts, status: 'uploading' };
     this.#recent.push(snapshot);
     // 2. Wait until the store has room for another upload.
@@ -94,8 +90,8 @@ export class Snapshotter {
     this.#recent = snapshotsToKeep(this.#recent);
     const cuts = [
       ...this.#recent.flatMap((snapshot) => snapshot.cuts),
-      ...this.#captures.map((shard) => shard.last),
+      ...this.#shards.all.map((shard) => shard.lastCut),
     ];
-    this.#cache.keepOnly(new Set([...this.#restored, ...filesIn(cuts).keys()]));
+    this.#cache.keepOnly([...this.#restored, ...filesIn(cuts).keys()]);
   }
 }

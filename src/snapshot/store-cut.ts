@@ -3,7 +3,7 @@ import { localDamage, type LocalFile, writesIn } from '../files/local-file.js';
 import type { Upload } from '../files/upload.js';
 import { formatRange } from '../key-groups/range.js';
 import { gapIn } from '../rocksdb/write-log.js';
-import type { Cut } from './capture.js';
+import type { Cut } from '../shard/cut.js';
 
 /**
  * New tables are compressed only while they are at most this share of their shard's. Off a whole shard it

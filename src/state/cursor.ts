@@ -1,28 +1,29 @@
-import type { Bounds, Database, DatabaseIterator } from '../rocksdb/database.js';
+import type { Bounds, RowIterator } from '../shard/engine.js';
+import type { Shard } from '../shard/shard.js';
 import { successorOf } from '../key-groups/key-encoding.js';
 
 const ROWS_AFTER_SEEK = 4;
 const MAX_ROWS = 1024;
 
 /**
- * Walks a run of one database's keys as they were when the cursor was made. It reads in batches that
+ * Walks a run of one shard's keys as they were when the cursor was made. It reads in batches that
  * grow, and holds a native iterator only if the first batch was not everything.
  */
 export class Cursor {
   readonly #end: Uint8Array;
-  #iterator: DatabaseIterator | undefined;
+  #iterator: RowIterator | undefined;
   #rows: Buffer[];
   #at = 0;
   #batchRows: number;
 
-  constructor(db: Database, bounds: Bounds, firstRows: number) {
-    const { rows, finished } = db.query(bounds, firstRows);
+  constructor(shard: Shard, bounds: Bounds, firstRows: number) {
+    const { rows, finished } = shard.query(bounds, firstRows);
     this.#rows = rows;
     this.#end = bounds.lt;
     this.#batchRows = firstRows;
     if (finished) return;
     const last = rows.at(-2)!;
-    this.#iterator = db.iterator(
+    this.#iterator = shard.iterator(
       bounds.reverse ? { ...bounds, lt: last } : { ...bounds, gte: successorOf(last) },
     );
   }

@@ -1,5 +1,5 @@
 import { widthOf } from '../key-groups/range.js';
-import { type Bounds, READ_BYTES } from '../rocksdb/database.js';
+import { type Bounds, READ_BYTES } from '../shard/engine.js';
 import type { Keyspace } from '../buffer/keyspace.js';
 import { successorOf } from '../key-groups/key-encoding.js';
 import type { StateKeys } from './stored-key.js';
@@ -48,7 +48,7 @@ export class ExpirySweep {
     for (let budget = STEP_ROWS; budget > 0;) {
       const bounds = this.#rest ?? this.#nextGroup(now);
       if (!bounds) return false;
-      const { rows, finished } = this.#keyspace.settled(bounds.gte).db.query(bounds, budget);
+      const { rows, finished } = this.#keyspace.settled(bounds.gte).query(bounds, budget);
       for (let at = 0; at < rows.length; at += 2) {
         const deadline = deadlineOf(rows[at + 1]!, 0);
         if (hasPassed(deadline, now)) {

@@ -1,7 +1,7 @@
 import { checkObject, checkOptional } from '../base/arguments.js';
 import type { Key } from '../key-groups/hash.js';
 import { readKey, writeKey } from '../key-groups/key-encoding.js';
-import type { Bounds } from '../rocksdb/database.js';
+import type { Bounds } from '../shard/engine.js';
 import type { Rows } from './rows.js';
 import { copyScratch, scratch, startingWith } from './stored-key.js';
 import type { FieldRange, MapState } from './types.js';

@@ -8,7 +8,7 @@ import type { Cursor } from './cursor.js';
 import { hasPassed } from './expiry.js';
 import type { Keyspace } from '../buffer/keyspace.js';
 import type { NamedState } from './named-state.js';
-import type { Bounds } from '../rocksdb/database.js';
+import type { Bounds } from '../shard/engine.js';
 import { scanRun, scanState, SKIP } from './scan.js';
 import { copyScratch, scratch, startingWith, type StateKeys } from './stored-key.js';
 import { deadlineOf, NEVER, payloadAt } from '../buffer/stored-value.js';

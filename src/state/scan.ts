@@ -1,5 +1,5 @@
 import { readKeyGroup } from '../key-groups/key-encoding.js';
-import type { Bounds } from '../rocksdb/database.js';
+import type { Bounds } from '../shard/engine.js';
 import { Cursor } from './cursor.js';
 import type { Keyspace } from '../buffer/keyspace.js';
 import type { StateKeys } from './stored-key.js';
@@ -11,9 +11,9 @@ export type Step<T> = (cursor: Cursor) => T | typeof SKIP;
 
 /** The items in a run of keys within one key group, as they are now. */
 export function scanRun<T>(keyspace: Keyspace, bounds: Bounds, step: Step<T>): Iterable<T> {
-  const { db } = keyspace.settled(bounds.gte);
+  const shard = keyspace.settled(bounds.gte);
   const empty = Buffer.compare(bounds.gte, bounds.lt) >= 0;
-  return new Scan(keyspace, empty ? [] : [new Cursor(db, bounds, 32)], step);
+  return new Scan(keyspace, empty ? [] : [new Cursor(shard, bounds, 32)], step);
 }
 
 /** The items of one state over every owned key group, as they are now. */
@@ -21,9 +21,10 @@ export function scanState<T>(keyspace: Keyspace, keys: StateKeys, step: Step<T>)
   keyspace.flush();
   const cursors: Cursor[] = [];
   try {
-    for (const { db, range } of keyspace.shards) {
+    for (const shard of keyspace.shards.all) {
+      const { range } = shard;
       const bounds = { gte: keys.inGroup(range.start).gte, lt: keys.inGroup(range.end - 1).lt };
-      cursors.push(new Cursor(db, bounds, 8));
+      cursors.push(new Cursor(shard, bounds, 8));
     }
   } catch (error) {
     closeAll(cursors);

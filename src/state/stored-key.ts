@@ -14,7 +14,7 @@ import { describe, invalid } from '../base/errors.js';
 import { hashKey, type Key } from '../key-groups/hash.js';
 import { keyGroupPrefix, MAX_ENCODED_KEY_BYTES, writeKey } from '../key-groups/key-encoding.js';
 import { formatRange, type KeyGroupRange } from '../key-groups/range.js';
-import type { Bounds } from '../rocksdb/database.js';
+import type { Bounds } from '../shard/engine.js';
 
 const KIND_BYTES: Record<StateKind, number> = { value: 1, map: 2, list: 3, timers: 4 };
 

@@ -72,7 +72,7 @@ export class TimerQueue {
   #read(index: number, after: TimerId): Window {
     const { gte, lt } = this.#keys.inGroup(this.#keyspace.range.start + index);
     const bounds = { gte: successorOf(Buffer.concat([gte, Buffer.from(after, 'latin1')])), lt };
-    const { rows, finished } = this.#keyspace.settled(gte).db.query(bounds, this.#windowSize, false);
+    const { rows, finished } = this.#keyspace.settled(gte).query(bounds, this.#windowSize, false);
     const ids: TimerId[] = [];
     for (let at = rows.length - 2; at >= 0; at -= 2)
       ids.push(rows[at]!.toString('latin1', this.#keys.restAt));

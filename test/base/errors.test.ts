@@ -3,11 +3,10 @@ import { expect, it, onTestFinished, vi } from 'vitest';
 import { typed } from '../../src/base/errors.js';
 import { type KafkaClient, runConsumer } from '../../src/kafka/index.js';
 import { retrying } from '../../src/kafka/outage.js';
-import { RestoreWorkers } from '../../src/restore/workers.js';
-import { Database } from '../../src/rocksdb/database.js';
-import { SMALL_BUDGET } from '../../src/rocksdb/tuning.js';
+import { LocalBackend } from '../../src/backend/backend.js';
+import { localEngineOf } from '../../src/shard/local-engine.js';
+import { ShardWorkers } from '../../src/shard/workers.js';
 import { failure, recorded, Rig } from '../support/rig.js';
-import { tempDir } from '../support/temp-dir.js';
 
 const bugs = [
   new AssertionError({ message: 'no' }),
@@ -33,14 +32,16 @@ it('does not call a lack of memory a bug', () => {
 });
 
 it('is INTERNAL from a worker thread', async () => {
-  const db = await Database.open(tempDir(), SMALL_BUDGET, true);
-  const workers = new RestoreWorkers(1, new AbortController().signal);
-  onTestFinished(() => workers.close().then(() => db.close()));
-  db.put(Buffer.of(0, 0, 1), Buffer.of(1));
-  db.write();
+  const shard = LocalBackend.keyspaceOf(await new Rig().backend()).shards.of(0);
+  const workers = new ShardWorkers(1);
+  onTestFinished(() => workers.close());
+  shard.add(Buffer.of(0, 0, 1), Buffer.of(1));
+  shard.write();
   // Atomics throws a TypeError on this gate.
+  const { db } = localEngineOf(shard);
   vi.spyOn(db, 'lend').mockReturnValue({ ...db.lend(), gate: new Float64Array(1) as never });
-  await expect(workers.clip(db, { start: 0, end: 1 })).rejects.toMatchObject(failure('INTERNAL'));
+  const clipped = workers.clip(shard, { start: 0, end: 1 }, new AbortController().signal);
+  await expect(clipped).rejects.toMatchObject(failure('INTERNAL'));
 });
 
 it("is UNAVAILABLE for a TypeError from the user's store or changelog", async () => {

@@ -160,7 +160,7 @@ export class ChangelogWriter implements WriterHost {
 
   repair(key: Uint8Array): boolean {
     try {
-      this.#add(key, this.#keyspace.settled(key).db.get(key));
+      this.#add(key, this.#keyspace.settled(key).get(key));
       return true;
     } catch (error) {
       if (hasCode(error, 'CLOSED')) return false;

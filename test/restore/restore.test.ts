@@ -22,7 +22,7 @@ describe('a restore', () => {
     async (strategy) => {
       const cluster = await filled(3);
       const checkpoint = await cluster.checkpoint();
-      const spies = (['get', 'getMany', 'put', 'delete', 'query', 'iterator'] as const).map((name) =>
+      const spies = (['get', 'getMany', 'add', 'query', 'iterator'] as const).map((name) =>
         vi.spyOn(Database.prototype, name),
       );
       onTestFinished(() => spies.forEach((spy) => spy.mockRestore()));

@@ -1,43 +1,42 @@
 import { linkSync, mkdirSync } from 'node:fs';
 import { writeFile } from 'node:fs/promises';
-import type { StoredShard } from '../checkpoint/handle.js';
 import { KeyGroupsError } from '../base/errors.js';
 import { formatRange } from '../key-groups/range.js';
 import { Database } from '../rocksdb/database.js';
 import { databaseFile, writeManifest } from '../rocksdb/files.js';
 import type { DatabaseBudget } from '../rocksdb/tuning.js';
 import { gapIn, LogReader, type Writes } from '../rocksdb/write-log.js';
-import { cacheNameOf } from '../files/cache-plan.js';
 import { withChunk } from '../files/chunk-pool.js';
 import type { FileCache } from '../files/file-cache.js';
 import { readLocal } from '../files/read-local.js';
+import type { Cut } from './cut.js';
 
-/** Opens, in a new folder, a database made of a stored shard's files, which are in the cache. */
-export async function openShard(
+/** Opens, in a new folder, a database made of a cut's files. It refuses a cut that lacks writes. */
+export async function openDatabase(
   dir: string,
-  shard: StoredShard,
+  cut: Cut,
   cache: FileCache,
   budget: DatabaseBudget,
 ): Promise<Database> {
   mkdirSync(dir);
-  for (const table of shard.tables) {
-    linkSync(cache.pathOf(cacheNameOf(table)), databaseFile(dir, table.number, 'sst'));
+  for (const table of cut.tables) {
+    linkSync(cache.pathOf(table.file.cacheName), databaseFile(dir, table.number, 'sst'));
   }
   // Logs are copied: RocksDB truncates them, and a cached one may run on past its cut.
   const logged: Writes[] = [];
-  for (const log of shard.logs)
+  for (const log of cut.logs)
     logged.push(
-      ...(await copyLog(cache.pathOf(cacheNameOf(log)), log.size, databaseFile(dir, log.number, 'log'))),
+      ...(await copyLog(cache.pathOf(log.file.cacheName), log.size, databaseFile(dir, log.number, 'log'))),
     );
-  const gap = gapIn(shard, logged);
-  if (gap) throw lacking(shard, gap);
-  writeManifest(dir, shard);
+  const gap = gapIn(cut, logged);
+  if (gap) throw lacking(cut, gap);
+  writeManifest(dir, cut);
   const db = await Database.open(dir, budget, false);
   // RocksDB drops the rest of a log whose copy was damaged, without complaint.
-  if (db.sequence >= shard.sequence) return db;
-  const dropped = { first: db.sequence + 1, last: shard.sequence };
+  if (db.sequence >= cut.sequence) return db;
+  const dropped = { first: db.sequence + 1, last: cut.sequence };
   await db.close();
-  throw lacking(shard, dropped);
+  throw lacking(cut, dropped);
 }
 
 /** Resolves to the writes that it copied. */
@@ -53,9 +52,9 @@ async function copyLog(from: string, size: number, to: string): Promise<Writes[]
   return reader.writes;
 }
 
-function lacking(shard: StoredShard, { first, last }: Writes): KeyGroupsError {
+function lacking(cut: Cut, { first, last }: Writes): KeyGroupsError {
   return new KeyGroupsError(
     'CORRUPT',
-    `The logs of shard ${formatRange(shard.range)} lack writes ${first} to ${last}; restore an earlier checkpoint`,
+    `The logs of shard ${formatRange(cut.range)} lack writes ${first} to ${last}; restore an earlier checkpoint`,
   );
 }

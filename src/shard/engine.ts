@@ -1,0 +1,40 @@
+import type { Bounds, DatabaseIterator, Found, Rows } from '../rocksdb/database.js';
+import type { Cut } from './cut.js';
+
+export { READ_BYTES } from '../rocksdb/database.js';
+export type { Bounds, Found, Rows, DatabaseIterator as RowIterator };
+
+export interface EngineStats {
+  readonly tableBytes: number;
+  readonly memtableBytes: number;
+  readonly indexBytes: number;
+  readonly openIterators: number;
+}
+
+/** Holds a shard's rows until another engine replaces it. Its files may also hold strays. */
+export interface Engine {
+  /** What `cut` last returned, and at first what the engine was opened from. */
+  readonly lastCut: Cut;
+  /** Whether it has found damage in a local file. */
+  readonly damaged: boolean;
+
+  get(key: Uint8Array): Buffer | undefined;
+  /** Stops early, with nulls, past `maxBytes`. */
+  getMany(keys: Uint8Array[], maxBytes: number): Found[];
+  /** The first rows within bounds, and little more than `READ_BYTES` of them. */
+  query(bounds: Bounds, limit: number, values?: boolean): Rows;
+  /** Sees the rows as they are now, until it is closed. */
+  iterator(bounds: Bounds, values?: boolean): DatabaseIterator;
+
+  /** Adds a row to the batch, or without a value a delete. Call `write` before the event loop turns. */
+  add(key: Uint8Array, value: Uint8Array | undefined): void;
+  /** Applies the batch. */
+  write(): void;
+  deleteRange(bounds: Bounds): void;
+
+  /** Covers every write made before this call, and none after it. */
+  cut(): Cut;
+  stats(): EngineStats;
+  /** Closes its iterators too. */
+  close(): Promise<void>;
+}

@@ -1,0 +1,123 @@
+import assert from 'node:assert';
+import { rm } from 'node:fs/promises';
+import { join } from 'node:path';
+import type { FileCache } from '../files/file-cache.js';
+import { rangeBetween } from '../key-groups/key-encoding.js';
+import { intersect, type KeyGroupRange } from '../key-groups/range.js';
+import type { Database } from '../rocksdb/database.js';
+import type { DatabaseBudget } from '../rocksdb/tuning.js';
+import type { Cut } from './cut.js';
+import { Cutter } from './cutter.js';
+import type { Bounds, Engine, EngineStats, Found, RowIterator, Rows } from './engine.js';
+import { openDatabase } from './open-database.js';
+
+/** Where a backend's engines live. */
+export interface Site {
+  /** The folder that holds a folder for each database. */
+  readonly work: string;
+  readonly cache: FileCache;
+  budgetOf(range: KeyGroupRange): DatabaseBudget;
+}
+
+let opened = 0;
+
+/** A RocksDB database whose files are all on the local disk. */
+export class LocalEngine implements Engine {
+  readonly db: Database;
+  /** Whether what it owns was written since the last cut. */
+  #changed = false;
+  readonly #cutter: Cutter;
+
+  private constructor(db: Database, cutter: Cutter) {
+    this.db = db;
+    this.#cutter = cutter;
+  }
+
+  /** The cut's files must be in the cache until this settles. */
+  static async open(site: Site, cut: Cut, budget = site.budgetOf(cut.range)): Promise<LocalEngine> {
+    const dir = join(site.work, `shard-${cut.range.start}-${opened++}`);
+    let db: Database | undefined;
+    try {
+      db = await openDatabase(dir, cut, site.cache, budget);
+      return new LocalEngine(db, new Cutter(db, site.cache, cut));
+    } catch (error) {
+      await db?.close();
+      await removeFolder(dir);
+      throw error;
+    }
+  }
+
+  get lastCut(): Cut {
+    return this.#cutter.last;
+  }
+
+  get damaged(): boolean {
+    return this.db.damaged;
+  }
+
+  get(key: Uint8Array): Buffer | undefined {
+    return this.db.get(key);
+  }
+
+  getMany(keys: Uint8Array[], maxBytes: number): Found[] {
+    return this.db.getMany(keys, maxBytes);
+  }
+
+  query(bounds: Bounds, limit: number, values?: boolean): Rows {
+    return this.db.query(bounds, limit, values);
+  }
+
+  iterator(bounds: Bounds, values?: boolean): RowIterator {
+    return this.db.iterator(bounds, values);
+  }
+
+  add(key: Uint8Array, value: Uint8Array | undefined): void {
+    this.db.add(key, value);
+  }
+
+  write(): void {
+    this.#changed = true;
+    this.db.write();
+  }
+
+  deleteRange(bounds: Bounds): void {
+    this.willWrite(rangeBetween(bounds.gte, bounds.lt));
+    this.db.deleteRange(bounds);
+  }
+
+  /** Announces writes to these key groups. Those to strays call for no new cut. */
+  willWrite(range: KeyGroupRange): void {
+    if (intersect(range, this.lastCut.range)) this.#changed = true;
+  }
+
+  cut(): Cut {
+    if (this.#changed) this.#cutter.cut();
+    this.#changed = false;
+    return this.lastCut;
+  }
+
+  stats(): EngineStats {
+    const { db } = this;
+    return {
+      tableBytes: db.property('live-sst-files-size'),
+      memtableBytes: db.property('size-all-mem-tables'),
+      indexBytes: db.property('estimate-table-readers-mem'),
+      openIterators: db.openIterators,
+    };
+  }
+
+  async close(): Promise<void> {
+    await this.db.close();
+    await removeFolder(this.db.path);
+  }
+}
+
+export function localEngineOf({ engine }: { readonly engine: Engine }): LocalEngine {
+  assert(engine instanceof LocalEngine, 'the shard has all its files');
+  return engine;
+}
+
+/** What stays is removed with the whole working folder, which reports a failure. */
+function removeFolder(dir: string): Promise<void> {
+  return rm(dir, { recursive: true, force: true }).catch(() => {});
+}

@@ -1,1 +1,0 @@
-export { runKeyLoop as default } from '../src/restore/key-loops.js';
