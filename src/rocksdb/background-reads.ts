@@ -18,15 +18,23 @@ interface Packed {
 const MISSING = -1;
 const LEFT_OUT = -2;
 
-interface Read {
-  readonly loan: DatabaseLoan;
+/** One thread's share. Each buffer in a message costs as much as many keys, so all keys are in one. */
+interface Reads {
+  /** Without their write gates, which a reader never takes. Each has the next `count` keys. */
+  readonly databases: readonly (Omit<DatabaseLoan, 'gate'> & { readonly count: number })[];
   readonly keys: Packed;
+  /** For each database. */
   readonly maxBytes: number;
 }
 
-const pool = new WorkerPool<Read[], (Packed | WorkerFailure)[]>('read', THREADS);
+/** A failure names its database by index. */
+type ReadResult = Packed | (WorkerFailure & { readonly database: number });
 
-/** Calls `use` once for each database. Values past about `maxBytes` in all are left out, as nulls. */
+const NO_GATE = new Int32Array(1);
+
+const pool = new WorkerPool<Reads, ReadResult>('read', THREADS);
+
+/** Calls `use` as results arrive. Values past about `maxBytes` in all are left out, as nulls. */
 export async function readInBackground(
   keysOf: ReadonlyMap<Database, readonly Buffer[]>,
   maxBytes: number,
@@ -39,31 +47,35 @@ export async function readInBackground(
 
   async function readShare(thread: number): Promise<void> {
     const share = all.filter((_, at) => at % threads === thread);
-    const work = pool.run(
-      share.map(([db, keys]) => ({ loan: db.lend(), keys: pack(keys), maxBytes: bytesEach })),
-    );
+    const databases = share.map(([db, { length: count }]) => {
+      const { path, handle } = db.lend();
+      return { path, handle, count };
+    });
+    const keys = ([] as Buffer[]).concat(...share.map(([, keys]) => keys));
+    const work = pool.run({ databases, keys: pack(keys), maxBytes: bytesEach });
     for (const [db] of share) db.keepOpenFor(work);
-    for (const [at, result] of (await work).entries()) {
-      const [db, keys] = share[at]!;
-      if ('code' in result) {
-        db.damaged ||= result.code === 'CORRUPT';
-        throw new KeyGroupsError(result.code, result.message);
-      }
-      use(keys, unpack(result));
-    }
+    const result = await work;
+    if (!('code' in result)) return use(keys, unpack(result));
+    share[result.database]![0].damaged ||= result.code === 'CORRUPT';
+    throw new KeyGroupsError(result.code, result.message);
   }
   await Promise.all(Array.from({ length: threads }, (_, thread) => readShare(thread)));
 }
 
 /** Runs on a worker thread. */
-export function runReads(reads: readonly Read[]): (Packed | WorkerFailure)[] {
-  return reads.map(({ loan, keys, maxBytes }) => {
+export function runReads({ databases, keys, maxBytes }: Reads): ReadResult {
+  const allKeys = unpack(keys) as Buffer[];
+  const found: Found[] = [];
+  for (const [database, { path, handle, count }] of databases.entries()) {
     try {
-      return pack(Database.borrow(loan).getMany(unpack(keys) as Uint8Array[], maxBytes));
+      const db = Database.borrow({ path, handle, gate: NO_GATE });
+      for (const value of db.getMany(allKeys.slice(found.length, found.length + count), maxBytes))
+        found.push(value);
     } catch (error) {
-      return workerFailure(error, `read from ${loan.path}`);
+      return { ...workerFailure(error, `read from ${path}`), database };
     }
-  });
+  }
+  return pack(found);
 }
 
 function pack(items: readonly Found[]): Packed {
