@@ -95,14 +95,16 @@ function classify(error: unknown): [ErrorCode, remedy: string] {
 }
 
 export function isBug(error: unknown): boolean {
-  return error instanceof Error && BUGS.includes(error.name) && !foreignErrors.has(error);
+  if (!(error instanceof Error) || foreignErrors.has(error) || shortageRemedy(error)) return false;
+  // RocksDB's binding refuses a wrong argument with a plain Error that names the native call.
+  return BUGS.includes(error.name) || error.message.endsWith(' failed!');
 }
 
 /** What to do if the machine has run out of something. RocksDB and V8 say so only in their messages. */
 export function shortageRemedy(error: unknown): string | undefined {
   const message = messageOf(error);
   if (hasCode(error, 'ENOSPC', 'EDQUOT')) return 'free some disk space and retry';
-  if (hasCode(error, 'EMFILE', 'ENFILE') || /too many open files/i.test(message))
+  if (hasCode(error, 'EMFILE', 'ENFILE') || /too many open files|\bE[MN]FILE\b/i.test(message))
     return 'raise the limit on open files (ulimit -n), or use fewer shards';
   if (/allocation failed|failed to allocate/i.test(message)) return 'free some memory, or lower memoryBytes';
   return undefined;

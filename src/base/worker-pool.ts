@@ -4,6 +4,14 @@ import { type ErrorCode, type KeyGroupsError, typed } from './errors.js';
 
 const require = createRequire(import.meta.url);
 
+// Piscina is loaded when first needed, but found now. If Node looks for a package while the process is at its
+// limit of open files, it remembers the package as missing for good.
+try {
+  require.resolve('piscina');
+} catch {
+  // The first task reports it.
+}
+
 /** An error loses its class and code on leaving a worker, so it leaves as data. */
 export interface WorkerFailure {
   readonly code: ErrorCode;

@@ -12,6 +12,19 @@ import type {
 
 const isCount = (value: unknown): value is number => Number.isSafeInteger(value) && (value as number) >= 0;
 
+/** By `connect`, so that a changelog in which a user replaces it counts as theirs. */
+const builtIns = new WeakSet<object>();
+
+/** Marks a changelog of our own, in which a TypeError is a bug and not a passing failure. */
+export function builtIn(changelog: Changelog): Changelog {
+  builtIns.add(Reflect.get(changelog, 'connect'));
+  return changelog;
+}
+
+function blamed(error: unknown, changelog: Changelog): unknown {
+  return builtIns.has(Reflect.get(changelog, 'connect')) ? error : foreign(error);
+}
+
 /** Wraps a changelog's connection, which may be a user's: checks its answers, types its errors, heeds signals. */
 export class Connection {
   readonly location: string;
@@ -20,21 +33,23 @@ export class Connection {
   readonly batchBytes: number;
   readonly compaction: ChangelogCompaction | undefined;
   readonly truncates: boolean;
+  readonly #changelog: Changelog;
   readonly #connection: ChangelogConnection;
 
-  private constructor(location: string, connection: ChangelogConnection) {
+  private constructor(location: string, changelog: Changelog, connection: ChangelogConnection) {
     this.location = location;
     this.id = connection.id;
     this.partitions = connection.partitions;
     this.batchBytes = connection.batchBytes;
     this.compaction = connection.compaction;
     this.truncates = connection.truncate !== undefined;
+    this.#changelog = changelog;
     this.#connection = connection;
   }
 
   static async open(changelog: Changelog, id: string | undefined, signal?: AbortSignal): Promise<Connection> {
     const location = typeof changelog.location === 'string' ? changelog.location : 'the custom changelog';
-    const connecting = (async () => new Connection(location, await changelog.connect({ id })))();
+    const connecting = (async () => new Connection(location, changelog, await changelog.connect({ id })))();
     try {
       const connection = await untilAborted(connecting, signal);
       if (![connection.partitions, connection.batchBytes].every((count) => isCount(count) && count > 0))
@@ -46,7 +61,7 @@ export class Connection {
         (connection) => connection.close(),
         () => {},
       );
-      throw typed(foreign(error), `connect to ${location}`, signal);
+      throw typed(blamed(error, changelog), `connect to ${location}`, signal);
     }
   }
 
@@ -102,7 +117,7 @@ export class Connection {
       signal?.throwIfAborted();
       return await untilAborted(call(), signal);
     } catch (error) {
-      throw typed(foreign(error), `${doing} ${this.location}`, signal);
+      throw typed(blamed(error, this.#changelog), `${doing} ${this.location}`, signal);
     }
   }
 

@@ -1,4 +1,5 @@
 import { checkInteger, checkObject } from '../base/arguments.js';
+import { builtIn } from '../changelog/connection.js';
 import type { Changelog, ChangelogCompaction } from '../changelog/types.js';
 import { describe, hasCode, invalid, KeyGroupsError } from '../base/errors.js';
 import type { KafkaClient, KafkaTopic } from './client.js';
@@ -26,7 +27,7 @@ export function kafkaChangelog(options: KafkaChangelogOptions): Changelog {
     throw invalid(`topic must be a name, not ${describe(topic)}`);
   if (partition !== undefined) checkInteger('partition', partition, 0, 2 ** 31 - 1);
 
-  return {
+  return builtIn({
     location: `the Kafka topic ${topic}${partition === undefined ? '' : `, partition ${partition}`}`,
     async connect({ id: offered }) {
       const connection = await foreignClient(client).connect();
@@ -66,7 +67,7 @@ export function kafkaChangelog(options: KafkaChangelogOptions): Changelog {
         });
       }
     },
-  };
+  });
 }
 
 function compactionOf(topic: string, config: KafkaTopic['config']): ChangelogCompaction | undefined {

@@ -1,4 +1,4 @@
-import { hasCode, KeyGroupsError, messageOf, shortageRemedy } from '../base/errors.js';
+import { hasCode, internal, isBug, KeyGroupsError, messageOf, shortageRemedy } from '../base/errors.js';
 import {
   type Binding,
   type Found,
@@ -8,6 +8,7 @@ import {
   type NativeIterator,
   type Rows,
 } from './binding.js';
+import { trimManifest } from './trim-manifest.js';
 import { type DatabaseBudget, makeCompactionsYield, openOptions } from './tuning.js';
 import { WriteGate } from './write-gate.js';
 
@@ -183,6 +184,7 @@ export class Database {
       );
     });
     makeCompactionsYield();
+    await trimManifest(this.path, (name) => this.property(name));
   }
 
   #open(): NativeDatabase {
@@ -206,6 +208,7 @@ export class Database {
   #failure(cause: unknown): KeyGroupsError {
     const said = `RocksDB failed in ${this.path}: ${messageOf(cause)}`;
     if (hasCode(cause, 'LEVEL_LOCKED')) return new KeyGroupsError('BUSY', said, { cause });
+    if (isBug(cause)) return internal(said);
     const damaged = hasCode(cause, 'LEVEL_CORRUPTION');
     this.damaged ||= damaged;
     return new KeyGroupsError(

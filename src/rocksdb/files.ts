@@ -2,6 +2,7 @@
 import { randomUUID } from 'node:crypto';
 import { closeSync, fstatSync, openSync, readdirSync, readFileSync, readSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
+import { KeyGroupsError } from '../base/errors.js';
 import { frameRecord, readRecords } from './record-log.js';
 import { decodeEdit, encodeEdit, type LiveTable, type TableEntry } from './version-edit.js';
 
@@ -53,15 +54,13 @@ export class LiveFileTracker {
 
   #catchUp(): void {
     const manifest = readFileSync(join(this.#dir, 'CURRENT'), 'latin1').trim();
+    if (!/^MANIFEST-\d+$/.test(manifest)) throw damaged(join(this.#dir, 'CURRENT'));
     if (manifest !== this.#manifest) {
       this.#manifest = manifest;
       this.#offset = 0;
       this.#tables.clear();
     }
-    const { records, consumed } = readRecords(
-      readFrom(join(this.#dir, manifest), this.#offset),
-      this.#offset,
-    );
+    const { records, consumed } = recordsFrom(join(this.#dir, manifest), this.#offset);
     for (const edit of records.map(decodeEdit)) {
       // Deletions come first: moving a file deletes it from one level and adds it to another.
       for (const number of edit.deleted) this.#tables.delete(number);
@@ -73,6 +72,15 @@ export class LiveFileTracker {
   }
 }
 
+function recordsFrom(path: string, offset: number): ReturnType<typeof readRecords> {
+  const bytes = readFrom(path, offset);
+  try {
+    return readRecords(bytes, offset);
+  } catch (cause) {
+    throw damaged(path, { cause });
+  }
+}
+
 function readFrom(path: string, offset: number): Buffer {
   const fd = openSync(path, 'r');
   try {
@@ -81,6 +89,14 @@ function readFrom(path: string, offset: number): Buffer {
   } finally {
     closeSync(fd);
   }
+}
+
+function damaged(path: string, options?: { cause: unknown }): KeyGroupsError {
+  return new KeyGroupsError(
+    'CORRUPT',
+    `${path} is damaged; reopen the backend from its last checkpoint`,
+    options,
+  );
 }
 
 /** Makes `dir`, which holds these tables and logs, a database. */

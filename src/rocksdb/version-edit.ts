@@ -1,4 +1,5 @@
 // The records of a MANIFEST (db/version_edit.cc): a series of varint tags, each with its fields.
+import { internal } from '../base/errors.js';
 import { rangeBetween } from '../key-groups/key-encoding.js';
 import type { KeyGroupRange } from '../key-groups/range.js';
 import { VarintReader, varints } from './varint.js';
@@ -54,7 +55,7 @@ export function decodeEdit(record: Buffer): VersionEdit {
       [NEXT_FILE_NUMBER, PREVIOUS_LOG_NUMBER, MIN_LOG_NUMBER_TO_KEEP, MAX_COLUMN_FAMILY].includes(tag)
     ) {
       reader.varint();
-    } else throw new Error(`unknown tag ${tag}`);
+    } else throw internal(`RocksDB wrote a MANIFEST entry with the unknown tag ${tag}`);
   }
   return edit;
 }

@@ -1,5 +1,5 @@
 // Calls every public function with each argument and option wrong in turn, in a process of its own.
-// Prints the calls that threw anything but a KeyGroupsError, then how many were refused.
+// Prints the calls that threw anything but INVALID, then how many were refused.
 import { join } from 'node:path';
 import { inspect } from 'node:util';
 import * as keygroups from 'keygroups';
@@ -36,13 +36,20 @@ const WRONG = [
 
 let refused = 0;
 
+/** Beside INVALID: a value that cannot be encoded, and a checkpoint that says it has a later format. */
+function expectedCodes(name, args) {
+  if (['set', 'push', 'pushAll'].includes(name)) return ['INVALID', 'CODEC'];
+  return name === 'planRestore' && args[0]?.format === 2 ** 60 ? ['UNSUPPORTED'] : ['INVALID'];
+}
+
 async function attempt(owner, name, args) {
   try {
     const result = await owner[name](...args);
     if (typeof result?.next === 'function') Array.from(result);
     await result?.close?.();
   } catch (error) {
-    if (error instanceof keygroups.KeyGroupsError) refused++;
+    if (error instanceof keygroups.KeyGroupsError && expectedCodes(name, args).includes(error.code))
+      refused++;
     else console.log(`${name} ${inspect(args, { depth: 1, breakLength: Infinity })}: ${inspect(error)}`);
   }
 }
@@ -82,34 +89,50 @@ const backendOptions = {
     'now',
     'signal',
     'onProgress',
+    'writeBackRows',
+    'changelog',
+    'fromChangelog',
+    'adoptChangelog',
+    'bestEffort',
   ),
 };
-const stateOptions = optional('codec', 'ttlMs');
-const barrier = optional('offsets', 'meta', 'signal');
+const stateOptions = optional('codec', 'ttlMs', 'ttlRefresh');
+const barrier = optional('offsets', 'meta', 'light', 'signal');
 
 await misuse(keygroups, {
   keyGroupOf: ['k', 128],
   rangeOf: [0, 1, 128],
   subtaskOf: ['k', 1, 128],
   directoryStore: [store],
-  s3Store: [{ bucket: 'bucket', ...optional('prefix', 'client') }], // Making a store sends nothing.
+  fileChangelog: [join(root, 'log'), optional('partitions')],
+  s3Store: [{ bucket: 'bucket', ...optional('prefix', 'client', 'maxAttempts', 'stallTimeoutMs') }], // Making a store sends nothing.
   planRestore: [checkpoint, { start: 0, end: 1 }, planOptions],
   openBackend: [backendOptions],
   warm: [backendOptions],
   readCheckpoint: [store, checkpoint.id],
   listCheckpoints: [store],
   copyCheckpoint: [{ store, to: join(root, 'copy'), ...optional('id', 'signal') }],
-  openJob: [{ store: join(root, 'job'), ...optional('keyGroups', 'retain', 'operators', 'signal') }],
+  openJob: [
+    {
+      store: join(root, 'job'),
+      ...optional('keyGroups', 'retain', 'operators', 'onOperatorRemoved', 'signal'),
+    },
+  ],
 });
+// These mean something only beside a changelog.
+const logged = { ...backendOptions, changelog: keygroups.fileChangelog(join(root, 'log')) };
+for (const field of ['fromChangelog', 'adoptChangelog', 'bestEffort']) {
+  for (const wrong of WRONG) await attempt(keygroups, 'openBackend', [{ ...logged, [field]: wrong }]);
+}
 await misuse(backend.value('v'), { set: [1, 1], get: [1], delete: [1], prefetch: [[1]] });
 await misuse(backend.map('m'), {
   set: [1, 1, 1],
   get: [1, 1],
-  entries: [1, optional('start', 'end')],
+  entries: [1, optional('start', 'end', 'reverse')],
   delete: [1, 1],
-  clear: [1],
+  clear: [1, optional('start', 'end')],
 });
-await misuse(backend.list('l'), { push: [1, 1], values: [1], clear: [1] });
+await misuse(backend.list('l'), { push: [1, 1], pushAll: [1, [1]], values: [1], clear: [1] });
 await misuse(backend.timers('t'), { set: [1, 1], delete: [1, 1], due: [1] });
 await misuse(job, { commit: [checkpoint.handles], checkpoint: [[backend], barrier] });
 await misuse(backend, {

@@ -6,6 +6,7 @@ import { KeyGroups } from '../../checkpoint/handle.js';
 import { describe, invalid } from '../../base/errors.js';
 import { MAX_KEY_GROUPS } from '../../key-groups/range.js';
 import { directoryStore } from '../../store/directory/directory-store.js';
+import { builtIn } from '../connection.js';
 import { FilePartition } from './file-partition.js';
 import type { Changelog } from '../types.js';
 
@@ -34,7 +35,7 @@ export function fileChangelog(path: string, options: FileChangelogOptions = {}):
   const readIdentity = (): Promise<v.InferOutput<typeof IdentitySchema> | undefined> =>
     readRecord(files, IDENTITY, IdentitySchema, 'restore a snapshot, with a new changelog');
 
-  return {
+  return builtIn({
     location,
     async connect({ id }) {
       let identity = await readIdentity();
@@ -59,5 +60,5 @@ export function fileChangelog(path: string, options: FileChangelogOptions = {}):
         close: async () => {},
       };
     },
-  };
+  });
 }

@@ -7,6 +7,7 @@ import type {
   ServiceOutputTypes,
 } from '@aws-sdk/client-s3';
 import { onAbort, untilAborted } from '../../base/abort.js';
+import { foreign } from '../../base/errors.js';
 import type { Sdk } from './client.js';
 
 /** What one call on a store needs to send its requests. */
@@ -97,7 +98,7 @@ export class Exchange {
       return await untilAborted(this.#client.send(command, { abortSignal }), abortSignal);
     } catch (error) {
       this.#fail(error); // A server may answer before it has read the whole request.
-      throw error;
+      throw foreign(error);
     } finally {
       this.#isWaiting = false;
     }
@@ -128,7 +129,7 @@ export class Exchange {
   #adoptBody<Result extends { response: unknown }>(result: Result): Result {
     const { body } = result.response as { body?: unknown };
     if (body instanceof Readable) {
-      body.on('error', () => {}); // Whoever reads it is told, but nobody may be reading yet.
+      body.on('error', foreign); // Whoever reads it is told, but nobody may be reading yet.
       this.#bodies.add(body);
       if (this.#controller.signal.aborted) body.destroy();
     }

@@ -1,5 +1,6 @@
 import { publish } from '../../base/diagnostics.js';
 import { backoffMs, pause } from '../../base/backoff.js';
+import { isBug, typed } from '../../base/errors.js';
 import { failure, mayPass, permanentFailure } from './errors.js';
 import type { S3Call } from './request.js';
 
@@ -19,6 +20,7 @@ export async function backOff(call: S3Call, attempt: number, error: unknown): Pr
   const { location, action, signal } = call;
   signal?.throwIfAborted();
   const doing = `${action} in ${location}`;
+  if (isBug(error)) throw typed(error, doing);
   const isLast = attempt >= call.maxAttempts;
   const permanent = permanentFailure(error, doing);
   if (permanent && (isLast || !mayPass(error))) throw permanent;
