@@ -14,6 +14,8 @@ const project = (name, test) => ({
 
 // A test file that needs a Kafka broker ends in `.broker.test.ts`. Its npm script starts the broker.
 const BROKER = '**/*.broker.test.ts';
+/** These run on Node 24, which @platformatic/kafka needs. */
+const CLIENTS = `test/kafka/clients/${BROKER}`;
 const PACKAGE = 'test/package/**/*.test.ts';
 const needsMinio = { globalSetup: ['test/support/minio-setup.ts'] };
 const waitsForBroker = { expect: { poll: { timeout: 60_000, interval: 25 } } };
@@ -25,10 +27,11 @@ export default defineConfig({
       project('core', { include: ['test/**/*.test.ts'], exclude: [BROKER, PACKAGE], ...needsMinio }),
       project('kafka', {
         include: [`test/${BROKER}`],
-        exclude: ['test/changelog/**'],
+        exclude: ['test/changelog/**', CLIENTS],
         ...needsMinio,
         ...waitsForBroker,
       }),
+      project('clients', { include: [CLIENTS], ...waitsForBroker }),
       project('changelog', { include: [`test/changelog/${BROKER}`], ...waitsForBroker }),
       project('package', { include: [PACKAGE], testTimeout: 600_000, hookTimeout: 600_000 }),
     ],

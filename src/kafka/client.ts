@@ -1,5 +1,6 @@
 /**
- * What keygroups needs of a Kafka client. Implement it to use a library of your own choice.
+ * What keygroups needs of a Kafka client. `platformaticClient` and `kafkajsClient` make one; implement it to
+ * use another library.
  *
  * Whatever is optional here serves one feature. A client without it works for every job that does not use
  * that feature, and is `UNSUPPORTED` for one that does.
@@ -41,6 +42,9 @@ export interface KafkaConnection {
 
   /** Asks a broker now. Rejects with NOT_FOUND if there is no such topic. */
   partitionCount?(request: { topic: string }): Promise<number>;
+
+  /** How many members a consumer group has now. One that does not exist has none. */
+  memberCount?(request: { group: string }): Promise<number>;
 
   /**
    * Only for output. Fences every earlier producer with this `id`, waits until its last transaction is

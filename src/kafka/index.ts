@@ -15,6 +15,8 @@ export type {
   KafkaTopic,
 } from './client.js';
 export type { ConsumerChangelogOptions } from './runtime/consumer-changelog.js';
+export { platformaticClient, type PlatformaticConnection } from './platformatic/client.js';
+export type { ClientOptions } from './protocol/options.js';
 export { kafkajsClient, type KafkajsOptions } from './kafkajs/client.js';
 export type { ConsumerOptions } from './runtime/options.js';
 export { runConsumer } from './runtime/run-consumer.js';

@@ -95,15 +95,6 @@ describe('reading', () => {
     },
   );
 
-  it('is UNSUPPORTED for a codec that kafkajs lacks', async () => {
-    const { topic, send } = await freshTopic(1, { 'compression.type': 'lz4' });
-    await send([{ value: 'v' }]);
-    await expect(readToEnd(await testConnection(), topic)).rejects.toMatchObject({
-      code: 'UNSUPPORTED',
-      message: expect.stringMatching(/LZ4.*CompressionCodecs/),
-    });
-  });
-
   it('leaves out markers, aborted transactions and open ones, however they interleave', async () => {
     const { topic, transactionalProducer } = await freshTopic(1);
     const producers = [await transactionalProducer(), await transactionalProducer()];

@@ -17,16 +17,20 @@ function packagesOf(file: URL, seen = new Set<string>()): string[] {
   });
 }
 
-it('keeps kafkajs out of the core and out of the public types', () => {
-  expect(packagesOf(built('src/kafka/index.js'))).toContain('kafkajs');
-  expect(packagesOf(built('src/index.js'))).not.toContain('kafkajs');
-  expect(packagesOf(built('src/kafka/index.d.ts'))).not.toContain('kafkajs');
-});
+it.each(['kafkajs', '@platformatic/kafka'])(
+  'keeps %s out of the core and out of the public types',
+  (name) => {
+    expect(packagesOf(built('src/kafka/index.js'))).toContain(name);
+    expect(packagesOf(built('src/index.js'))).not.toContain(name);
+    expect(packagesOf(built('src/kafka/index.d.ts'))).not.toContain(name);
+  },
+);
 
-it('exports three functions', async () => {
+it('exports these functions', async () => {
   expect(Object.keys(await import('keygroups/kafka')).sort()).toEqual([
     'kafkaChangelog',
     'kafkajsClient',
+    'platformaticClient',
     'runConsumer',
   ]);
 });

@@ -9,6 +9,8 @@ import kafkajs, {
 import { onTestFinished, vi } from 'vitest';
 import type { KafkaClient, KafkaConnection, KafkaMessage } from '../../src/kafka/client.js';
 import { kafkajsClient, type KafkajsOptions } from '../../src/kafka/kafkajs/client.js';
+import { platformaticClient } from '../../src/kafka/platformatic/client.js';
+import type { ClientOptions } from '../../src/kafka/protocol/options.js';
 
 /** For the broker that `scripts/with-kafka` started. */
 export function testKafka(config: Partial<KafkaConfig> = {}): kafkajs.Kafka {
@@ -26,6 +28,26 @@ export function testKafka(config: Partial<KafkaConfig> = {}): kafkajs.Kafka {
 /** It hears of a rebalance quickly, and a busy machine does not end its session. */
 export function testClient(options: KafkajsOptions = {}, config?: Partial<KafkaConfig>): KafkaClient {
   return kafkajsClient(testKafka(config), { sessionTimeoutMs: 60_000, heartbeatIntervalMs: 50, ...options });
+}
+
+export const CLIENT_NAMES = ['platformatic', 'kafkajs'] as const;
+export type ClientName = (typeof CLIENT_NAMES)[number];
+
+/** Like `testClient`, on either library. */
+export function namedClient(
+  name: ClientName,
+  options: ClientOptions = {},
+  { brokers = [process.env.KEYGROUPS_TEST_KAFKA!], password }: { brokers?: string[]; password?: string } = {},
+): KafkaClient {
+  const login = password === undefined ? undefined : { username: 'ada', password };
+  if (name === 'kafkajs') {
+    return testClient(options, { brokers, ...(login && { sasl: { mechanism: 'plain', ...login } }) });
+  }
+  const sasl = login && { mechanism: 'PLAIN', ...login };
+  return platformaticClient(
+    { bootstrapBrokers: brokers, connectTimeout: 30_000, retryDelay: 50, sasl },
+    { sessionTimeoutMs: 60_000, heartbeatIntervalMs: 50, ...options },
+  );
 }
 
 /** Closed when the running test ends. */

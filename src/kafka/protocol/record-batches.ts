@@ -2,18 +2,18 @@
 //         | attributes: i16 | last offset delta: i32 | first timestamp: i64 | max timestamp: i64 |
 //         | producer: i64 | producer epoch: i16 | sequence: i32 | count: i32 | records, perhaps compressed |
 // record: | length | attributes: i8 | timestamp delta | offset delta | key | value | count | headers |
-// In a record, numbers are varints and bytes follow their length.
+// In a record, numbers are varints and bytes follow their length. The CRC covers all that follows it.
+import { crc32c } from '@node-rs/crc32';
 import { KeyGroupsError } from '../../base/errors.js';
 import type { KafkaBatch, KafkaMessage, KafkaPartition } from '../client.js';
-import type { FetchedPartition } from './fetch-request.js';
+import type { Driver } from './driver.js';
+import type { FetchedPartition } from './fetch-response.js';
 import { WireReader } from './wire-reader.js';
 
-/** kafkajs's `CompressionCodecs`, by the number in a batch's attributes. Users add to it. */
-export type Codecs = Readonly<
-  Record<number, (() => { decompress(bytes: Buffer): Promise<Buffer> }) | undefined>
->;
+type Decompress = Driver['decompress'];
 
 interface RecordBatch {
+  readonly leaderEpoch: number;
   readonly attributes: number;
   readonly firstOffset: bigint;
   /** Compaction may remove the last records, or all of them, and leaves this as it was. */
@@ -29,23 +29,31 @@ const COMPRESSION = 0x07;
 const LOG_APPEND_TIME = 0x08;
 const TRANSACTIONAL = 0x10;
 const CONTROL = 0x20;
-const CODEC_NAMES = ['no', 'gzip', 'Snappy', 'LZ4', 'ZSTD'];
+/** Up to the end of the CRC. */
+const MIN_LENGTH = 9;
+const LAST_CODEC = 4;
 const NO_HEADERS: KafkaMessage['headers'] = Object.freeze(Object.create(null));
 
 /**
  * The messages at or after `from` that a read-committed consumer sees. The broker sends whole batches,
  * aborted ones included, and lists where each aborted transaction starts; its producer's next marker ends it.
+ *
+ * It stops where the leader epoch changes, so that the result has only one. It also stops before a damaged
+ * batch, and throws only when that is the first.
  */
 export async function committedMessages(
   fetched: FetchedPartition,
   from: bigint,
-  codecs: Codecs,
+  decompress: Decompress,
 ): Promise<KafkaBatch> {
   const latestFirst = fetched.abortedTransactions.toSorted((a, b) => Number(b.firstOffset - a.firstOffset));
   const aborting = new Set<bigint>();
   const messages: KafkaMessage[] = [];
   let nextOffset = from;
+  let leaderEpoch: number | undefined;
   for (const batch of wholeBatches(fetched.batches)) {
+    if (!batch && nextOffset === from) throw damaged(fetched, from);
+    if (!batch || batch.leaderEpoch !== (leaderEpoch ??= batch.leaderEpoch)) break;
     const { attributes, producerId } = batch;
     nextOffset = batch.endOffset;
     while (latestFirst.length > 0 && latestFirst.at(-1)!.firstOffset < batch.endOffset) {
@@ -55,7 +63,7 @@ export async function committedMessages(
       if (isAbortMarker(fetched, batch)) aborting.delete(producerId);
     } else if (batch.count > 0 && !(attributes & TRANSACTIONAL && aborting.has(producerId))) {
       const reader = new WireReader(
-        attributes & COMPRESSION ? await decompress(fetched, batch, codecs) : batch.records,
+        attributes & COMPRESSION ? await decompressed(fetched, batch, decompress) : batch.records,
       );
       for (let left = batch.count; left > 0; left--) {
         const message = readRecord(reader, fetched, batch);
@@ -63,25 +71,28 @@ export async function committedMessages(
       }
     }
   }
-  return { messages, nextOffset };
+  return { messages, nextOffset, leaderEpoch };
 }
 
-function* wholeBatches(bytes: Buffer): Generator<RecordBatch> {
+/** Undefined stands for a damaged batch. */
+function* wholeBatches(bytes: Buffer): Generator<RecordBatch | undefined> {
   for (const reader = new WireReader(bytes); reader.remaining >= 12;) {
     const firstOffset = reader.int64();
     const length = reader.int32();
     if (length > reader.remaining) return;
-    yield readBatch(new WireReader(reader.take(length)), firstOffset);
+    yield length < MIN_LENGTH ? undefined : readBatch(reader.take(length), firstOffset);
   }
 }
 
-function readBatch(reader: WireReader, firstOffset: bigint): RecordBatch {
-  reader.skip(4);
-  if (reader.int8() !== 2) {
+function readBatch(bytes: Buffer, firstOffset: bigint): RecordBatch | undefined {
+  const reader = new WireReader(bytes);
+  const leaderEpoch = reader.int32();
+  const magic = reader.int8();
+  if (magic === 0 || magic === 1) {
     const message = 'The topic holds messages in a format from before Kafka 0.11; copy them to a new topic';
     throw new KeyGroupsError('UNSUPPORTED', message);
   }
-  reader.skip(4);
+  if (magic !== 2 || reader.int32() >>> 0 !== crc32c(bytes.subarray(MIN_LENGTH))) return undefined;
   const attributes = reader.int16();
   const endOffset = firstOffset + BigInt(reader.int32()) + 1n;
   const firstTimestamp = Number(reader.int64());
@@ -90,7 +101,17 @@ function readBatch(reader: WireReader, firstOffset: bigint): RecordBatch {
   reader.skip(6);
   const count = reader.int32();
   const records = reader.take(reader.remaining);
-  return { attributes, firstOffset, endOffset, firstTimestamp, maxTimestamp, producerId, count, records };
+  return {
+    leaderEpoch,
+    attributes,
+    firstOffset,
+    endOffset,
+    firstTimestamp,
+    maxTimestamp,
+    producerId,
+    count,
+    records,
+  };
 }
 
 function readRecord(
@@ -130,14 +151,20 @@ function isAbortMarker(source: KafkaPartition, batch: RecordBatch): boolean {
   );
 }
 
-async function decompress({ topic }: KafkaPartition, batch: RecordBatch, codecs: Codecs): Promise<Buffer> {
-  const type = batch.attributes & COMPRESSION;
-  let codec;
-  try {
-    codec = codecs[type]!(); // kafkajs fills the places of the codecs that it lacks with functions that throw.
-  } catch (cause) {
-    const message = `${topic} uses ${CODEC_NAMES[type] ?? 'an unknown'} compression; add a codec for it to kafkajs's CompressionCodecs`;
-    throw new KeyGroupsError('UNSUPPORTED', message, { cause });
+async function decompressed(
+  source: KafkaPartition,
+  batch: RecordBatch,
+  decompress: Decompress,
+): Promise<Buffer> {
+  const codec = batch.attributes & COMPRESSION;
+  if (codec > LAST_CODEC) {
+    const message = `${source.topic} uses compression codec ${codec}, which is unknown; use gzip, Snappy, LZ4 or ZSTD`;
+    throw new KeyGroupsError('UNSUPPORTED', message);
   }
-  return codec.decompress(batch.records);
+  return decompress(codec, batch.records);
+}
+
+export function damaged({ topic, partition }: KafkaPartition, offset: bigint): KeyGroupsError {
+  const message = `The record batch at offset ${offset} of ${topic}-${partition} is damaged; make a replica with a sound copy the partition's leader`;
+  return new KeyGroupsError('CORRUPT', message);
 }

@@ -1,0 +1,102 @@
+import { untilAborted } from '../../base/abort.js';
+import { KeyGroupsError } from '../../base/errors.js';
+import { InFlight } from '../../base/task-group.js';
+import type { KafkaConnection } from '../client.js';
+import { type Assignor, stickyAssignor } from './assignor.js';
+import { Brokers } from './brokers.js';
+import { Cluster } from './cluster.js';
+import type { Driver } from './driver.js';
+import { typedFailure } from './failure.js';
+import { Fetcher } from './fetcher.js';
+import { type Call, Membership } from './membership.js';
+import type { ClientSettings } from './options.js';
+import { BatchLimit, Transactions } from './transactions.js';
+
+const LOG_START = -2;
+const LOG_END = -1;
+/** How long `close` waits for the broker to take the member's leave, and then for other calls. */
+const LEAVE_TIMEOUT_MS = 5000;
+const DRAIN_TIMEOUT_MS = 1000;
+
+/** A whole `KafkaConnection` on top of one library. */
+export async function connectThrough(
+  driver: Driver,
+  { timing, maxBytesPerPartition }: ClientSettings,
+  assignor: Assignor = stickyAssignor(driver.consumerProtocol),
+): Promise<Required<KafkaConnection>> {
+  const brokers = new Brokers(driver);
+  const cluster = new Cluster(brokers);
+  const calls = new InFlight();
+  let closed: Promise<void> | undefined;
+  const call: Call = async (doing, work) => {
+    if (closed) throw new KeyGroupsError('CLOSED', `Could not ${doing}: the connection is closed`);
+    try {
+      return await calls.track(work());
+    } catch (error) {
+      throw typedFailure(error, doing);
+    }
+  };
+  const fetcher = new Fetcher(cluster, maxBytesPerPartition, (codec, bytes) =>
+    driver.decompress(codec, bytes),
+  );
+  const membership = new Membership({ cluster, codec: driver.consumerProtocol, assignor, timing, call });
+  const batchLimit = new BatchLimit();
+
+  const close = async (): Promise<void> => {
+    await atMost(LEAVE_TIMEOUT_MS, membership.leave());
+    await atMost(DRAIN_TIMEOUT_MS, calls.settled());
+    brokers.close();
+    await calls.settled();
+    await assignor.close?.();
+  };
+
+  try {
+    await driver.retryFirstContact(() => call('connect to Kafka', () => brokers.metadata([])));
+  } catch (error) {
+    await close();
+    throw error;
+  }
+  return {
+    join: (request) =>
+      call(`join the group ${request.group} on ${(request.topics ?? [request.topic]).join(', ')}`, () =>
+        membership.join(request),
+      ),
+    read: (request) => call(`read ${request.topic}-${request.partition}`, () => fetcher.read(request)),
+    bounds: (at) =>
+      call(`find the offsets of ${at.topic}-${at.partition}`, () =>
+        cluster.askLeader(at, async (link) => ({
+          start: await link.listOffset(at, LOG_START),
+          end: await link.listOffset(at, LOG_END),
+        })),
+      ),
+    // One request holds one record batch, which the broker appends whole. Nothing is sent twice from here.
+    append: (batch) =>
+      call(`append to ${batch.topic}-${batch.partition}`, () =>
+        cluster.askLeader(batch, (link) => link.produce([{ ...batch, firstSequence: 0 }])),
+      ),
+    describe: ({ topic }) =>
+      call(`describe ${topic}`, async () => ({
+        partitionCount: await cluster.partitionCount(topic),
+        config: await brokers.askAny((link) => link.topicConfig(topic)),
+      })),
+    partitionCount: ({ topic }) => call(`describe ${topic}`, () => cluster.partitionCount(topic)),
+    memberCount: ({ group }) =>
+      call(`describe the group ${group}`, async () => {
+        return (await cluster.askCoordinator({ type: 0, key: group }, (link) => link.describeGroup(group)))
+          .length;
+      }),
+    producer: (request) =>
+      call(`open the producer ${request.id}`, async () => {
+        const { transactions, progress } = await Transactions.open(cluster, request, batchLimit);
+        return {
+          progress,
+          send: (records, next) => call(`send as ${request.id}`, () => transactions.send(records, next)),
+        };
+      }),
+    close: () => (closed ??= close()),
+  };
+}
+
+async function atMost(ms: number, work: Promise<void>): Promise<void> {
+  await untilAborted(work, AbortSignal.timeout(ms)).catch(() => {});
+}

@@ -1,0 +1,189 @@
+import pLimit from 'p-limit';
+import { invalid, KeyGroupsError } from '../../base/errors.js';
+import type { KafkaAssignment, KafkaJoin } from '../client.js';
+import { type Assignor, ownersIn } from './assignor.js';
+import type { Cluster } from './cluster.js';
+import type { ConsumerProtocol, Generation, Joined, Link, MemberBytes } from './driver.js';
+import { answered } from './failure.js';
+import type { Timing } from './options.js';
+import { Session } from './session.js';
+
+/** Runs a call of the public interface, so that its failure is typed. `doing` completes "Could not …". */
+export type Call = <T>(doing: string, work: () => Promise<T>) => Promise<T>;
+
+export interface MembershipParts {
+  readonly cluster: Cluster;
+  readonly codec: ConsumerProtocol;
+  readonly assignor: Assignor;
+  readonly timing: Timing;
+  readonly call: Call;
+}
+
+/** One member's side of Kafka's classic group protocol: join, sync, heartbeat, commit, leave. */
+export class Membership {
+  readonly #parts: MembershipParts;
+  /** Commits that hang must not take the sockets that heartbeats need. */
+  readonly #oneCommitAtATime = pLimit(1);
+  #group = '';
+  #memberId = '';
+  #last = { generationId: -1, owned: [] as number[] };
+  #session: Session | undefined;
+  #left = false;
+
+  constructor(parts: MembershipParts) {
+    this.#parts = parts;
+  }
+
+  async join(request: KafkaJoin): Promise<KafkaAssignment> {
+    const previous = this.#session;
+    previous?.stop();
+    this.#group = request.group;
+    for (;;) {
+      try {
+        const assignment = await this.#joinAndSync(request);
+        if (!assignment) continue;
+        previous?.joinSucceeded();
+        return assignment;
+      } catch (error) {
+        if (answered(error, 'UNKNOWN_MEMBER_ID')) {
+          this.#memberId = '';
+          previous?.lose();
+        } else if (!answered(error, 'REBALANCE_IN_PROGRESS', 'ILLEGAL_GENERATION')) {
+          previous?.joinFailed();
+          throw error;
+        }
+      }
+    }
+  }
+
+  /** It also makes the broker answer a join that is in progress. */
+  async leave(): Promise<void> {
+    this.#left = true;
+    this.#session?.stop();
+    if (this.#memberId === '') return;
+    // The group drops a member that cannot say goodbye when its session times out.
+    await this.#ask((link) => link.leaveGroup(this.#group, this.#memberId)).catch(() => {});
+  }
+
+  /** Resolves to undefined if the broker has only handed out a member id. */
+  async #joinAndSync(request: KafkaJoin): Promise<KafkaAssignment | undefined> {
+    const { assignor, codec, timing } = this.#parts;
+    const { group, topic, advertise } = request;
+    const topics = (request.topics ?? [topic]).toSorted();
+    await this.#partitionCount(topics); // A member that cannot work must not disturb the group.
+    const holding = this.#session?.lost.aborted ? [] : [...(request.holding ?? [])];
+    const subscription = { advertise, ...this.#last, holding };
+    const protocols = await assignor.protocols({ group, topics, subscription });
+    await this.#throwIfLeft();
+
+    const joined = await this.#ask((link) =>
+      link.joinGroup({ group, memberId: this.#memberId, ...timing, protocols }),
+    );
+    this.#memberId = joined.memberId;
+    await this.#throwIfLeft();
+    if (!('generationId' in joined)) return undefined;
+    const generation = { group, generationId: joined.generationId, memberId: joined.memberId };
+    const assignments = await this.#lead(joined, topics);
+    const assigned = codec.decodeAssignment(
+      await this.#ask((link) => link.syncGroup(generation, assignments)),
+    );
+
+    const partitions = Object.hasOwn(assigned.partitions, topic) ? assigned.partitions[topic]! : [];
+    const owners = ownersIn(assigned.userData);
+    if (!owners && partitions.length === 0) await this.#checkTopicIsRead(topic);
+    const partitionCount = owners?.length ?? (await this.#partitionCount(topics));
+    await this.#throwIfLeft();
+    this.#last = { generationId: generation.generationId, owned: [...partitions] };
+    const session = new Session(
+      {
+        heartbeat: () => this.#ask((link) => link.heartbeat(generation)),
+        countsHold: async () => (await this.#counts(topics)).every((count) => count === partitionCount),
+        owesJoin: holding.some((partition) => !partitions.includes(partition)),
+      },
+      timing,
+    );
+    this.#session = session;
+    if (this.#left) session.stop();
+    return {
+      topics: request.topics ?? topics,
+      partitions,
+      partitionCount,
+      owners: owners ?? Array.from({ length: partitionCount }),
+      cooperative: owners !== undefined, // Another assignor would give a held partition away.
+      revoked: session.revoked,
+      lost: session.lost,
+      heartbeat: () => this.#parts.call(`reach the group ${group}`, () => session.heartbeat()),
+      commit: (partition, offset, of = topic) => this.#commit(generation, of, partition, offset),
+    };
+  }
+
+  /** Members that read different topics may share a group's name. Each topic goes to its own readers. */
+  async #lead({ members, protocol }: Joined, ownTopics: readonly string[]): Promise<MemberBytes[]> {
+    const readers = new Map<string, MemberBytes[]>();
+    for (const member of members) {
+      const key = (this.#topicsOf(member) ?? ownTopics).toSorted().join();
+      readers.set(key, [...(readers.get(key) ?? []), member]);
+    }
+    const assignments: MemberBytes[] = [];
+    for (const [key, members] of readers) {
+      const topics = key.split(',');
+      const partitionCount = await this.#partitionCount(topics);
+      const request = { group: this.#group, protocol, topics, partitionCount, members };
+      assignments.push(...(await this.#parts.assignor.assign(request)));
+    }
+    return assignments;
+  }
+
+  #topicsOf({ bytes }: MemberBytes): string[] | undefined {
+    try {
+      const { topics } = this.#parts.codec.decodeSubscription(bytes);
+      return topics.length > 0 ? topics : undefined;
+    } catch {
+      return undefined; // A user's own assigner may send any bytes.
+    }
+  }
+
+  /** An older leader shares out its own topic, and no other, among all members. */
+  async #checkTopicIsRead(topic: string): Promise<void> {
+    const assignments = await this.#ask((link) => link.describeGroup(this.#group));
+    const read = assignments.flatMap((bytes) =>
+      Object.keys(this.#parts.codec.decodeAssignment(bytes).partitions),
+    );
+    if (read.length === 0 || read.includes(topic)) return;
+    throw invalid(
+      `The group ${this.#group} reads ${read[0]}, not ${topic}; give each job a group of its own`,
+    );
+  }
+
+  async #partitionCount(topics: readonly string[]): Promise<number> {
+    const counts = await this.#counts(topics);
+    if (new Set(counts).size === 1) return counts[0]!;
+    const list = topics.map((topic, i) => `${topic} has ${counts[i]}`).join(', ');
+    throw invalid(`Topics that are read together need equal partition counts, but ${list}; make them equal`);
+  }
+
+  async #counts(topics: readonly string[]): Promise<number[]> {
+    const counts = [];
+    for (const topic of topics) counts.push(await this.#parts.cluster.partitionCount(topic));
+    return counts;
+  }
+
+  async #commit(generation: Generation, topic: string, partition: number, offset: bigint): Promise<void> {
+    await this.#parts.call(`commit the offset of ${topic}-${partition}`, () =>
+      this.#oneCommitAtATime(() =>
+        this.#ask((link) => link.commitOffset(generation, { topic, partition }, offset)),
+      ),
+    );
+  }
+
+  /** A member id that arrives after `leave` is given back, or the next rebalance would wait for it. */
+  async #throwIfLeft(): Promise<void> {
+    if (!this.#left) return;
+    await this.leave();
+    throw new KeyGroupsError('CLOSED', `Could not join the group ${this.#group}: the connection is closed`);
+  }
+
+  #ask<T>(request: (link: Link) => Promise<T>): Promise<T> {
+    return this.#parts.cluster.askCoordinator({ type: 0, key: this.#group }, request);
+  }
+}

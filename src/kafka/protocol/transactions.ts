@@ -1,0 +1,190 @@
+import { KeyGroupsError } from '../../base/errors.js';
+import type { KafkaOutput, KafkaPartition } from '../client.js';
+import { javaPartition } from '../partitioners.js';
+import { nameOf } from './brokers.js';
+import { type Cluster, whileBusy } from './cluster.js';
+import type { Address, Link, OutgoingBatch, ProducerId } from './driver.js';
+import { answered, BrokerError } from './failure.js';
+
+/** How long a dead producer's open transaction holds readers back, unless its successor fences it first. */
+const TRANSACTION_TIMEOUT_MS = 30_000;
+const MAX_BATCH_BYTES = 256 * 1024;
+const BATCHES_PER_REQUEST = 32;
+/** More than a record or a header takes beside its contents. */
+const OVERHEAD_BYTES = 24;
+const SEQUENCE_WRAP = 2 ** 31;
+/** How long a partition count is used for routing. */
+const COUNT_MAX_AGE_MS = 1000;
+
+/** Outlives a producer, so that its successor sends smaller batches to a topic that refused one. */
+export class BatchLimit {
+  bytes = MAX_BATCH_BYTES;
+}
+
+/** One epoch of a transactional id. After any failure it is spent, and the next epoch sorts out what is left. */
+export class Transactions {
+  readonly #cluster: Cluster;
+  readonly #id: ProducerId;
+  /** Where the progress is kept. */
+  readonly #home: KafkaPartition;
+  readonly #limit: BatchLimit;
+  /** By `<topic>-<partition>`. */
+  readonly #nextSequences = new Map<string, number>();
+  readonly #counts = new Map<string, { count: number; at: number }>();
+  #state: 'ready' | 'sending' | 'spent' = 'ready';
+
+  private constructor(cluster: Cluster, id: ProducerId, home: KafkaPartition, limit: BatchLimit) {
+    this.#cluster = cluster;
+    this.#id = id;
+    this.#home = home;
+    this.#limit = limit;
+  }
+
+  static async open(
+    cluster: Cluster,
+    { id, topic, partition }: KafkaPartition & { id: string },
+    limit: BatchLimit,
+  ): Promise<{ transactions: Transactions; progress: string | undefined }> {
+    const home = { topic, partition };
+    // 1. Fence. The broker answers only once the last transaction is committed or aborted.
+    const epoch = await cluster.askCoordinator({ type: 1, key: id }, (link) =>
+      link.initProducer(id, TRANSACTION_TIMEOUT_MS),
+    );
+    // 2. Read. No earlier producer can change the progress now, and a later one would fence this one.
+    const progress = await cluster.askCoordinator({ type: 0, key: id }, (link) =>
+      link.stableMetadata(id, home),
+    );
+    const transactions = new Transactions(cluster, { ...epoch, transactionalId: id }, home, limit);
+    return { transactions, progress: progress || undefined };
+  }
+
+  async send(records: readonly KafkaOutput[], progress: string): Promise<void> {
+    const id = this.#id;
+    const group = id.transactionalId;
+    if (this.#state !== 'ready') {
+      throw new KeyGroupsError('CLOSED', `The producer ${group} is ${this.#state}; open another`);
+    }
+    this.#state = 'sending';
+    try {
+      const queues = await this.#route(records);
+      const partitions = queues.map((queue) => queue[0]!);
+      if (partitions.length > 0) await this.#askCoordinator((link) => link.addPartitions(id, partitions));
+      await this.#askCoordinator((link) => link.addGroup(id, group));
+      await allEnded([
+        this.#produce(queues),
+        this.#cluster.askCoordinator({ type: 0, key: group }, (link) =>
+          link.commitMetadata(id, group, this.#home, progress),
+        ),
+      ]).catch((error: unknown) => this.#abortAfter(error));
+      await this.#askCoordinator((link) => link.endTransaction(id, true)); // The commit point.
+      this.#state = 'ready';
+    } catch (error) {
+      this.#state = 'spent';
+      throw error;
+    }
+  }
+
+  /** A refusal may stop the consumer, and then no successor would come to end the transaction. */
+  async #abortAfter(error: unknown): Promise<never> {
+    if (error instanceof BrokerError) {
+      await this.#askCoordinator((link) => link.endTransaction(this.#id, false)).catch(() => {});
+    }
+    throw error;
+  }
+
+  /** The batches of each partition that gets any, in order. */
+  async #route(records: readonly KafkaOutput[]): Promise<OutgoingBatch[][]> {
+    const topics = new Map<string, KafkaOutput[][]>();
+    for (const record of records) {
+      const { topic, key } = record;
+      if (!topics.has(topic))
+        topics.set(
+          topic,
+          Array.from({ length: await this.#countOf(topic) }, () => []),
+        );
+      const partitions = topics.get(topic)!;
+      const count = partitions.length;
+      partitions[key ? javaPartition(key, count) : this.#home.partition % count]!.push(record);
+    }
+    return [...topics]
+      .flatMap(([topic, partitions]) =>
+        partitions.map((own, partition) => this.#batch({ topic, partition }, own)),
+      )
+      .filter((queue) => queue.length > 0);
+  }
+
+  async #countOf(topic: string): Promise<number> {
+    const known = this.#counts.get(topic);
+    if (known && performance.now() - known.at < COUNT_MAX_AGE_MS) return known.count;
+    const count = await this.#cluster.partitionCount(topic);
+    this.#counts.set(topic, { count, at: performance.now() });
+    return count;
+  }
+
+  #batch(at: KafkaPartition, records: readonly KafkaOutput[]): OutgoingBatch[] {
+    const name = `${at.topic}-${at.partition}`;
+    const first = this.#nextSequences.get(name) ?? 0;
+    this.#nextSequences.set(name, (first + records.length) % SEQUENCE_WRAP);
+    const batches: (OutgoingBatch & { records: KafkaOutput[] })[] = [];
+    let room = 0;
+    for (const [i, record] of records.entries()) {
+      const bytes = sizeOf(record);
+      if (bytes > room) {
+        batches.push({ ...at, records: [], firstSequence: (first + i) % SEQUENCE_WRAP });
+        room = this.#limit.bytes;
+      }
+      batches.at(-1)!.records.push(record);
+      room -= bytes;
+    }
+    return batches;
+  }
+
+  /** In rounds, each with one batch of every partition, so that a partition's batches cannot overtake each other. */
+  async #produce(queues: readonly OutgoingBatch[][]): Promise<void> {
+    for (let round = 0; ; round++) {
+      const leaders = new Map<string, { leader: Address; batches: OutgoingBatch[] }>();
+      for (const batch of queues.flatMap((queue) => queue[round] ?? [])) {
+        const leader = await this.#cluster.leaderOf(batch);
+        if (!leaders.has(nameOf(leader))) leaders.set(nameOf(leader), { leader, batches: [] });
+        leaders.get(nameOf(leader))!.batches.push(batch);
+      }
+      if (leaders.size === 0) return;
+      await allEnded(
+        [...leaders.values()].map(async ({ leader, batches }) => {
+          while (batches.length > 0) await this.#produceTo(leader, batches.splice(0, BATCHES_PER_REQUEST));
+        }),
+      );
+    }
+  }
+
+  async #produceTo(leader: Address, batches: readonly OutgoingBatch[]): Promise<void> {
+    try {
+      // The broker knows a repeated batch by its sequence number.
+      await whileBusy(() => this.#cluster.brokers.ask(leader, (link) => link.produce(batches, this.#id)));
+    } catch (error) {
+      for (const batch of batches) this.#cluster.forgetLeader(batch);
+      const tooLarge = answered(error, 'MESSAGE_TOO_LARGE', 'RECORD_LIST_TOO_LARGE');
+      if (!tooLarge || batches.every(({ records }) => records.length === 1)) throw error;
+      this.#limit.bytes = Math.floor(this.#limit.bytes / 4);
+      throw new Error('a batch is too large for its topic, so the next try sends smaller ones', {
+        cause: error,
+      });
+    }
+  }
+
+  #askCoordinator(request: (link: Link) => Promise<unknown>): Promise<unknown> {
+    return this.#cluster.askCoordinator({ type: 1, key: this.#id.transactionalId }, request);
+  }
+}
+
+function sizeOf({ key, value, headers }: KafkaOutput): number {
+  let bytes = OVERHEAD_BYTES + (key?.length ?? 0) + (value?.length ?? 0);
+  for (const name in headers) bytes += OVERHEAD_BYTES + Buffer.byteLength(name) + headers[name]!.length;
+  return bytes;
+}
+
+/** Rejects only when all have settled, so that no request of a transaction runs on behind its end. */
+async function allEnded(requests: readonly Promise<unknown>[]): Promise<void> {
+  await Promise.allSettled(requests);
+  await Promise.all(requests);
+}
