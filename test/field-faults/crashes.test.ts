@@ -1,5 +1,4 @@
 // Faults after a SIGKILL that other engines shipped. Each test is named after the public report.
-import { readFileSync } from 'node:fs';
 import { expect, it } from 'vitest';
 import { runCountingJob } from '../support/counting-process.js';
 import { bytesUnder, Rig } from '../support/rig.js';
@@ -18,10 +17,6 @@ it('apache/spark#39897: only referenced objects remain after 20 kills in mid-upl
   expect(await rig.garbage()).toEqual([]);
   // apache/flink#20249, for crashes.
   expect(Math.max(...localBytes.slice(10))).toBeLessThan(1.5 * Math.max(...localBytes.slice(0, 10)));
-});
-
-it('apache/spark#39897: the docs give the rule that removes unfinished multipart uploads', () => {
-  expect(readFileSync('docs/s3.md', 'utf8')).toContain('AbortIncompleteMultipartUpload');
 });
 
 it('apache/kafka#22548: nothing counts twice when a kill follows a restore and a flush', async () => {

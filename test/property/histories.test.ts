@@ -1,35 +1,18 @@
-// To search further: KEYGROUPS_TEST_SEED=7 KEYGROUPS_TEST_RUNS=50 npx vitest run test/property
-import fc from 'fast-check';
+// `npm run soak` runs many more of the random histories.
 import { describe, expect, it } from 'vitest';
-import { type Block, histories, type Layout, type Step } from './histories.js';
+import type { Block, Layout, Step } from './histories.js';
 import { NAMES } from './model.js';
 import { PATHS, type Path, replay } from './replay.js';
+import { MODES, search, SETTINGS } from './search.js';
 
 const seed = Number(process.env.KEYGROUPS_TEST_SEED ?? 1);
-const numRuns = Number(process.env.KEYGROUPS_TEST_RUNS ?? 1);
+const runs = Number(process.env.KEYGROUPS_TEST_RUNS ?? (process.env.CI === 'true' ? 2 : 1));
 
-const modes = (['auto', 'merge', 'copy'] as const).flatMap((strategy) =>
-  (['point', 'range'] as const).map((clip) => ({ strategy, clip })),
+it.each(SETTINGS)(
+  'equals the model in random histories on $keyGroups key groups, under $strategy with $clip clipping',
+  (setting) => search(setting, seed, runs),
+  120_000 * runs,
 );
-
-describe.each([1, 128, 129, 720])('a random history on %i key groups', (keyGroups) => {
-  it.each(modes)(
-    'equals the model under $strategy with $clip clipping',
-    async (mode) => {
-      const property = fc.asyncProperty(histories(keyGroups, mode), async (history) => {
-        await replay(keyGroups, history);
-      });
-      await fc.assert(property, {
-        seed: seed * 10_000 + keyGroups * 10 + modes.indexOf(mode),
-        numRuns,
-        // Shrinking is slow, so it is cut short and the smallest failure so far is reported.
-        interruptAfterTimeLimit: 90_000 * numRuns,
-        markInterruptAsFailure: true,
-      });
-    },
-    120_000 * numRuns,
-  );
-});
 
 describe('a scripted history', () => {
   const everyKind = (keys: number): Block[] =>
@@ -72,7 +55,7 @@ describe('a scripted history', () => {
     expect(await replay(128, { layout: layout(1), steps })).toEqual(new Set<Path>(PATHS));
   });
 
-  it.each(modes.filter(({ strategy }) => strategy !== 'copy'))(
+  it.each(MODES.filter(({ strategy }) => strategy !== 'copy'))(
     'does not bring back keys that were deleted while another subtask owned them, under $strategy with $clip clipping',
     async (mode) => {
       // The second life ends before its background clipping starts, so both halves keep all their strays.

@@ -16,8 +16,17 @@ export interface Block extends Target {
   slots: number;
 }
 
+export interface FieldRange {
+  start: number | undefined;
+  end: number | undefined;
+}
+
 export type Write =
-  | ({ do: 'put'; bytes: number; ttlMs: number | undefined } & Block)
+  /** `combined` goes through `update` or `pushAll`. */
+  | ({ do: 'put'; bytes: number; ttlMs: number | undefined; combined?: boolean } & Block)
+  /** Reads under `ttlRefresh: 'read'`. */
+  | ({ do: 'refresh'; ttlMs: number } & Block)
+  | ({ do: 'clearRange' } & FieldRange & Block)
   | ({ do: 'delete' | 'clear' } & Block)
   | ({ do: 'drop' } & Target);
 
@@ -33,10 +42,10 @@ export type Step =
   | ({
       do: 'read';
       key: number;
-      start: number | undefined;
-      end: number | undefined;
+      reverse: boolean;
       meanwhile: Write[];
-    } & Target)
+    } & FieldRange &
+      Target)
   | ({ do: 'scan'; key: number; meanwhile: Write[] } & Target)
   | { do: 'prefetch'; name: string; keys: number; meanwhile: Write[] }
   | { do: 'fire'; name: string; key: number; time: number; limit: number; meanwhile: Write[] }
@@ -74,21 +83,31 @@ const extent = weighted(
 );
 const block = at(fc.tuple(fc.record({ key, slot: key }), extent).map(([a, b]) => ({ ...a, ...b })));
 
+const bound = fc.option(key, { nil: undefined, freq: 2 });
+
 const write = weighted<Write>(
   [
     20,
-    fc.tuple(block, oneIn(undefined, undefined, 10, 100)).map(([b, ttlMs]) => ({ do: 'put', ...b, ttlMs })),
+    fc
+      .tuple(block, oneIn(undefined, undefined, 10, 100), fc.boolean())
+      .map(([b, ttlMs, combined]) => ({ do: 'put', ...b, ttlMs, combined })),
   ],
   [6, block.map((b) => ({ do: 'delete', ...b }))],
   [3, block.map((b) => ({ do: 'clear', ...b }))],
+  [
+    3,
+    fc
+      .tuple(block, oneIn(...NAMES.map), bound, bound)
+      .map(([b, name, start, end]) => ({ do: 'clearRange', ...b, kind: 'map', name, start, end })),
+  ],
+  [3, fc.tuple(block, oneIn(15, 200)).map(([b, ttlMs]) => ({ do: 'refresh', ...b, ttlMs }))],
   [1, at(fc.record({ do: named('drop') }))],
 );
 const meanwhile = fc.array(write, { maxLength: 3 });
-const bound = fc.option(key, { nil: undefined, freq: 2 });
 
 const work = weighted<Step>(
   [14, write],
-  [4, at(fc.record({ do: named('read'), key, start: bound, end: bound, meanwhile }))],
+  [4, at(fc.record({ do: named('read'), key, start: bound, end: bound, reverse: fc.boolean(), meanwhile }))],
   [2, at(fc.record({ do: named('scan'), key, meanwhile }))],
   [2, fc.record({ do: named('prefetch'), name: oneIn(...NAMES.value), keys: between(1, 700), meanwhile })],
   [
@@ -109,7 +128,10 @@ const work = weighted<Step>(
 
 /** Most restores use `usual`. The others leave strays and tombstones of another kind for it to meet. */
 export function histories(keyGroups: number, usual: PlanOptions): fc.Arbitrary<History> {
-  const other = fc.record({ strategy: oneIn('auto', 'merge', 'copy'), clip: oneIn('point', 'range') });
+  const other = fc.record({
+    strategy: oneIn(...(['auto', 'merge', 'copy'] as const)),
+    clip: oneIn(...(['point', 'range'] as const)),
+  });
   const shape = fc.record({
     parallelism: between(1, Math.min(keyGroups, 3)),
     shards: oneIn(undefined, 1, 1, 2, 3, 5),

@@ -1,7 +1,7 @@
 import { deepStrictEqual as equal, ok } from 'node:assert';
-import type { Backend, StateKind } from 'keygroups';
+import type { Backend, Key, StateKind } from 'keygroups';
 import { type Cluster, noise } from '../support/cluster.js';
-import type { Block, Step, Target, Write } from './histories.js';
+import type { Block, FieldRange, Step, Target, Write } from './histories.js';
 import { compareKeys, keyAt, Model, NAMES, show } from './model.js';
 
 type StepOf<Name> = Extract<Step, { do: Name }>;
@@ -25,39 +25,44 @@ export class Mirror {
     }
     for (let key = step.key; key < step.key + step.keys; key++) {
       if (step.do === 'put') this.#put(step, key);
+      else if (step.do === 'refresh') this.#refresh(step, key);
+      else if (step.do === 'clearRange') this.#clearRange(step, key);
       else this.#remove(step, key);
     }
   }
 
   /** Reads one key, through an iterator if its kind has one. */
-  read({ kind, name, key: index, start, end, meanwhile }: Omit<StepOf<'read'>, 'do'>): void {
+  read({ kind, name, key: index, start, end, reverse, meanwhile }: Omit<StepOf<'read'>, 'do'>): void {
     const key = keyAt(index);
     const owner = this.#cluster.ownerOf(key);
     const live = this.model.live(name, index, this.now);
+    // Left to chance, a write would seldom hit the key that is being read.
+    const writes = meanwhile.map((write, nth) =>
+      nth === 1 ? write : aimedAt({ kind, name }, { ...write, key: index } as Write),
+    );
     if (kind === 'value') return equal(owner.value(name).get(key), live[0]?.[1]);
     if (kind === 'timers')
       return equal(owner.timers(name).peek()?.time, this.#timersOf(owner, name)[0]?.time);
     if (kind === 'list') {
       const items = live.map(([, value]) => value);
-      return equal(this.#drain(owner.list(name).values(key), meanwhile), items);
+      return equal(this.#drain(owner.list(name).values(key), writes), items);
     }
     const map = owner.map(name);
-    const range = {
-      start: start === undefined ? start : keyAt(start),
-      end: end === undefined ? end : keyAt(end),
-    };
     const entries = live
+      .filter(([slot]) => isWithin({ start, end }, slot))
       .map(([slot, value]) => [keyAt(slot), value] as const)
-      .filter(([field]) => range.start === undefined || compareKeys(field, range.start) >= 0)
-      .filter(([field]) => range.end === undefined || compareKeys(field, range.end) < 0)
-      .sort(([a], [b]) => compareKeys(a, b));
+      .sort(([a], [b]) => (reverse ? -1 : 1) * compareKeys(a, b));
     if (start !== undefined) equal(map.get(key, keyAt(start)), new Map(live).get(start));
-    equal(this.#drain(map.entries(key, range), meanwhile), entries);
+    equal(this.#drain(map.entries(key, { ...fieldsOf({ start, end }), reverse }), writes), entries);
   }
 
   /** Goes through all of a backend's keys. */
   scan(backend: Backend, { kind, name }: Target, meanwhile: Write[]): void {
-    if (kind === 'timers') return;
+    if (kind === 'timers') {
+      const timers = this.#timersOf(backend, name).map(({ key, time }) => `${show(keyAt(key))} at ${time}`);
+      const listed = this.#drain(backend.timers(name).entries(), meanwhile);
+      return equal(listed.map(({ key, time }) => `${show(key)} at ${time}`).sort(), timers.sort());
+    }
     const expected = this.#keysOf(backend, name).flatMap((index) => {
       const [first] = this.model.live(name, index, this.now);
       return first ? [show(keyAt(index)) + (kind === 'value' ? ` = ${first[1]}` : '')] : [];
@@ -79,7 +84,7 @@ export class Mirror {
         .value(name)
         .prefetch(indexes.map(keyAt).filter((key) => this.#cluster.ownerOf(key) === backend)),
     );
-    for (const write of meanwhile) this.write({ ...write, kind: 'value', name });
+    for (const write of meanwhile) this.write(aimedAt({ kind: 'value', name }, write));
     await Promise.all(loading);
     for (const key of indexes) this.#readWhole({ kind: 'value', name }, key);
   }
@@ -96,7 +101,7 @@ export class Mirror {
       if (--limit === 0) return;
       const write = writes.shift();
       if (!write || write.do === 'drop') continue;
-      this.write({ ...write, kind: 'timers', name });
+      this.write(aimedAt({ kind: 'timers', name }, write));
       pending = this.#timersOf(backend, name);
     }
     ok(
@@ -105,7 +110,7 @@ export class Mirror {
     );
   }
 
-  /** Compares everything. Timers can only be seen by firing them, which is left to the last time. */
+  /** Compares everything. The last time, it also fires all the timers. */
   verify(last: boolean): void {
     const { backends } = this.#cluster;
     const listed = backends.flatMap((backend) => backend.states().map(({ name }) => name));
@@ -113,8 +118,8 @@ export class Mirror {
     for (const [kind, names] of Object.entries(NAMES) as [StateKind, readonly string[]][]) {
       for (const name of names) {
         for (const backend of backends) {
+          this.scan(backend, { kind, name }, []);
           if (kind === 'timers') this.fire(backend, name, last ? Infinity : -1, Infinity, []);
-          else this.scan(backend, { kind, name }, []);
           equal(backend.stats().openIterators, 0);
         }
         if (kind !== 'timers')
@@ -124,22 +129,52 @@ export class Mirror {
   }
 
   #readWhole(target: Target, key: number): void {
-    this.read({ ...target, key, start: undefined, end: undefined, meanwhile: [] });
+    this.read({ ...target, key, start: undefined, end: undefined, reverse: key % 2 > 0, meanwhile: [] });
   }
 
   #put(step: StepOf<'put'>, index: number): void {
-    const { kind, name, bytes, ttlMs } = step;
+    const { kind, name, bytes, ttlMs, combined } = step;
     const key = keyAt(index);
     const owner = this.#cluster.ownerOf(key);
     const deadline = ttlMs === undefined || kind === 'timers' ? Infinity : this.now + ttlMs;
+    const items: string[] = [];
     for (const slot of slotsOf(step)) {
       const value = `${++this.#serial} ${noise(this.#serial, bytes).toString('base64')}`;
-      if (kind === 'value') owner.value(name, { ttlMs }).set(key, value);
+      if (kind === 'value' && combined) {
+        const old = this.model.live(name, index, this.now)[0]?.[1];
+        equal(
+          owner.value(name, { ttlMs }).update(key, (found) => (equal(found, old), value)),
+          value,
+        );
+      } else if (kind === 'value') owner.value(name, { ttlMs }).set(key, value);
+      else if (kind === 'list' && combined) items.push(value);
       else if (kind === 'map') owner.map(name, { ttlMs }).set(key, keyAt(slot), value);
       else if (kind === 'list') owner.list(name, { ttlMs }).push(key, value);
       else owner.timers(name).set(key, slot);
       this.model.slots(name, index).set(kind === 'list' ? this.#serial : slot, { value, deadline });
     }
+    if (items.length > 0) owner.list(name, { ttlMs }).pushAll(key, items);
+  }
+
+  /** A refresh never shortens a life, and never brings back what has expired. */
+  #refresh({ kind, name, ttlMs }: StepOf<'refresh'>, index: number): void {
+    if (kind === 'timers') return;
+    const key = keyAt(index);
+    const owner = this.#cluster.ownerOf(key);
+    const options = { ttlMs, ttlRefresh: 'read' } as const;
+    const live = this.model.live(name, index, this.now);
+    if (kind === 'value') equal(owner.value(name, options).get(key), live[0]?.[1]);
+    else if (kind === 'map') equal([...owner.map(name, options).entries(key)].length, live.length);
+    else equal([...owner.list(name, options).values(key)].length, live.length);
+    const slots = this.model.slots(name, index);
+    for (const [slot, value] of live)
+      slots.set(slot, { value, deadline: Math.max(slots.get(slot)!.deadline, this.now + ttlMs) });
+  }
+
+  #clearRange(step: StepOf<'clearRange'>, index: number): void {
+    this.#cluster.ownerOf(keyAt(index)).map(step.name).clear(keyAt(index), fieldsOf(step));
+    const slots = this.model.slots(step.name, index);
+    for (const slot of slots.keys()) if (isWithin(step, slot)) slots.delete(slot);
   }
 
   #remove(step: Block & { do: 'delete' | 'clear' }, index: number): void {
@@ -185,4 +220,18 @@ export class Mirror {
 
 function slotsOf({ kind, slot, slots }: Block): number[] {
   return kind === 'value' ? [0] : Array.from({ length: slots }, (_, index) => slot + index);
+}
+
+/** The same write to another state. Only a map has a range to clear. */
+function aimedAt(target: Target, write: Write): Write {
+  return write.do === 'clearRange' ? write : { ...write, ...target };
+}
+
+function fieldsOf({ start, end }: FieldRange): { start: Key | undefined; end: Key | undefined } {
+  return { start: start === undefined ? start : keyAt(start), end: end === undefined ? end : keyAt(end) };
+}
+
+function isWithin({ start, end }: FieldRange, slot: number): boolean {
+  const order = (bound: number): number => compareKeys(keyAt(slot), keyAt(bound));
+  return (start === undefined || order(start) >= 0) && (end === undefined || order(end) < 0);
 }

@@ -1,9 +1,8 @@
-import { mkdtemp, rm } from 'node:fs/promises';
-import { tmpdir } from 'node:os';
-import { join } from 'node:path';
+import { rm } from 'node:fs/promises';
 import type { Backend } from 'keygroups';
 import { parseCheckpoint } from '../../src/checkpoint/checkpoint.js';
 import { Cluster } from '../support/cluster.js';
+import { scratchDir } from '../support/scratch-dir.js';
 import type { History, Layout, Step } from './histories.js';
 import { Mirror } from './mirror.js';
 import { keyAt, Model } from './model.js';
@@ -22,7 +21,7 @@ export type Path = (typeof PATHS)[number];
 
 /** Runs a history against the model, and resolves to the engine's paths that it took. */
 export async function replay(keyGroups: number, { layout, steps }: History): Promise<Set<Path>> {
-  const root = await mkdtemp(join(tmpdir(), 'keygroups-'));
+  const root = scratchDir();
   const run = new Run(root, keyGroups);
   try {
     await run.restart(layout);

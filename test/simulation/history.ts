@@ -2,31 +2,28 @@
 // history is several schedules on one store. Its seed fixes the choices, but RocksDB's threads and the
 // local disk can still reorder calls, so a failure carries the trace of its schedule.
 import assert from 'node:assert/strict';
-import { join } from 'node:path';
+import { inspect } from 'node:util';
 import {
   type Checkpoint,
   type Handle,
   type Job,
   KeyGroupsError,
-  listCheckpoints,
-  openBackend,
   openJob,
-  rangeOf,
-  readCheckpoint,
-} from '../../src/index.js';
+  type SnapshotOptions,
+} from 'keygroups';
 import { unguardedMemoryStore } from '../support/memory-store.js';
+import { Fleet, valueOf } from './fleet.js';
+import { type Counts, Journal } from './journal.js';
 import { type Link, Network } from './network.js';
 import { Oracle } from './oracle.js';
-import { type Barrier, KEY_GROUPS, Pipeline, START } from './pipeline.js';
+import { type Barrier, KEY_GROUPS, type Pipeline } from './pipeline.js';
 import { Random } from './random.js';
+import { type Variant, variantOf } from './variant.js';
 
 const STEPS = 20;
 const ABORTED = new Error('aborted by the schedule');
-/** What a fault or a race may cause. CORRUPT, INVALID and BUSY are always bugs here. */
-const EXPECTED = ['UNAVAILABLE', 'FENCED', 'SUPERSEDED', 'NOT_FOUND', 'CLOSED'];
-
-/** How often each kind of thing happened. */
-export type Counts = Record<string, number>;
+/** What a race may cause. */
+const RACES = ['FENCED', 'SUPERSEDED', 'NOT_FOUND', 'CLOSED'];
 
 /** A job, perhaps a zombie, and backends that it drives, which may have outlived another job. */
 interface Runtime {
@@ -40,130 +37,123 @@ interface Runtime {
 
 export class History {
   readonly #seed: number;
-  readonly #root: string;
-  readonly #counts: Counts;
   readonly #random: Random;
+  readonly #variant: Variant;
+  readonly #journal: Journal;
   readonly #oracle = new Oracle();
   readonly #network: Network;
-  readonly #barriers = new Map<number, Barrier>();
+  readonly #fleet: Fleet;
   readonly #jobs: Job[] = [];
-  readonly #freeDirs: string[] = [];
   readonly #aborts: AbortController[] = [];
-  readonly #trace: string[] = [];
-  readonly #violations: unknown[] = [];
-  readonly #retain: number;
-  readonly #shards: number;
-  readonly #bigWrites: boolean;
-  /** Rescales that cut across shards, and so need worker threads, which are slow to start. */
-  readonly #regrids: boolean;
-  #dirs = 0;
   #runtimes: Runtime[] = [];
-  #pipelines: Pipeline[] = [];
   /** In this schedule. Opening databases is most of what a schedule costs. */
   #restoresLeft = 0;
 
-  constructor(seed: number, root: string, counts: Counts) {
+  constructor(seed: number, root: string, canMount: boolean, counts: Counts) {
     const random = (this.#random = new Random(seed));
     this.#seed = seed;
-    this.#root = root;
-    this.#counts = counts;
-    this.#retain = 1 + random.below(3);
-    this.#regrids = random.percent(2);
-    this.#shards = this.#regrids || random.percent(35) ? 2 : 1;
-    this.#bigWrites = random.percent(15);
+    this.#variant = variantOf(seed, random);
+    this.#journal = new Journal(counts);
+    this.#fleet = new Fleet(root, canMount, this.#variant, random, this.#journal);
     this.#network = new Network(unguardedMemoryStore(this.#oracle.objects), random, 0, {
-      fault: (fault, call) => this.#note(fault, call),
+      fault: (fault, call) => this.#journal.note(fault, call),
       changed: () => this.#check(),
     });
   }
 
-  async run(schedules: number): Promise<void> {
+  /** Resolves to the account of the first violation, if there was one. */
+  async run(schedules: number): Promise<string | undefined> {
+    const journal = this.#journal;
     try {
       const link = this.#network.link();
       const job = await this.#openJob(link);
-      this.#runtimes = [{ job, link, pipeline: await this.#restore(null), snapshots: [], uploading: 0 }];
-      for (let left = schedules; left > 0 && this.#violations.length === 0; left--) {
-        await this.#schedule(left === 1);
-      }
+      this.#runtimes = [{ job, link, pipeline: await this.#restore(link), snapshots: [], uploading: 0 }];
+      for (let left = schedules; left > 0 && journal.clean; left--) await this.#schedule(left === 1);
     } catch (error) {
-      this.#violations.push(error);
+      journal.violations.push(error);
     }
     await this.#network.heal();
-    await Promise.all([...this.#pipelines, ...this.#jobs].map((owner) => owner.close()));
-    if (this.#violations.length === 0) return;
-    const [cause] = this.#violations;
-    throw new Error(`Seed ${this.#seed}: ${String(cause)}\n${this.#trace.join('\n')}`, { cause });
+    await Promise.all([this.#fleet.closeAll(), ...this.#jobs.map((job) => job.close())]);
+    if (journal.clean) return undefined;
+    const heading = `Seed ${this.#seed}, ${JSON.stringify(this.#variant)}: ${inspect(journal.violations[0])}`;
+    return [heading, ...journal.trace].join('\n');
   }
 
   async #schedule(last: boolean): Promise<void> {
-    this.#trace.length = 0;
-    this.#note('schedules');
+    this.#journal.trace.length = 0;
+    this.#journal.note('schedules');
     this.#restoresLeft = this.#random.percent(30) ? 1 : 0;
     this.#network.faultPercent = this.#random.pick([8, 16, 32])!;
-    for (let step = 0; step < STEPS && this.#violations.length === 0; step++) {
+    for (let step = 0; step < STEPS && this.#journal.clean; step++) {
       this.#step();
       await this.#network.settle();
     }
+    this.#fleet.disk.makeRoom();
     await this.#network.heal();
-    if (this.#violations.length === 0) await this.#recover(last || this.#random.percent(30));
+    if (this.#journal.clean) await this.#recover(last || this.#random.percent(30));
   }
 
   #step(): void {
     const random = this.#random;
     const alive = this.#runtimes.filter(({ link, pipeline }) => !link.cut && !pipeline.closed);
     const runtime = random.pick(random.percent(70) ? alive.slice(-2) : alive);
+    if (runtime && this.#variant.localFaults && random.percent(this.#fleet.disk.full ? 20 : 5))
+      return this.#fleet.harm(runtime.pipeline);
     const roll = random.below(100);
     if (roll < 18) this.#network.releaseOne();
     else if (roll < 22 || !runtime) this.#takeOver(runtime);
     else if (roll < 36) this.#checkpoint(runtime);
     else if (roll < 66) this.#snapshot(runtime);
     else if (roll < 89) this.#commit(runtime);
-    else if (roll < 95) this.#start('collect', [runtime.link], () => runtime.job.collect());
+    else if (roll < 95) this.#start('collect', [runtime.link], undefined, () => runtime.job.collect());
     else if (roll < 98) random.pick(this.#aborts)?.abort(ABORTED);
     else if (this.#restoresLeft > 0) this.#crash(runtime);
   }
 
   /** Writes, makes the barrier of a new id, and gives the options for it. */
-  #barrier(pipeline: Pipeline): { barrier: Barrier; offsets: { source: string }; signal: AbortSignal } {
-    if (this.#random.percent(75)) pipeline.write(this.#random, this.#bigWrites && this.#random.percent(40));
+  #barrier(pipeline: Pipeline): { barrier: Barrier } & Omit<SnapshotOptions, 'checkpointId'> {
+    if (this.#random.percent(75)) this.#write(pipeline, this.#variant.bigWrites && this.#random.percent(40));
     const barrier = pipeline.barrier();
     const controller = new AbortController();
     this.#aborts.splice(0, this.#aborts.length - 1);
     this.#aborts.push(controller);
-    return { barrier, offsets: { source: String(barrier.offset) }, signal: controller.signal };
+    const light = this.#variant.logPartitions > 0 && this.#random.percent(60);
+    return { barrier, offsets: { source: String(barrier.offset) }, signal: controller.signal, light };
+  }
+
+  /** A careless runtime goes on to its checkpoint after a write has failed. */
+  #write(pipeline: Pipeline, big: boolean): void {
+    try {
+      pipeline.write(this.#random, big);
+    } catch (error) {
+      this.#judge('write', pipeline, error);
+    }
   }
 
   #checkpoint({ job, link, pipeline }: Runtime): void {
-    this.#start('checkpoint', [link, ...pipeline.links], () => this.#checkpointNow(job, pipeline));
+    this.#start('checkpoint', [link, pipeline.link], pipeline, () => this.#checkpointNow(job, pipeline));
   }
 
   async #checkpointNow(job: Job, pipeline: Pipeline): Promise<void> {
     const { barrier, ...options } = this.#barrier(pipeline);
-    // The id is the job's to take, so it is noted as it reaches a backend.
     let wasFenced = false;
-    const backends = pipeline.backends.map((backend) => {
-      const { operator, keyGroups, range } = backend;
-      const snapshot: typeof backend.snapshot = (given) => {
-        this.#barriers.set(given.checkpointId, barrier);
-        wasFenced = this.#oracle.isFenced(given.checkpointId);
-        return backend.snapshot(given);
-      };
-      return { operator, keyGroups, range, snapshot, confirm: (id) => backend.confirm(id) } as typeof backend;
+    const committed = pipeline.checkpoint(job, options, (id) => {
+      this.#fleet.barriers.set(id, barrier);
+      wasFenced = this.#oracle.isFenced(id);
     });
-    const committed = job.checkpoint(backends, options);
-    pipeline.write(this.#random, false); // After the cut, so in no way part of it.
+    this.#write(pipeline, false); // After the cut, so in no way part of it.
     this.#acknowledge(await committed, wasFenced);
   }
 
   #snapshot(runtime: Runtime): void {
     const { job, pipeline } = runtime;
     const checkpointId = job.nextCheckpointId();
-    const { barrier, offsets, signal } = this.#barrier(pipeline);
-    this.#barriers.set(checkpointId, barrier);
-    if (runtime.uploading++ > 0) this.#note('overlappingSnapshot');
-    this.#start(`snapshot ${checkpointId}`, pipeline.links, async () => {
+    const { barrier, ...options } = this.#barrier(pipeline);
+    this.#fleet.barriers.set(checkpointId, barrier);
+    if (runtime.uploading++ > 0) this.#journal.note('overlappingSnapshot');
+    this.#start(`snapshot ${checkpointId}`, [pipeline.link], pipeline, async () => {
       const results = await Promise.allSettled(
-        pipeline.backends.map((backend) => backend.snapshot({ checkpointId, offsets, signal })),
+        pipeline.backends.map(async (backend) => backend.snapshot({ checkpointId, ...options })),
       );
       runtime.uploading--;
       runtime.snapshots.push(results.map(valueOf));
@@ -177,19 +167,21 @@ export class History {
     const id = handles[0]!.checkpointId;
     const confirms = this.#random.percent(50);
     const wasFenced = this.#oracle.isFenced(id);
-    this.#start(`commit ${id}`, [link], async () => {
+    this.#start(`commit ${id}`, [link], pipeline, async () => {
       this.#acknowledge(await job.commit(handles), wasFenced);
       if (confirms) for (const backend of pipeline.backends) backend.confirm(id);
     });
   }
 
-  #acknowledge({ id, handles }: Checkpoint, wasFenced: boolean): void {
-    if (this.#oracle.acknowledged.has(id)) return this.#note('commitRepeated', id);
+  #acknowledge({ id, handles, snapshotId }: Checkpoint, wasFenced: boolean): void {
+    if (this.#oracle.acknowledged.has(id)) return this.#journal.note('commitRepeated', id);
     assert(!wasFenced, `a fenced job was told that it committed ${id}`);
-    this.#oracle.acknowledged.add(id);
-    this.#note('committed', id);
-    if (handles.length > 1) this.#note('committedSeveralHandles');
-    if (JSON.stringify(handles).includes('.sst')) this.#note('committedTables');
+    this.#oracle.acknowledged.set(id, snapshotId !== undefined);
+    this.#journal.note('committed', id);
+    if (snapshotId !== undefined) this.#journal.note('committedLight');
+    if (this.#fleet.barriers.get(id)!.of?.harmed) this.#journal.note('committedHarmed');
+    if (handles.length > 1) this.#journal.note('committedSeveralHandles');
+    if (JSON.stringify(handles).includes('.sst')) this.#journal.note('committedTables');
     this.#check();
   }
 
@@ -199,67 +191,50 @@ export class History {
     if (restores && this.#restoresLeft === 0) return this.#network.releaseOne();
     const link = this.#network.link();
     if (restores) this.#restoresLeft--;
-    this.#start('takeOver', [link], async () => {
+    const pipeline = restores ? this.#fleet.plan(link) : earlier.pipeline;
+    this.#start('takeOver', [link], pipeline, async () => {
       try {
         const job = await this.#openJob(link);
-        const pipeline = restores ? await this.#restore(await this.#choose(link), link) : earlier.pipeline;
+        if (restores) await this.#fleet.restore(pipeline);
         this.#runtimes.push({ job, link, pipeline, snapshots: [], uploading: 0 });
       } catch (error) {
-        if (restores) this.#restoresLeft++;
+        if (!restores) throw error;
+        this.#restoresLeft++;
+        await this.#fleet.close(pipeline);
         throw error;
       }
     });
   }
 
   #crash({ link, pipeline }: Runtime): void {
-    for (const lost of [link, ...pipeline.links]) lost.cut = true;
-    this.#start('crash', pipeline.links, () => this.#close(pipeline));
+    link.cut = pipeline.link.cut = true;
+    this.#start('crash', [pipeline.link], undefined, () => this.#fleet.close(pipeline));
   }
 
   async #openJob({ store }: Link): Promise<Job> {
-    const job = await openJob({ store, keyGroups: KEY_GROUPS, retain: this.#retain });
+    const job = await openJob({ store, keyGroups: KEY_GROUPS, retain: this.#variant.retain });
     this.#jobs.push(job);
     return job;
   }
 
-  async #choose({ store }: Link): Promise<Checkpoint | null> {
-    const older = this.#random.percent(40) && this.#random.pick((await listCheckpoints(store)).slice(0, -1));
-    if (older) this.#note('olderCheckpointChosen', older.id);
-    return (await readCheckpoint(store, older ? older.id : undefined)) ?? null;
+  #restore(link: Link): Promise<Pipeline> {
+    return this.#fleet.restore(this.#fleet.plan(this.#network.link()), link);
   }
 
-  /** The backends share one link, which is the job's if they run in its process. */
-  async #restore(from: Checkpoint | null, link = this.#network.link()): Promise<Pipeline> {
-    const parallelism = 1 + this.#random.below(this.#regrids ? 3 : this.#shards);
-    const dirs = Array.from(
-      { length: parallelism },
-      () => this.#freeDirs.pop() ?? join(this.#root, `${this.#dirs++}`),
-    );
-    const options = { store: link.store, from, shards: this.#shards, memoryBytes: 2 ** 16, workers: 1 };
-    const results = await Promise.allSettled(
-      dirs.map((dir, subtask) =>
-        openBackend({ ...options, dir, range: rangeOf(subtask, parallelism, KEY_GROUPS) }),
-      ),
-    );
-    const backends = results.flatMap((result) => (result.status === 'fulfilled' ? [result.value] : []));
-    const pipeline = new Pipeline(backends, [link], dirs, from ? this.#barriers.get(from.id)! : START);
-    this.#pipelines.push(pipeline);
-    if (backends.length < parallelism) {
-      await this.#close(pipeline);
-      results.forEach(valueOf);
-    }
-    pipeline.checkRestored(from ?? undefined);
-    if (from) this.#note('restored', from.id);
-    return pipeline;
-  }
-
-  /** With the faults over, nothing may fail: backends that are left checkpoint at the first try. */
+  /** With the faults over, only harmed backends may fail: the others checkpoint at the first try. */
   async #recover(restores: boolean): Promise<void> {
-    this.#trace.push('recover');
+    const fleet = this.#fleet;
+    this.#journal.trace.push('recover');
     const link = this.#network.link();
     const job = await this.#openJob(link);
-    const survivors = this.#pipelines.filter(({ closed, links }) => !closed && !links[0]!.cut);
-    const pipeline = this.#random.pick(survivors) ?? (await this.#restore(await this.#choose(link)));
+    await fleet.audit(link);
+    for (const harmed of fleet.open.filter(({ harmed, link }) => harmed && !link.cut)) {
+      await this.#checkpointNow(job, harmed).catch((error) => this.#judge('last checkpoint', harmed, error));
+      await fleet.close(harmed);
+      await fleet.audit(link);
+    }
+    const survivors = fleet.open.filter(({ link }) => !link.cut);
+    const pipeline = this.#random.pick(survivors) ?? (await this.#restore(link));
     await this.#checkpointNow(job, pipeline);
     await job.collect();
     this.#oracle.checkNoGarbage();
@@ -267,52 +242,41 @@ export class History {
     // One job goes on with two sets of backends, so that either's commits expire what the other builds on.
     const rival = survivors.findLast((other) => other !== pipeline);
     const kept = restores ? [this.#random.percent(50) ? pipeline : rival] : [pipeline, rival];
-    for (const other of this.#pipelines) if (!kept.includes(other)) await this.#close(other);
-    if (restores) await this.#restore(await this.#choose(link));
+    for (const other of fleet.open) if (!kept.includes(other)) await fleet.close(other);
+    if (restores) await this.#restore(link);
     await Promise.all(this.#jobs.splice(0, this.#jobs.length - 1).map((earlier) => earlier.close()));
-    this.#pipelines = this.#pipelines.filter(({ closed }) => !closed);
     const snapshots: Handle[][] = [];
-    this.#runtimes = this.#pipelines.map((open) => ({ job, link, pipeline: open, snapshots, uploading: 0 }));
+    this.#runtimes = fleet.open.map((open) => ({ job, link, pipeline: open, snapshots, uploading: 0 }));
   }
 
-  /** Its directories, with whatever they have cached, go to later backends of any range. */
-  async #close(pipeline: Pipeline): Promise<void> {
-    if (pipeline.closed) return;
-    await pipeline.close();
-    this.#freeDirs.push(...pipeline.dirs);
-  }
-
-  #start(what: string, links: readonly Link[], task: () => Promise<unknown>): void {
-    this.#trace.push(what);
-    const failed = (error: unknown): void => {
-      if (error === ABORTED) this.#note('aborted', what);
-      else if (error instanceof KeyGroupsError && EXPECTED.includes(error.code)) {
-        // Only an injected fault makes storage unavailable. Anything else under that code is a bug.
-        if (error.code === 'UNAVAILABLE' && !error.message.includes('injected')) this.#violations.push(error);
-        this.#note(error.code, what);
-      } else this.#violations.push(error);
-    };
+  /** `on` is the pipeline whose local faults can make the task fail. */
+  #start(what: string, links: readonly Link[], on: Pipeline | undefined, task: () => Promise<unknown>): void {
+    this.#journal.trace.push(what);
     this.#network.track(
       links,
-      task().then(() => {}, failed),
+      task().then(
+        () => {},
+        (error) => this.#judge(what, on, error),
+      ),
     );
+  }
+
+  /** A failure needs a cause: a race, an injected fault, or harm to the backend's own disk. */
+  #judge(what: string, on: Pipeline | undefined, error: unknown): void {
+    const { code = '', message = '' } = error instanceof KeyGroupsError ? error : {};
+    if (error === ABORTED) this.#journal.note('aborted', what);
+    else if (RACES.includes(code) || (code === 'UNAVAILABLE' && message.includes('injected')))
+      this.#journal.note(code, what);
+    else if (on?.harmed && (code === 'UNAVAILABLE' || code === 'CORRUPT'))
+      this.#journal.note('failedLocally', `${what}: ${message}`);
+    else this.#journal.violations.push(error);
   }
 
   #check(): void {
     try {
       this.#oracle.check();
     } catch (error) {
-      this.#violations.push(error);
+      this.#journal.violations.push(error);
     }
   }
-
-  #note(event: string, detail: string | number = ''): void {
-    this.#counts[event] = (this.#counts[event] ?? 0) + 1;
-    this.#trace.push(`  ${event} ${detail}`);
-  }
-}
-
-function valueOf<T>(result: PromiseSettledResult<T>): T {
-  if (result.status === 'rejected') throw result.reason;
-  return result.value;
 }

@@ -1,8 +1,8 @@
-// What lies between the simulated processes and their store. It fails and delays calls, and tells the
+// What lies between the simulated processes and their store and changelog. It fails and delays calls, and tells the
 // schedule when every task has either ended or is waiting for a delayed call.
 import { setImmediate } from 'node:timers/promises';
-import type { ObjectStore } from '../../src/store/object-store.js';
-import { type Call, intercepted } from '../support/intercepted-store.js';
+import type { Changelog, ObjectStore } from 'keygroups';
+import { type Call, intercepted, type Interceptor } from '../support/intercepted-store.js';
 import type { Random } from './random.js';
 
 const FAULTS = ['failBefore', 'failAfter', 'landLate', 'delayBefore', 'delayAfter'] as const;
@@ -11,6 +11,8 @@ export type Fault = (typeof FAULTS)[number];
 /** One job's or backend's connection. */
 export interface Link {
   readonly store: ObjectStore;
+  /** The changelog, as seen over this link. */
+  to(changelog: Changelog): Changelog;
   /** Calls that its owner is waiting for. */
   delayed: number;
   /** Once set, as after a crash, no new call takes effect. Those under way still may. */
@@ -40,8 +42,13 @@ export class Network {
   }
 
   link(): Link {
-    const store = intercepted(this.#store, (call, effect) => this.#send(link, call, effect));
-    const link: Link = { store, delayed: 0, cut: false };
+    const send: Interceptor = (call, effect) => this.#send(link, call, effect);
+    const link: Link = {
+      store: intercepted(this.#store, send),
+      to: (changelog) => interceptedLog(changelog, send),
+      delayed: 0,
+      cut: false,
+    };
     return link;
   }
 
@@ -79,7 +86,7 @@ export class Network {
 
   async #send<T>(link: Link, call: Call, effect: () => Promise<T>): Promise<T> {
     if (link.cut) throw new Error(`injected crash before ${call}`);
-    const writes = /^(create|put|delete)/.test(call);
+    const writes = /^(create|put|delete|append|truncate)/.test(call);
     const apply = async (): Promise<T> => {
       const result = await effect();
       if (writes) this.#events.changed();
@@ -95,8 +102,17 @@ export class Network {
       if (fault === 'delayAfter') await this.#delay(link);
       return result;
     }
-    if (fault === 'failAfter') await apply();
-    if (fault === 'landLate') this.#held.push(() => void apply());
+    // The schedule waits for the effect, so that no call fails once the network has healed.
+    const land = (): Promise<void> => {
+      const landed = apply().then(
+        () => {},
+        () => {},
+      );
+      this.track([], landed);
+      return landed;
+    };
+    if (fault === 'failAfter') await land();
+    if (fault === 'landLate') this.#held.push(() => void land());
     throw new Error(`injected ${fault} of ${call}`);
   }
 
@@ -110,4 +126,28 @@ export class Network {
       }),
     );
   }
+}
+
+function interceptedLog(changelog: Changelog, send: Interceptor): Changelog {
+  return {
+    location: changelog.location,
+    async connect(options) {
+      const real = await changelog.connect(options);
+      return {
+        ...real,
+        bounds: (partition) => send(`bounds ${partition}`, () => real.bounds(partition)),
+        read: (partition, span) => send(`read ${partition} ${span.start}`, () => real.read(partition, span)),
+        truncate: (partition, offset) =>
+          send(`truncate ${partition} ${offset}`, () => real.truncate!(partition, offset)),
+        append(partition, records) {
+          // An append that lands late holds its own bytes, as a request on the wire does.
+          const copies = records.map(({ key, value }) => ({
+            key: Buffer.from(key),
+            value: value && Buffer.from(value),
+          }));
+          return send(`append ${partition}`, () => real.append(partition, copies));
+        },
+      };
+    },
+  };
 }

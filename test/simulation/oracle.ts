@@ -3,15 +3,15 @@ import assert from 'node:assert/strict';
 
 interface HeadBody {
   retain: number;
-  checkpoints: { id: number }[];
+  checkpoints: { id: number; snapshotId?: number }[];
 }
 
 const padded = (id: number): string => String(id).padStart(16, '0');
 
 export class Oracle {
   readonly objects = new Map<string, Buffer>();
-  /** The ids that some job was told it committed. */
-  readonly acknowledged = new Set<number>();
+  /** The ids that some job was told it committed, and whether each is light. */
+  readonly acknowledged = new Map<number, boolean>();
   readonly #needs = new Map<number, string[]>();
 
   /** The retained checkpoints are whole, and an acknowledged one has only ever made way for later ones. */
@@ -21,8 +21,14 @@ export class Oracle {
     for (const id of ids) {
       for (const name of this.#needsOf(id)) assert(this.objects.has(name), `checkpoint ${id} lost ${name}`);
     }
-    for (const id of this.acknowledged) {
-      const expired = ids.length === head?.body.retain && id < ids[0]!;
+    for (const { id, snapshotId = id } of head?.body.checkpoints ?? [])
+      assert(ids.includes(snapshotId), `checkpoint ${id} lost its snapshot`);
+    for (const [id, light] of this.acknowledged) {
+      // Only later snapshots replace a snapshot.
+      const later = head!.body.checkpoints.filter(
+        (other) => other.id > id && (light || other.snapshotId === undefined),
+      );
+      const expired = later.length >= head!.body.retain;
       assert(
         ids.includes(id) || expired,
         `checkpoint ${id} was acknowledged, but the head has [${ids.join()}]`,

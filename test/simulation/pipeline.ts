@@ -1,6 +1,6 @@
 import assert from 'node:assert/strict';
 import { createHash } from 'node:crypto';
-import { type Backend, type Checkpoint, subtaskOf } from '../../src/index.js';
+import { type Backend, type Checkpoint, type CheckpointOptions, type Job, subtaskOf } from 'keygroups';
 import type { Link } from './network.js';
 import type { Random } from './random.js';
 
@@ -15,32 +15,51 @@ const BIG_VALUE = createHash('shake256', { outputLength: 40_000 })
 export interface Barrier {
   readonly state: ReadonlyMap<number, string>;
   readonly offset: number;
+  readonly of?: Pipeline;
 }
 
 export const START: Barrier = { state: new Map(), offset: 0 };
 
 /** Real backends that cover all key groups, beside the Map that they must equal. */
 export class Pipeline {
-  readonly backends: readonly Backend[];
-  readonly links: readonly Link[];
+  readonly link: Link;
   readonly dirs: readonly string[];
+  /** None until they are restored. */
+  backends: readonly Backend[] = [];
   closed = false;
-  readonly #state: Map<number, string>;
-  #offset: number;
+  /** Whether they have met a local fault. From then on they may fail, but never be wrong. */
+  harmed = false;
+  #state = new Map<number, string>();
+  #offset = 0;
+  #watched: Backend[] = [];
+  #onId: (id: number) => void = () => {};
 
-  constructor(backends: Backend[], links: Link[], dirs: string[], from: Barrier) {
-    this.backends = backends;
-    this.links = links;
+  constructor(link: Link, dirs: string[]) {
+    this.link = link;
     this.dirs = dirs;
+  }
+
+  begin(backends: Backend[], from: Barrier): void {
+    this.backends = backends;
+    this.#watched = backends.map((backend) => {
+      const { operator, keyGroups, range } = backend;
+      const snapshot: Backend['snapshot'] = (given) => (
+        this.#onId(given.checkpointId),
+        backend.snapshot(given)
+      );
+      return { operator, keyGroups, range, snapshot, confirm: (id) => backend.confirm(id) } as Backend;
+    });
     this.#state = new Map(from.state);
     this.#offset = from.offset;
   }
 
+  /** A write that throws must have no effect on any later checkpoint. */
   write(random: Random, big: boolean): void {
     for (let count = big ? 6 : 1 + random.below(3); count > 0; count--) {
       const key = random.below(KEYS);
       const state = this.backends[subtaskOf(key, this.backends.length, KEY_GROUPS)]!.value<string>('v');
       const value = `${this.#offset++}:${random.below(1e6)}${big ? BIG_VALUE : ''}`;
+      if (random.percent(25)) assert(state.get(key) === this.#state.get(key), `key ${key} was read wrong`);
       if (random.percent(20)) {
         state.delete(key);
         this.#state.delete(key);
@@ -52,7 +71,13 @@ export class Pipeline {
   }
 
   barrier(): Barrier {
-    return { state: new Map(this.#state), offset: this.#offset };
+    return { state: new Map(this.#state), offset: this.#offset, of: this };
+  }
+
+  /** The id is the job's to take, so `onId` is told it as it reaches a backend. */
+  checkpoint(job: Job, options: CheckpointOptions, onId: (id: number) => void): Promise<Checkpoint> {
+    this.#onId = onId;
+    return job.checkpoint(this.#watched, options);
   }
 
   checkRestored(checkpoint: Checkpoint | undefined): void {

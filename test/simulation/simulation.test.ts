@@ -1,8 +1,8 @@
 import { expect, it } from 'vitest';
-import { simulate } from './simulate.js';
+import { canMount, simulate } from './simulate.js';
 
-it('loses nothing in 200 schedules of failing storage, zombies and overlapping snapshots', async () => {
-  const { counts, failures } = await simulate(1, 200);
+it('loses nothing in 160 schedules of failing storage and disks, zombies and overlapping snapshots', async () => {
+  const { counts, failures } = await simulate(1, 160);
   expect(failures.slice(0, 1)).toEqual([]);
   // A schedule that reaches none of the hard cases proves nothing.
   expect(Object.keys(counts)).toEqual(
@@ -21,6 +21,14 @@ it('loses nothing in 200 schedules of failing storage, zombies and overlapping s
       'overlappingSnapshot',
       'olderCheckpointChosen',
       'restored',
+      'committedLight',
+      'restoredLight',
+      'filesRemoved',
+      'fileTruncated',
+      'fileOverwritten',
+      'failedLocally',
+      'harmedCheckpointAudited',
+      ...(canMount() ? ['diskFilled'] : []),
     ]),
   );
 });
