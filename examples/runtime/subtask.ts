@@ -47,7 +47,10 @@ export function serve(OperatorClass: new (backend: Backend) => object): void {
   async function answer({ id, method, args }: Request): Promise<Reply> {
     try {
       const target = method in lifecycle ? lifecycle : operator;
-      return { id, result: await Reflect.apply(Reflect.get(target, method), target, args) };
+      const result: unknown = await Reflect.apply(Reflect.get(target, method), target, args);
+      // The coordinator sends no more records until it has this reply, so waiting here slows the source.
+      if (backend.needsDrain) await backend.drain();
+      return { id, result };
     } catch (error) {
       return { id, error: (error as Error).message };
     }

@@ -16,6 +16,7 @@ import type { Keyspace } from '../buffer/keyspace.js';
 import { StateRegistry } from '../state/registry.js';
 import type { ListState, MapState, StateOptions, Timers, ValueState } from '../state/types.js';
 import { InFlight } from '../base/task-group.js';
+import { BackPressure } from './back-pressure.js';
 import { checkBarrierOptions } from './barrier-options.js';
 import { OffsetBook } from './offset-book.js';
 import type { Opening, OpenShards } from './open-shards.js';
@@ -37,6 +38,7 @@ export class LocalBackend implements Backend {
   readonly #offsets: OffsetBook;
   readonly #clip: BackgroundClip;
   readonly #changelog: ChangelogWriter | undefined;
+  readonly #backPressure: BackPressure;
   readonly #snapshots = new InFlight();
   readonly #counts = { snapshots: 0, snapshotsFailed: 0, bytesUploaded: 0, lastPauseMs: 0 };
   #foundDamage = false;
@@ -58,6 +60,7 @@ export class LocalBackend implements Backend {
     this.#cleanup = cleanup;
     this.#keyspace = keyspace;
     this.#offsets = new OffsetBook(checkpoint);
+    this.#backPressure = new BackPressure(keyspace, () => (this.#changelog ? [this.#changelog] : []));
 
     this.#snapshotter = new Snapshotter(store, keyspace.shards);
     cleanup.defer(async () => {
@@ -113,6 +116,14 @@ export class LocalBackend implements Backend {
   confirm(checkpointId: number): void {
     this.#keyspace.assertUsable();
     this.#snapshotter.confirm(checkId(checkpointId));
+  }
+
+  get needsDrain(): boolean {
+    return this.#backPressure.needsDrain;
+  }
+
+  drain(): Promise<void> {
+    return this.#backPressure.drain();
   }
 
   async idle(): Promise<void> {

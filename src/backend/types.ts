@@ -74,6 +74,10 @@ export interface Backend extends AsyncDisposable {
   snapshot(options: SnapshotOptions): Promise<Handle>;
   /** Says a checkpoint was committed, so older local copies can go sooner. Optional. */
   confirm(checkpointId: number): void;
+  /** True when more writes would soon block the event loop. It is cheap enough to read after each write. */
+  readonly needsDrain: boolean;
+  /** Resolves when `needsDrain` is false. Rejects if the backend closes, or the work that is behind keeps failing. */
+  drain(): Promise<void>;
   /** Resolves when background clipping is done. */
   idle(): Promise<void>;
   stats(): BackendStats;

@@ -46,6 +46,8 @@ export class Keyspace {
   readonly shards: Shards;
   readonly cache: RowCache;
   readonly counts = { reads: 0, cacheHits: 0, writes: 0, stalls: 0, stallMs: 0 };
+  /** How many times rows were handed to a shard. */
+  batches = 0;
   /**
    * Told of every row as it is handed to RocksDB, with no value for a delete. The bytes are only valid
    * during the call, which must not throw or use the keyspace.
@@ -202,6 +204,7 @@ export class Keyspace {
 
   #write(write: () => void): void {
     const start = performance.now();
+    this.batches++;
     try {
       write();
     } catch (error) {

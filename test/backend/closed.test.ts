@@ -23,6 +23,7 @@ describe('close', () => {
       () => backend.drop('v'),
       () => backend.snapshot({ checkpointId: 1 }),
       () => backend.confirm(1),
+      () => backend.drain(),
       () => backend.idle(),
       () => backend.stats(),
       () => value.get(1),

@@ -1,7 +1,7 @@
 import { subscribe, unsubscribe } from 'node:diagnostics_channel';
 import { readdirSync, rmSync, truncateSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { directoryStore, readCheckpoint } from 'keygroups';
+import { directoryStore, KeyGroupsError, readCheckpoint } from 'keygroups';
 import { describe, expect, it, onTestFinished, vi } from 'vitest';
 import { coded } from '../support/coded.js';
 import { runNode } from '../support/run-node.js';
@@ -124,7 +124,7 @@ describe('an append that fails', () => {
     await vi.advanceTimersByTimeAsync(60_000);
     const appends = (): number => attempts.mock.calls.filter(([call]) => call === 'append').length;
     const made = appends();
-    expect(made).toBeGreaterThan(15);
+    expect(made).toBeGreaterThan(10);
     expect(made).toBeLessThan(35);
     await run.close();
     await vi.advanceTimersByTimeAsync(60_000);
@@ -143,6 +143,85 @@ describe('an append that fails', () => {
       await job.checkpoint([backend]).catch(({ code }) => console.log(code));`;
     const ending = await runNode(['--input-type=module', '-e', script, tempDir(), tempDir(), tempDir()]);
     expect(ending).toEqual({ status: 0, stdout: 'UNAVAILABLE\n', stderr: '' });
+  });
+});
+
+describe('drain', () => {
+  const never = (): Promise<void> => new Promise(() => {});
+
+  it('keeps a caller who heeds needsDrain from spilling, and rides out failures', async () => {
+    const { rig, run, log } = await started(2 ** 25);
+    const values = keysTo(30_000, 'x'.repeat(200));
+    log.before = failing(2);
+    disk.spillsToRefuse = 1000;
+    let waits = 0;
+    for (const [key, value] of Object.entries(values)) {
+      if (!run.write({ [key]: value }).backend.needsDrain) continue;
+      await run.backend.drain();
+      expect(run.backend.needsDrain).toBe(false);
+      waits++;
+    }
+    expect(waits).toBeGreaterThan(2);
+    expect(disk.spillsToRefuse).toBe(1000);
+    await run.light();
+    expect((await rig.peek()).values).toEqual(values);
+  });
+
+  it('is CLOSED for every waiter when the backend closes', async () => {
+    const { run, log } = await started();
+    log.before = (call) => call === 'append' && never();
+    const { backend } = run.write(MANY);
+    const waits = [backend.drain(), backend.drain()].map((wait) =>
+      expect(wait).rejects.toThrow(coded('CLOSED')),
+    );
+    await Promise.all([backend.close(), ...waits]);
+    expect(backend.needsDrain).toBe(false);
+  });
+
+  it('rejects with a refusal that retries will not cure, and works once it is lifted', async () => {
+    const { run, log } = await started();
+    log.before = () => Promise.reject(new KeyGroupsError('INVALID', 'too large'));
+    await expect(run.write(MANY).backend.drain()).rejects.toThrow(coded('INVALID', /too large/));
+    expect(run.backend.needsDrain).toBe(true);
+    log.before = () => {};
+    await expect.poll(() => run.backend.needsDrain, PATIENCE).toBe(false);
+  });
+
+  it.each([
+    ['fails', failing(Infinity)],
+    ['hangs', (call: string) => call === 'append' && never()],
+  ])('is UNAVAILABLE after 30 s of each wait if the changelog %s', async (_, before) => {
+    const { run, log } = await started();
+    vi.useFakeTimers({ toFake: ['setTimeout', 'clearTimeout', 'performance'] });
+    onTestFinished(() => void vi.useRealTimers());
+    log.before = before;
+    run.write(MANY);
+    for (let wait = 0; wait < 2; wait++) {
+      const settled = vi.fn();
+      void run.backend.drain().then(settled, settled);
+      await vi.advanceTimersByTimeAsync(29_000);
+      expect(settled).not.toHaveBeenCalled();
+      await vi.advanceTimersByTimeAsync(2000);
+      expect(settled).toHaveBeenCalledWith(coded('UNAVAILABLE', /no changes for 30 s/));
+    }
+  });
+
+  it('keeps the process alive while it waits for a retry', async () => {
+    const script = `
+      import { fileChangelog, openBackend, openJob } from 'keygroups';
+      const [store, dir, path] = process.argv.slice(1);
+      let failures = 2;
+      const connect = async (options) => {
+        const real = await fileChangelog(path).connect(options);
+        return { ...real, append: (...call) => failures-- > 0 ? Promise.reject(new Error('down')) : real.append(...call) };
+      };
+      await openJob({ store });
+      const backend = await openBackend({ store, dir, changelog: { connect }, shards: 1, memoryBytes: 2 ** 20 });
+      for (let key = 0; !backend.needsDrain; key++) backend.value('v').set(key, 'x'.repeat(200));
+      await backend.drain();
+      console.log(failures < 0);`;
+    const ending = await runNode(['--input-type=module', '-e', script, tempDir(), tempDir(), tempDir()]);
+    expect(ending).toEqual({ status: 0, stdout: 'true\n', stderr: '' });
   });
 });
 

@@ -37,6 +37,11 @@ export class Outbox {
     this.#report = report;
   }
 
+  /** True from half of the memory on, so that a caller who stops then causes no spill, which would block. */
+  get needsDrain(): boolean {
+    return this.bytes > this.#memoryBytes / 2;
+  }
+
   /** Copies the bytes. Undefined if neither memory nor the disk has room for them. */
   put(encoded: Buffer): Parcel | undefined {
     const size = encoded.length;

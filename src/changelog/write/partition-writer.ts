@@ -14,20 +14,19 @@
 // A change that neither memory nor the disk can hold until it is sent is dropped, since the state still has
 // it. The writer takes a new id before any later barrier passes, so only a snapshot can be committed next.
 import type { ChangelogPosition } from '../../checkpoint/changelog-mark.js';
-import { hasCode } from '../../base/errors.js';
+import { backoffMs } from '../../base/backoff.js';
+import { hasCode, KeyGroupsError } from '../../base/errors.js';
 import type { KeyGroupRange } from '../../key-groups/range.js';
 import type { Connection } from '../connection.js';
 import type { Outbox, Parcel } from './outbox.js';
-import { encodedLength, writeRecord } from '../records.js';
+import { OpenBatch } from './open-batch.js';
 import { repairSpan } from './repair.js';
 import type { OffsetSpan } from '../types.js';
 
-/** What a changelog may add to each record. */
-const RECORD_OVERHEAD_BYTES = 64;
 /** How long a batch that is not full waits for more records, or for a barrier. */
 const LINGER_MS = 1000;
-const FIRST_RETRY_MS = 50;
-const MAX_RETRY_MS = 5000;
+/** How long `drain` waits for a changelog that takes nothing. It outlasts the failover of a Kafka broker. */
+const DRAIN_PATIENCE_MS = 30_000;
 
 /** What the partitions of one backend share. */
 export interface WriterHost {
@@ -57,10 +56,7 @@ export class PartitionWriter {
   readonly partition: number;
   readonly range: KeyGroupRange;
   readonly #host: WriterHost;
-  /** The batch being filled. */
-  #open = Buffer.alloc(0);
-  #openBytes = 0;
-  #openRecords = 0;
+  readonly #open: OpenBatch;
   #queue: (Parcel | Barrier)[] = [];
   #barriers = 0;
   #sending: Promise<void> | undefined;
@@ -68,7 +64,10 @@ export class PartitionWriter {
   #linger: NodeJS.Timeout | undefined;
   /** Set after a failure. Until it fires, only a barrier tries again. */
   #retry: NodeJS.Timeout | undefined;
-  #retryMs = FIRST_RETRY_MS;
+  /** The failures in a row, if the last try failed. */
+  #failures: { count: number; last: unknown } | undefined;
+  /** When the queue last moved, or stopped being empty. */
+  #movedAt = 0;
   #offset: number;
   #last: ChangelogPosition['last'];
   #appendedSinceBarrier = false;
@@ -81,10 +80,11 @@ export class PartitionWriter {
     this.partition = partition;
     this.range = range;
     this.#offset = offset;
+    this.#open = new OpenBatch(host.batchBytes);
   }
 
   get openBytes(): number {
-    return this.#openBytes;
+    return this.#open.bytes;
   }
 
   get waitingBarriers(): number {
@@ -92,17 +92,8 @@ export class PartitionWriter {
   }
 
   add(key: Uint8Array, value: Uint8Array | undefined): void {
-    const length = encodedLength(key, value);
-    const overhead = (this.#openRecords + 1) * RECORD_OVERHEAD_BYTES;
-    if (this.#openBytes + length + overhead > this.#host.batchBytes) this.#seal();
-    const needed = this.#openBytes + length;
-    if (needed > this.#open.length) {
-      const grown = Buffer.allocUnsafeSlow(Math.max(needed, Math.min(2 * needed, this.#host.batchBytes)));
-      this.#open.copy(grown, 0, 0, this.#openBytes);
-      this.#open = grown;
-    }
-    this.#openBytes = writeRecord(this.#open, this.#openBytes, key, value);
-    this.#openRecords++;
+    if (!this.#open.fits(key, value)) this.#seal();
+    this.#open.add(key, value);
     this.#linger ??= setTimeout(() => this.#seal(), LINGER_MS).unref();
   }
 
@@ -116,6 +107,19 @@ export class PartitionWriter {
     });
   }
 
+  /** Throws if the changelog refuses what waits, or has taken none of it for too long after `since`. */
+  assertDraining(since: number): void {
+    if (!this.#queue.some((item) => 'held' in item)) return;
+    const cause = this.#failures?.last;
+    if (cause instanceof KeyGroupsError && cause.code !== 'UNAVAILABLE') throw cause;
+    if (performance.now() - Math.max(since, this.#movedAt) < DRAIN_PATIENCE_MS) return;
+    throw new KeyGroupsError(
+      'UNAVAILABLE',
+      `${this.#host.connection.location} has taken no changes for ${DRAIN_PATIENCE_MS / 1000} s; check it, and call drain again`,
+      cause ? { cause } : undefined,
+    );
+  }
+
   /** Call once the host has stopped. Resolves when nothing is being sent. */
   async close(): Promise<void> {
     clearTimeout(this.#linger);
@@ -124,14 +128,13 @@ export class PartitionWriter {
   }
 
   #seal(): void {
-    if (this.#openRecords === 0) return;
+    if (this.#open.bytes === 0) return;
     clearTimeout(this.#linger);
     this.#linger = undefined;
-    const parcel = this.#host.outbox.put(this.#open.subarray(0, this.#openBytes));
+    const parcel = this.#host.outbox.put(this.#open.take());
+    if (this.#queue.length === 0) this.#movedAt = performance.now();
     if (parcel) this.#queue.push(parcel);
     else this.#host.lostContinuity();
-    this.#openBytes = this.#openRecords = 0;
-    if (this.#open.length > this.#host.batchBytes) this.#open = Buffer.alloc(0);
     this.#wake();
   }
 
@@ -145,12 +148,6 @@ export class PartitionWriter {
     this.#wake();
   }
 
-  /** The timer lets a process that has nothing else to do end. */
-  #retryLater(): void {
-    this.#retry = setTimeout(() => this.#resume(), this.#retryMs * (0.5 + Math.random() / 2)).unref();
-    this.#retryMs = Math.min(2 * this.#retryMs, MAX_RETRY_MS);
-  }
-
   async #send(): Promise<void> {
     await Promise.resolve(); // The caller is in the middle of a write to the state.
     try {
@@ -158,7 +155,8 @@ export class PartitionWriter {
       for (let next; (next = this.#queue[0]);) {
         if ('held' in next) await this.#append(next);
         else await this.#pass(next);
-        this.#retryMs = FIRST_RETRY_MS;
+        this.#failures = undefined;
+        this.#movedAt = performance.now();
       }
     } catch (error) {
       // Parcels stay, to be sent again. If the failed one did land, it will be in a gap.
@@ -168,7 +166,9 @@ export class PartitionWriter {
       for (const barrier of barriers) barrier.reject(error);
       if (this.#host.stop.aborted) return;
       if (barriers.length === 0) this.#host.report(error);
-      this.#retryLater();
+      this.#failures = { count: (this.#failures?.count ?? 0) + 1, last: error };
+      // The timer lets a process that has nothing else to do end.
+      this.#retry = setTimeout(() => this.#resume(), backoffMs(this.#failures.count)).unref();
     } finally {
       this.#sending = undefined;
     }

@@ -52,13 +52,8 @@ export class ChangelogWriter implements WriterHost {
     this.connection = connection;
     this.#keyspace = keyspace;
     this.#complete = start.complete;
-    this.#partitions = partitionsOf(keyspace.range, connection.partitions, keyspace.keyGroups).map(
-      ({ partition, range }) => new PartitionWriter(this, partition, range, start.offsets.get(partition)!),
-    );
-    for (const writer of this.#partitions) {
-      for (let group = writer.range.start; group < writer.range.end; group++) this.#partitionOf.push(writer);
-    }
-    const partitions = this.#partitions.map(({ partition }) => partition);
+    const parts = partitionsOf(keyspace.range, connection.partitions, keyspace.keyGroups);
+    const partitions = parts.map(({ partition }) => partition);
     this.#truncator = connection.truncates ? new Truncator(connection, start.store, partitions) : undefined;
     this.#storeId = start.storeId;
     // Half of the memory is for the batches being filled, and half for those that wait to be sent.
@@ -66,6 +61,12 @@ export class ChangelogWriter implements WriterHost {
     const share = Math.floor(halfBytes / partitions.length);
     this.batchBytes = Math.min(connection.batchBytes, Math.max(MIN_BATCH_BYTES, share));
     this.outbox = new Outbox(start.spillDir, halfBytes, (error) => this.report(error));
+    this.#partitions = parts.map(
+      ({ partition, range }) => new PartitionWriter(this, partition, range, start.offsets.get(partition)!),
+    );
+    for (const writer of this.#partitions) {
+      for (let group = writer.range.start; group < writer.range.end; group++) this.#partitionOf.push(writer);
+    }
     keyspace.onWrite = (key, value) => this.#add(key, value);
   }
 
@@ -75,6 +76,14 @@ export class ChangelogWriter implements WriterHost {
 
   get pendingBytes(): number {
     return this.#partitions.reduce((sum, writer) => sum + writer.openBytes, this.outbox.bytes);
+  }
+
+  get needsDrain(): boolean {
+    return this.outbox.needsDrain;
+  }
+
+  assertDraining(since: number): void {
+    for (const partition of this.#partitions) partition.assertDraining(since);
   }
 
   /**
