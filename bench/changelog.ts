@@ -1,4 +1,4 @@
-// What a changelog costs and saves, on a file log and a directory store. docs/changelog.md gives the method.
+// What a changelog costs and saves, on a file log and a directory store. docs/benchmarks.md gives the method.
 import { rmSync } from 'node:fs';
 import { join } from 'node:path';
 import { setImmediate as nextTurn } from 'node:timers/promises';

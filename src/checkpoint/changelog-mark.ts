@@ -1,4 +1,4 @@
-// What a handle records about its backend's changelog. docs/changelog.md describes each field.
+// What a handle records about its backend's changelog. docs/format.md describes each field.
 import * as v from 'valibot';
 import { intersect, type KeyGroupRange, split } from '../key-groups/range.js';
 import { Count, Nonce } from './envelope.js';
