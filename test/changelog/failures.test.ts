@@ -115,6 +115,19 @@ describe('an append that fails', () => {
     expect((await rig.peek()).values).toEqual(MANY);
   });
 
+  it('after it has landed leaves nothing pending either', async () => {
+    const rig = new Rig((await makeFileLog(1)).changelog);
+    const fail = failing(1);
+    const changelog = altered(rig.changelog, (real) => ({
+      append: (...call) => real.append(...call).finally(() => fail('append')),
+    }));
+    const run = await rig.start({ changelog });
+    await expect(run.write({ a: 1 }).flush()).rejects.toThrow(coded('UNAVAILABLE'));
+    await expect.poll(() => run.backend.stats().changelogPendingBytes, PATIENCE).toBe(0);
+    await run.snapshot();
+    expect((await rig.peek({ cleanStart: true })).values).toEqual({ a: 1 });
+  });
+
   it('is tried ever less often, and not after close', async () => {
     const { run, log } = await started(2 ** 28);
     vi.useFakeTimers({ toFake: ['setTimeout', 'clearTimeout'] });
@@ -144,6 +157,17 @@ describe('an append that fails', () => {
     const ending = await runNode(['--input-type=module', '-e', script, tempDir(), tempDir(), tempDir()]);
     expect(ending).toEqual({ status: 0, stdout: 'UNAVAILABLE\n', stderr: '' });
   });
+});
+
+it('lets a replaced owner that writes nothing stay silent', async () => {
+  const { rig, run: zombie, log } = await started();
+  await (await rig.start()).write({ a: 1 }).snapshot();
+  vi.useFakeTimers({ toFake: ['setTimeout', 'clearTimeout'] });
+  onTestFinished(() => void vi.useRealTimers());
+  await zombie.write({ a: 'late' }).flush(); // It finds the new owner's record, and wants to repair it.
+  const calls = (log.before = vi.fn());
+  await vi.advanceTimersByTimeAsync(5000);
+  expect(calls).not.toHaveBeenCalledWith('append');
 });
 
 describe('drain', () => {

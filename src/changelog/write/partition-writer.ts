@@ -91,10 +91,12 @@ export class PartitionWriter {
     return this.#waitingBarriers;
   }
 
-  add(key: Uint8Array, value: Uint8Array | undefined): void {
+  add(key: Uint8Array, value: Uint8Array | undefined, isRepair: boolean): void {
     if (!this.#open.fits(key, value)) this.#seal();
     this.#open.add(key, value);
-    this.#linger ??= setTimeout(() => this.#seal(), LINGER_MS).unref();
+    // A repair waits for the next barrier. If it were sent on a timer, a replaced owner and its successor
+    // would go on repairing each other's repairs for as long as both were open.
+    if (!isRepair) this.#linger ??= setTimeout(() => this.#seal(), LINGER_MS).unref();
   }
 
   /** Cuts at once, and resolves when all that was added before is acknowledged. */
@@ -155,6 +157,7 @@ export class PartitionWriter {
       for (let next; (next = this.#queue[0]);) {
         if ('held' in next) await this.#append(next);
         else await this.#pass(next);
+        if (this.#failures) this.#seal(); // A failed append may have landed, and called for repairs.
         this.#failures = undefined;
         this.#movedAt = performance.now();
       }

@@ -67,7 +67,7 @@ export class ChangelogWriter implements WriterHost {
     for (const writer of this.#partitions) {
       for (let group = writer.range.start; group < writer.range.end; group++) this.#partitionOf.push(writer);
     }
-    keyspace.onWrite = (key, value) => this.#add(key, value);
+    keyspace.onWrite = (key, value) => this.#add(key, value, false);
   }
 
   get stop(): AbortSignal {
@@ -169,7 +169,7 @@ export class ChangelogWriter implements WriterHost {
 
   repair(key: Uint8Array): boolean {
     try {
-      this.#add(key, this.#keyspace.settled(key).get(key));
+      this.#add(key, this.#keyspace.settled(key).get(key), true);
       return true;
     } catch (error) {
       if (hasCode(error, 'CLOSED')) return false;
@@ -194,9 +194,9 @@ export class ChangelogWriter implements WriterHost {
     queueMicrotask(() => publish('keygroups:background-error', event));
   }
 
-  #add(key: Uint8Array, value: Uint8Array | undefined): void {
+  #add(key: Uint8Array, value: Uint8Array | undefined, isRepair: boolean): void {
     try {
-      this.#partitionOf[readKeyGroup(key) - this.#keyspace.range.start]!.add(key, value);
+      this.#partitionOf[readKeyGroup(key) - this.#keyspace.range.start]!.add(key, value, isRepair);
       this.bytesSinceSnapshot += encodedLength(key, value);
     } catch (cause) {
       this.lostContinuity();
