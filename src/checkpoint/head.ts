@@ -9,7 +9,7 @@ import { headName, idInName } from './names.js';
 
 const HeadSchema = v.object({
   id: Count,
-  /** Drawn when the store is first used, so that handles cannot be committed to another. */
+  /** Random, and chosen by the store's first job. Handles carry it, so none is committed to the wrong store. */
   storeId: Nonce,
   keyGroups: KeyGroups,
   retain: v.pipe(Count, v.minValue(1)),
@@ -18,47 +18,48 @@ const HeadSchema = v.object({
   checkpoints: v.array(v.object(summaryFields)),
 });
 
-/** The recovery record: the highest object under `heads/`. */
+/** A job's settings and retained checkpoints. Each commit writes a new head, and the highest id counts. */
 export type Head = v.InferOutput<typeof HeadSchema>;
 
 const REMEDY = 'run `keygroups recover` to copy the intact checkpoints to a new location';
 
-/** A listing can miss a head that is being replaced, and a listed one can be collected before it is read. */
+/** How often to start again because a running job replaced the head between two of our requests. */
 const ATTEMPTS = 20;
 
-/** Undefined only if no checkpoint was ever stored here. */
+/**
+ * The latest head. Undefined only if no checkpoint was ever stored here.
+ *
+ * A listing is not atomic. While a job replaces its head, a listing can miss both the old and the new one,
+ * and show nothing, or only a stale head that awaits collection. The new head exists once that listing has
+ * ended, so we list a second time, beside the read so that it adds no round trip.
+ */
 export async function readHead(store: ObjectStore, signal?: AbortSignal): Promise<Head | undefined> {
-  let headless = 0;
-  for (let attempt = 0; attempt < ATTEMPTS; attempt++) {
-    const id = (await listIds(store, 'heads', signal)).at(-1);
-    if (id === undefined) {
-      if ((await listIds(store, 'checkpoints', signal)).length === 0) return undefined;
-      if (++headless < 3) continue;
-      throw new KeyGroupsError(
-        'CORRUPT',
-        `${store.location} has checkpoints but nothing under heads/; ${REMEDY}`,
-      );
-    }
+  const highestId = async (): Promise<number | undefined> => (await listIds(store, 'heads', signal)).at(-1);
+  function read(id: number): Promise<Head | undefined> {
     const schema = v.pipe(
       HeadSchema,
       v.check((head) => head.id === id, 'the id of another head'),
       v.check(retainsInOrder, 'checkpoints out of order'),
     );
-    const head = await readRecord(store, headName(id), schema, REMEDY, signal);
+    return readRecord(store, headName(id), schema, REMEDY, signal);
+  }
+
+  let emptyListings = 0;
+  for (let attempt = 0; attempt < ATTEMPTS; attempt++) {
+    const id = await highestId();
+    if (id === undefined) {
+      if ((await listIds(store, 'checkpoints', signal)).length === 0) return undefined;
+      if (++emptyListings < 3) continue;
+      throw new KeyGroupsError(
+        'CORRUPT',
+        `${store.location} has checkpoints but nothing under heads/; ${REMEDY}`,
+      );
+    }
+    const [listed, laterId = id] = await Promise.all([read(id), highestId()]);
+    const head = laterId > id ? await read(laterId) : listed;
     if (head) return head;
   }
   throw new KeyGroupsError('UNAVAILABLE', `The head of ${store.location} keeps vanishing; retry later`);
-}
-
-/**
- * For a reader beside a running job. A listing that misses the head as it is replaced may still show one
- * that awaits collection, such as a fenced job's. The replacement exists by then, so a second listing has it.
- */
-export async function readLatestHead(store: ObjectStore, signal?: AbortSignal): Promise<Head | undefined> {
-  const head = await readHead(store, signal);
-  if (!head || (await listIds(store, 'heads', signal)).at(-1) === head.id) return head;
-  const again = await readHead(store, signal);
-  return again && again.id > head.id ? again : head;
 }
 
 function retainsInOrder({ id, checkpoints }: Head): boolean {

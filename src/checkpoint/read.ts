@@ -6,7 +6,7 @@ import { resolveStore } from '../store/location.js';
 import type { ObjectStore, StoreLocation } from '../store/object-store.js';
 import { type CheckpointRecord, CheckpointSchema } from './checkpoint.js';
 import { readRecord } from './envelope.js';
-import { type Head, readHead, readLatestHead, retains } from './head.js';
+import { type Head, readHead, retains } from './head.js';
 import { checkpointName } from './names.js';
 import type { Checkpoint, CheckpointSummary } from './types.js';
 
@@ -17,7 +17,7 @@ export async function readCheckpoint(store: StoreLocation, id?: number): Promise
 
 /** The retained checkpoints, oldest first. */
 export async function listCheckpoints(store: StoreLocation): Promise<CheckpointSummary[]> {
-  return (await readLatestHead(resolveStore(store)))?.checkpoints ?? [];
+  return (await readHead(resolveStore(store)))?.checkpoints ?? [];
 }
 
 /** A retained checkpoint, by default the latest, with the head that retains it. */
@@ -27,7 +27,7 @@ export async function findCheckpoint(
   signal?: AbortSignal,
 ): Promise<{ head: Head | undefined; checkpoint: CheckpointRecord | undefined }> {
   if (id !== undefined) checkInteger('A checkpoint id', id, 0, Number.MAX_SAFE_INTEGER);
-  for (let head = await readLatestHead(store, signal); ;) {
+  for (let head = await readHead(store, signal); ;) {
     if (id !== undefined && !retains(head, id)) throw notRetained(store, id, head);
     const wanted = id ?? head?.checkpoints.at(-1)?.id;
     if (wanted === undefined) return { head, checkpoint: undefined };
@@ -67,8 +67,8 @@ export function missingObject(store: ObjectStore, name: string): KeyGroupsError 
 }
 
 /**
- * Runs `read`, which reads a checkpoint's objects. Objects of a checkpoint that has expired, or that
- * belongs to another store, are not damaged but absent, so that CORRUPT becomes NOT_FOUND.
+ * Runs `read`, which reads a checkpoint's objects, and tells damage from expiry. A missing object is CORRUPT
+ * only while the store retains the checkpoint. If that has expired, or belongs to another store, it is NOT_FOUND.
  */
 export async function whileRetained<T>(
   store: ObjectStore,
