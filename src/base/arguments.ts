@@ -1,6 +1,9 @@
 // Checks on what callers pass in. Each throws INVALID, naming the argument and what it takes.
 import { describe, invalid } from './errors.js';
 
+/** The limit of Kafka's integers, and of a timer's delay: Node runs a timer with a longer one at once. */
+export const MAX_INT32 = 2 ** 31 - 1;
+
 export function checkInteger(name: string, value: unknown, min: number, max: number): number {
   if (typeof value === 'number' && Number.isInteger(value) && value >= min && value <= max) return value;
   throw invalid(`${name} must be a whole number from ${min} to ${max}, not ${describe(value)}`);

@@ -6,9 +6,6 @@ import { EXIT } from './exit-codes.js';
 import { createProgram } from './program.js';
 import { Terminal } from './terminal.js';
 
-/** The library's remedy is worded for a program. */
-const CORRUPT_REMEDY = 'run `keygroups verify`, and choose an intact checkpoint with --checkpoint';
-
 const stop = new AbortController();
 const terminal = new Terminal(stop.signal);
 let interrupted: number | undefined;
@@ -37,7 +34,8 @@ function report(error: unknown): number {
     terminal.note(`Unexpected failure: ${messageOf(error)}; please report it as a bug`);
     return EXIT.failed;
   }
-  terminal.note(error.message.replace(/restore an earlier checkpoint$/, CORRUPT_REMEDY));
+  const hint = ' (`keygroups verify` lists the damage, and --checkpoint chooses another checkpoint)';
+  terminal.note(error.code === 'CORRUPT' ? error.message + hint : error.message);
   return error.code === 'CORRUPT' ? EXIT.damaged : error.code === 'INVALID' ? EXIT.usage : EXIT.failed;
 }
 

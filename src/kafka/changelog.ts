@@ -1,4 +1,4 @@
-import { checkInteger, checkObject } from '../base/arguments.js';
+import { checkInteger, checkObject, MAX_INT32 } from '../base/arguments.js';
 import { builtIn } from '../changelog/connection.js';
 import type { Changelog, ChangelogCompaction } from '../changelog/types.js';
 import { describe, hasCode, invalid, KeyGroupsError } from '../base/errors.js';
@@ -25,7 +25,7 @@ export function kafkaChangelog(options: KafkaChangelogOptions): Changelog {
     throw invalid(`client must be a KafkaClient, such as kafkajsClient(kafka), not ${describe(client)}`);
   if (typeof topic !== 'string' || topic === '')
     throw invalid(`topic must be a name, not ${describe(topic)}`);
-  if (partition !== undefined) checkInteger('partition', partition, 0, 2 ** 31 - 1);
+  if (partition !== undefined) checkInteger('partition', partition, 0, MAX_INT32);
 
   return builtIn({
     location: `the Kafka topic ${topic}${partition === undefined ? '' : `, partition ${partition}`}`,

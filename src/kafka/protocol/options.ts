@@ -1,4 +1,4 @@
-import { checkInteger, checkObject } from '../../base/arguments.js';
+import { checkInteger, checkObject, MAX_INT32 } from '../../base/arguments.js';
 
 export interface ClientOptions {
   /** How long a silent member keeps its partitions. Default 30,000. */
@@ -22,10 +22,8 @@ export interface ClientSettings {
   readonly maxBytesPerPartition: number;
 }
 
-export const MAX_INT32 = 2 ** 31 - 1;
-
-/** `client` is the name of the function that takes the options. */
-export function checkClientOptions(client: string, options: ClientOptions): ClientSettings {
+export /** `client` is the name of the function that takes the options. */
+function checkClientOptions(client: string, options: ClientOptions): ClientSettings {
   const {
     sessionTimeoutMs = 30_000,
     rebalanceTimeoutMs = 300_000,

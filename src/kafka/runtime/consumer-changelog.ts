@@ -1,5 +1,5 @@
 // The `changelog` option of `runConsumer`. Each input partition logs to the partition with its number.
-import { checkInteger, checkObject, checkOneOf } from '../../base/arguments.js';
+import { checkInteger, checkObject, checkOneOf, MAX_INT32 } from '../../base/arguments.js';
 import { describe, invalid } from '../../base/errors.js';
 import type { Changelog } from '../../index.js';
 import { kafkaChangelog } from '../changelog.js';
@@ -32,7 +32,7 @@ export function checkConsumerChangelog(
   if (typeof topic !== 'string' || topic === '' || topic === input)
     throw invalid(`changelog.topic must be the name of a topic other than the input, not ${describe(topic)}`);
   return {
-    commitIntervalMs: checkInteger('changelog.commitIntervalMs', commitIntervalMs, 1, 2 ** 31 - 1),
+    commitIntervalMs: checkInteger('changelog.commitIntervalMs', commitIntervalMs, 1, MAX_INT32),
     onInexact: checkOneOf('changelog.onInexact', onInexact, ['fail', 'snapshot', 'best-effort']),
     logOf: (partition) => kafkaChangelog({ client, topic, partition }),
   };

@@ -1,8 +1,9 @@
-import { checkInteger, checkObject, checkOneOf, checkOptional } from '../../base/arguments.js';
+import { checkInteger, checkObject, checkOneOf, checkOptional, MAX_INT32 } from '../../base/arguments.js';
 import { MAX_WRITE_BACK_ROWS } from '../../backend/memory.js';
 import { describe, invalid } from '../../base/errors.js';
 import type { Backend } from '../../index.js';
 import { MAX_RETAIN } from '../../job/open-job.js';
+import { DEFAULT_KEY_GROUPS } from '../../key-groups/range.js';
 import { resolveStore } from '../../store/location.js';
 import type { ObjectStore, StoreLocation } from '../../store/object-store.js';
 import type { KafkaClient, KafkaMessage } from '../client.js';
@@ -74,8 +75,6 @@ export interface Settings
 }
 
 export const MIN_PARTITION_MEMORY_BYTES = 2 ** 20;
-const MAX_INT32 = 2 ** 31 - 1;
-const MAX_SHARDS = 128;
 
 export function checkOptions(options: ConsumerOptions): Settings {
   const { client, group, topic, store, dir, handler, prefetch, signal, shards, retain, now } = checkObject(
@@ -100,7 +99,7 @@ export function checkOptions(options: ConsumerOptions): Settings {
   must(standby === 'all' || Array.isArray(standby), 'standby', standby, `an array of partitions or 'all'`);
   checkOptional('prefetch', prefetch, 'function');
   checkOptional('now', now, 'function');
-  if (shards !== undefined) checkInteger('shards', shards, 1, MAX_SHARDS);
+  if (shards !== undefined) checkInteger('shards', shards, 1, DEFAULT_KEY_GROUPS);
   if (retain !== undefined) checkInteger('retain', retain, 1, MAX_RETAIN);
 
   return {

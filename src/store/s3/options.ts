@@ -1,4 +1,5 @@
 import type { S3Client } from '@aws-sdk/client-s3';
+import { checkInteger, MAX_INT32 } from '../../base/arguments.js';
 import { describe, invalid } from '../../base/errors.js';
 
 export interface S3StoreOptions {
@@ -25,9 +26,6 @@ interface S3Settings {
   stallTimeoutMs: number;
 }
 
-/** Node runs a timer with a longer delay at once. */
-const MAX_INTEGER = 2 ** 31 - 1;
-
 export function checkS3Options(options: S3StoreOptions): S3Settings {
   if (typeof options !== 'object' || options === null) {
     throw invalid(`s3Store was given ${describe(options)}; pass { bucket, prefix }`);
@@ -47,9 +45,9 @@ export function checkS3Options(options: S3StoreOptions): S3Settings {
     client,
     maxAttempts:
       maxAttempts === undefined
-        ? positiveInteger('AWS_MAX_ATTEMPTS', Number(process.env.AWS_MAX_ATTEMPTS || 8))
-        : positiveInteger('maxAttempts', maxAttempts),
-    stallTimeoutMs: positiveInteger('stallTimeoutMs', stallTimeoutMs),
+        ? checkInteger('AWS_MAX_ATTEMPTS', Number(process.env.AWS_MAX_ATTEMPTS || 8), 1, MAX_INT32)
+        : checkInteger('maxAttempts', maxAttempts, 1, MAX_INT32),
+    stallTimeoutMs: checkInteger('stallTimeoutMs', stallTimeoutMs, 1, MAX_INT32),
   };
 }
 
@@ -64,9 +62,4 @@ function normalisePrefix(prefix: string): string {
     .split('/')
     .filter((segment) => segment !== '' && segment !== '.')
     .join('/');
-}
-
-function positiveInteger(name: string, value: number): number {
-  if (Number.isInteger(value) && value >= 1 && value <= MAX_INTEGER) return value;
-  throw invalid(`${name} is ${describe(value)}; use a whole number from 1 to ${MAX_INTEGER}`);
 }
