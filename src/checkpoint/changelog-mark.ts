@@ -12,7 +12,7 @@ const Position = v.pipe(
     partition: Count,
     /** Every change made before the barrier is below this, and none made after it. */
     offset: Count,
-    /** Below `offset`, rising: others' records for the handle's keys, which nothing supersedes yet. */
+    /** Spans below `offset`, in order, that replay must skip: another writer's records for our keys. */
     skip: v.array(v.object(spanFields)),
     /** The writer's last batch. A changelog that lost its end and has grown again no longer holds it. */
     last: v.optional(v.object({ ...spanFields, crc32: Count })),
@@ -29,7 +29,7 @@ export const ChangelogMarkSchema = v.object({
   partitions: v.pipe(Count, v.minValue(1)),
   /** Between two handles with the same writer, the changelog holds every change. */
   writer: Nonce,
-  /** If so the handle has no shards, and builds on a snapshot by the same writer. */
+  /** A light handle has no shards, and builds on a snapshot by the same writer. */
   light: v.boolean(),
   /** Whether the changelog, replayed from offset 0, gives this state. */
   complete: v.boolean(),

@@ -107,7 +107,7 @@ export function summarize(checkpoint: CheckpointSummary): CheckpointSummary {
   return { id, createdAt, bytes, bytesUploaded, ...(snapshotId === undefined ? {} : { snapshotId }) };
 }
 
-/** Whatever reads a checkpoint's files calls this first: a light one has none, and is not empty. */
+/** Call this before reading a checkpoint's files. A light one lists none, and would pass for empty state. */
 export function assertSnapshot({ id, snapshotId }: CheckpointSummary): void {
   if (snapshotId === undefined) return;
   throw new KeyGroupsError(

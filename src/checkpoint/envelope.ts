@@ -9,7 +9,7 @@ import { readObject } from '../store/read-object.js';
 
 export const FORMAT = 1;
 
-/** Of one head or checkpoint record. */
+/** The largest head or checkpoint record that we write or read. */
 export const MAX_RECORD_BYTES = 64 * 2 ** 20;
 
 const checksum = (body: Uint8Array | string): string => crc32(body).toString(16).padStart(8, '0');

@@ -19,10 +19,10 @@ const Range = v.pipe(
   v.check((range) => range.start < range.end, 'an empty range'),
 );
 
-/** With `Json` as its input, the emitted declaration is too deep for a consumer's compiler. */
+/** Its input is typed `unknown`, because `Json` there makes a .d.ts too deep for our users' compilers. */
 const Meta: v.GenericSchema<unknown, Json> = v.custom<Json>((value) => isJson(value), 'not JSON');
 
-/** Of the bytes that one compressed object stands for. They are held in memory. */
+/** The most that one compressed object may expand to, since it is decompressed in memory. */
 export const MAX_COMPRESSED_PART_BYTES = 8 * 2 ** 20;
 
 const Part = v.pipe(
@@ -47,7 +47,7 @@ const fileFields = {
   /** RocksDB's number for it, which is only unique within its shard. */
   number: Count,
   size: Count,
-  /** The key groups that it may hold values for. This says nothing about who owns them. */
+  /** The key groups that it may hold values for. They can reach beyond what its shard owns. */
   range: Range,
   /** The objects that, end to end, are the file. */
   parts: v.array(Part),
@@ -82,7 +82,7 @@ const State = v.object({
   kind: v.picklist(['value', 'map', 'list', 'timers']),
   /** Whether it was ever opened with `ttlMs`, and so may hold deadlines. */
   expiring: v.boolean(),
-  /** There if it was ever opened with a codec of the caller's, so that no tool reads it as MessagePack. */
+  /** Set once the state has been opened with the caller's own codec, so that no tool reads it as MessagePack. */
   customCodec: v.optional(v.literal(true)),
   /** The ids of the codecs that it was opened with, sorted. A codec must be able to read them all. */
   codecIds: v.optional(v.array(Name)),
@@ -101,11 +101,11 @@ export const HandleSchema = v.pipe(
     range: Range,
     bytes: Count,
     bytesUploaded: Count,
-    /** Each with the id of the checkpoint that it was given for, so that the latest wins. */
+    /** `givenAt` is the checkpoint id that an offset came with. Where handles differ, the highest wins. */
     offsets: v.array(v.object({ source: v.string(), offset: v.string(), givenAt: Count })),
     meta: v.optional(Meta),
     states: v.array(State),
-    /** Above the position of every list item in the handle. */
+    /** Higher than the position of any list item here, so items pushed after a restore sort last. */
     listSequence: Count,
     shards: v.array(Shard),
     changelog: v.optional(ChangelogMarkSchema),

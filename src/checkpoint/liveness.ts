@@ -7,9 +7,11 @@ import { checkpointName, headName, idInName } from './names.js';
 import { readCheckpointRecord } from './read.js';
 
 /**
- * Which objects are live under one head: those that it retains, and those uploaded for a later id. An
- * object that is not live never becomes so again, because a commit refuses it. That is why it can be
- * deleted at any later time, by anyone, with no clock.
+ * Which objects are live under one head. An object is live if a retained checkpoint needs it, or if it was
+ * uploaded for an id above the head's, whose commit may be still to come.
+ *
+ * A commit refuses any object that is not live, so a dead object stays dead. Anyone may therefore delete it,
+ * however late, and no grace period is needed.
  */
 export class Liveness {
   readonly head: Head;
@@ -44,7 +46,7 @@ export class Liveness {
     return new Liveness(head, needs);
   }
 
-  /** Under the head that adds `checkpoint` to this one. */
+  /** The liveness once `head` has committed `checkpoint`. It reads nothing. */
   after(head: Head, checkpoint: CheckpointRecord): Liveness {
     const needs = new Map(head.checkpoints.map(({ id }) => [id, this.#needs.get(id)]));
     return new Liveness(head, needs.set(checkpoint.id, needsOf(checkpoint)));
@@ -59,7 +61,10 @@ export class Liveness {
     return idInName(name)! > this.head.id || this.retains(name);
   }
 
-  /** Whether it is ours and provably unneeded. While a retained record is unreadable, no data is. */
+  /**
+   * Whether keygroups wrote this object and nothing needs it. If a retained checkpoint's record is unreadable,
+   * we cannot know what it needs, so all data uploaded up to its id is kept.
+   */
   isGarbage(name: string): boolean {
     const id = idInName(name);
     if (id === undefined || id > this.head.id || name === headName(this.head.id)) return false;

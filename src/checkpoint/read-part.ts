@@ -27,7 +27,7 @@ export async function* readPart(
     size += chunk.length;
     if (size > part.size) throw corrupt(`is longer than its ${part.size} bytes`);
     crc = crc32(chunk, crc);
-    // The last chunk is held back, so that a copy of a damaged object is never complete.
+    // Checked before the last chunk is yielded. Otherwise a `put` fed from here could store the damage.
     if (size === part.size && crc !== part.crc32) throw corrupt('fails its checksum');
     yield chunk;
   }

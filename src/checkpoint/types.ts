@@ -17,19 +17,19 @@ export interface Handle {
   readonly operator: string;
   readonly range: KeyGroupRange;
   readonly meta?: Json | undefined;
-  /** Of all the files that it refers to. */
+  /** The size of all the files that it refers to. */
   readonly bytes: number;
-  /** Of those that this snapshot uploaded. */
+  /** How much of `bytes` this snapshot uploaded. The rest was in the store already. */
   readonly bytesUploaded: number;
 }
 
 export interface CheckpointSummary {
   readonly id: number;
-  /** Milliseconds since 1970 on the job's clock. For people: nothing depends on it. */
+  /** Milliseconds since 1970 on the job's clock. It is only for display. */
   readonly createdAt: number;
-  /** Of all the objects that it refers to. */
+  /** The size of all the objects that it refers to. */
   readonly bytes: number;
-  /** Of those that were uploaded for it. */
+  /** How much of `bytes` was uploaded for it. The rest is shared with earlier checkpoints. */
   readonly bytesUploaded: number;
   /**
    * Only a light checkpoint has this: the snapshot that its changelog is replayed over. That is a checkpoint

@@ -12,7 +12,7 @@ import type { Handle } from '../checkpoint/types.js';
 import { describe, invalid } from '../base/errors.js';
 import type { KeyGroupRange } from '../key-groups/range.js';
 
-/** Its handles are in order of operator and range, so the same handles always make the same checkpoint. */
+/** Sorts the handles by operator and range, so that a retry in another order makes the same checkpoint. */
 export function assembleCheckpoint(given: readonly Handle[], job: Head, location: string): CheckpointRecord {
   if (!Array.isArray(given) || given.length === 0)
     throw invalid('commit takes an array of handles, one per backend');
@@ -42,7 +42,7 @@ export function assembleCheckpoint(given: readonly Handle[], job: Head, location
   };
 }
 
-/** Owners are handles or backends. */
+/** Throws unless the handles, or backends, cover each operator's key groups exactly once. */
 export function checkCoverage(
   owners: readonly { operator: string; keyGroups: number; range: KeyGroupRange }[],
   job: Head,

@@ -6,10 +6,10 @@ import { KeyGroupsError, typed } from '../base/errors.js';
 import type { ObjectStore, StoredObject } from '../store/object-store.js';
 import type { CollectReport } from './types.js';
 
-/** Commits between listings of the store: when orphans are suspected, and when they are not. */
+/** How many commits may pass before the store is listed for orphans: after a failure, and otherwise. */
 const SWEEP_SOON = 10;
 const SWEEP_ANYWAY = 200;
-/** How long `close` lets a collection go on. What is left, the next job finds. */
+/** How long `close` lets a collection go on. The next job deletes whatever is left. */
 const CLOSE_GRACE_MS = 5000;
 
 /** The objects that no checkpoint under this head needs. Lower heads come first, and data last. */
@@ -28,14 +28,14 @@ export async function findGarbage(
 }
 
 /**
- * Deletes what a job's commits leave behind, beside them and one pass at a time. It only ever works from
- * an acknowledged head, so a delete is safe however late it lands, even after the job was fenced.
+ * Deletes garbage in the background, one pass at a time. It works only from a head whose commit was
+ * acknowledged. Such garbage is never needed again, so a delete is safe even if it lands after the job was fenced.
  */
 export class Collector {
   readonly #store: ObjectStore;
   readonly #stop = new AbortController();
   #liveness: Liveness;
-  /** Names that commits have let go of. Deleting these takes no listing. */
+  /** Objects that recent commits expired. We know their names, so deleting them needs no listing. */
   readonly #expired = new Set<string>();
   /** Commits until the next listing. The first commit clears up after earlier jobs. */
   #sweepIn = 1;

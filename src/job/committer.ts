@@ -12,7 +12,7 @@ import { isSnapshot, retainedAfter, writersOf } from './retention.js';
 
 /** Publishes a job's checkpoints, one at a time and with rising ids. */
 export class Committer {
-  /** Under the last acknowledged head. */
+  /** What is live under the last acknowledged head. */
   liveness: Liveness;
   readonly #store: ObjectStore;
   /** The highest checkpoint that we tried to publish. Its head may have landed, whatever we were told. */
@@ -48,7 +48,7 @@ export class Committer {
         this.#attempted?.id === id ? this.#attempted : (await findCheckpoint(this.#store, id)).checkpoint;
       return sameAs(known, offered);
     }
-    // A lower head would be acknowledged while a higher one, which does not retain it, may be the latest.
+    // Ids only rise, even after a failed commit. That commit's head may have landed, and would hide a lower one.
     if (id <= head.id || id < (this.#attempted?.id ?? 0))
       throw superseded(`Checkpoint ${id} was overtaken by a later one`);
     const checkpoint =
@@ -58,7 +58,7 @@ export class Committer {
         throw superseded(`Checkpoint ${id} refers to ${name}, which has expired`);
     }
 
-    // The list is part of the last one plus the new checkpoint: what has expired never returns.
+    // A head may drop checkpoints but adds only the new one, because an expired one may be deleted already.
     const next = {
       ...head,
       id,
@@ -78,7 +78,10 @@ export class Committer {
     return checkpoint;
   }
 
-  /** Names the latest snapshot in a light checkpoint, if each of its backends has logged every change since. */
+  /**
+   * Links a light checkpoint to the latest snapshot. Each of its changelog writers must be in that snapshot, or
+   * the changelog would not hold every change between the two.
+   */
   async #withSnapshot(offered: CheckpointRecord): Promise<CheckpointRecord> {
     if (!offered.handles.some(isLight)) return offered;
     const snapshotId = this.liveness.head.checkpoints.findLast(isSnapshot)?.id;
@@ -93,7 +96,7 @@ export class Committer {
   }
 }
 
-/** An id is only ever used for one set of handles. */
+/** Lets a commit be retried, but refuses other handles under an id whose record may be stored already. */
 function sameAs(earlier: CheckpointRecord | undefined, offered: CheckpointRecord): CheckpointRecord {
   const textOf = ({ handles }: CheckpointRecord): string => JSON.stringify(withEachOffsetOnce(handles));
   if (earlier && textOf(earlier) === textOf(offered)) return earlier;

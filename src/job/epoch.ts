@@ -1,5 +1,5 @@
-// Fencing. Opening a job creates the next free `epochs/E`, which is never deleted. A job is fenced once
-// `epochs/<E + 1>` exists.
+// Fencing, which keeps a store to one writer. Each job creates the next free `epochs/E` when it opens, and
+// that marker is never deleted. The job of epoch E is fenced, and may commit no more, once `epochs/<E + 1>` exists.
 import { encodeRecord } from '../checkpoint/envelope.js';
 import type { Head } from '../checkpoint/head.js';
 import { epochName, epochOf, headName, MAX_EPOCH, nonce } from '../checkpoint/names.js';
@@ -7,12 +7,21 @@ import { invalid, KeyGroupsError } from '../base/errors.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { readObject } from '../store/read-object.js';
 
-/** Creates an epoch's marker, unless it is taken. The nonce tells our write from a rival's. */
+/** The content of a marker, or undefined if there is none. */
+export function readMarker(
+  store: ObjectStore,
+  name: string,
+  signal?: AbortSignal,
+): Promise<Buffer | undefined> {
+  return readObject(store, name, { maxBytes: 1024, signal });
+}
+
+/** Creates an epoch's marker, unless it is taken. It is random, so a retry can tell it from a rival's. */
 export function createEpoch(store: ObjectStore, epoch: number, signal?: AbortSignal): Promise<boolean> {
   return store.create(epochName(epoch), Buffer.from(`${nonce()}\n`), { signal });
 }
 
-/** Takes the first free epoch above `after`, which is taken or 0, so that no epoch is ever skipped. */
+/** Takes the first free epoch above `after`. None may be skipped: a job watches only the one after its own. */
 export async function claimEpoch(store: ObjectStore, after: number, signal?: AbortSignal): Promise<number> {
   for (let epoch = after + 1; epoch <= MAX_EPOCH; epoch++) {
     if (await createEpoch(store, epoch, signal)) return epoch;
@@ -23,14 +32,14 @@ export async function claimEpoch(store: ObjectStore, after: number, signal?: Abo
 }
 
 /**
- * Creates the head, and only then looks for a successor. If there is none yet, whoever comes next will
- * read this head or a later one, and so it is acknowledged. If this throws, the head may still have landed.
+ * Creates the head, and then checks that this job is not fenced. The order matters: if no later job has opened
+ * by now, any that does will find this head, so the commit can be acknowledged. Checking first would let a
+ * job open in between and miss it. If this throws, the head may still have been stored.
  */
 export async function publishHead(store: ObjectStore, head: Head, signal?: AbortSignal): Promise<void> {
-  // Only this job uses the id, and always for the same record, so a name that is taken is an earlier try.
+  // Only this job uses the id, and always for the same record, so a taken name is our own earlier try.
   await store.create(headName(head.id), encodeRecord(head), { signal });
-  if (await readObject(store, epochName(epochOf(head.id) + 1), { maxBytes: 1024, signal }))
-    throw fenced(store);
+  if (await readMarker(store, epochName(epochOf(head.id) + 1), signal)) throw fenced(store);
 }
 
 export function fenced(store: ObjectStore): KeyGroupsError {

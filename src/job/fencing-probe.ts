@@ -1,16 +1,17 @@
 // Fencing rests on `create` never overwriting, and some servers ignore the header that asks for this.
-import { onAbort } from '../base/abort.js';
+import { pause } from '../base/backoff.js';
 import { KeyGroupsError } from '../base/errors.js';
+import { withLinkedAbort } from '../base/linked-abort.js';
 import { nonce } from '../checkpoint/names.js';
 import type { ObjectStore } from '../store/object-store.js';
-import { readObject } from '../store/read-object.js';
+import { readMarker } from './epoch.js';
 
 /** How long opening waits for the probe to be deleted. Nothing reads one that stays. */
 const DISCARD_TIMEOUT_MS = 2000;
 
 /**
- * `UNSUPPORTED` unless exactly one of two racing creates wins, and its bytes stay. They race for a new name
- * that is no epoch's, so this overwrites nothing, fences nobody, and does not meet the probe of another job.
+ * Races two creates for one name, and throws UNSUPPORTED unless exactly one wins and its bytes stay. The name
+ * is random and is not an epoch's, so the probe harms neither a running job nor another job's probe.
  */
 export async function assertCanFence(store: ObjectStore, signal: AbortSignal | undefined): Promise<void> {
   const name = `epochs/probe-${nonce()}`;
@@ -36,15 +37,12 @@ async function raceFor(
   const [winner, rival] = bids.filter((_, index) => won[index]);
   if (rival) return 'it let two writers create the same object';
   if (!winner) return 'it reported a new name as taken';
-  const stored = await readObject(store, name, { maxBytes: 1024, signal });
+  const stored = await readMarker(store, name, signal);
   return stored?.equals(winner) ? undefined : 'it did not keep the object that it had created';
 }
 
-async function discard(store: ObjectStore, name: string, signal: AbortSignal | undefined): Promise<void> {
-  const controller = new AbortController();
-  const timer = setTimeout(() => controller.abort(), DISCARD_TIMEOUT_MS);
-  const stopWatching = onAbort(signal, () => controller.abort());
-  await store.delete([name], { signal: controller.signal }).catch(() => {});
-  stopWatching();
-  clearTimeout(timer);
+function discard(store: ObjectStore, name: string, outer: AbortSignal | undefined): Promise<void> {
+  return withLinkedAbort([outer], ({ signal }) =>
+    Promise.race([store.delete([name], { signal }).catch(() => {}), pause(DISCARD_TIMEOUT_MS, signal)]),
+  );
 }

@@ -25,7 +25,7 @@ export class StoreJob implements Job {
   readonly #committer: Committer;
   readonly #collector: Collector;
   readonly #commits = new InFlight();
-  /** The backends of the last snapshot that `checkpoint` began, unless it failed, and its end. */
+  /** The last full checkpoint that `checkpoint` began, which light ones build on. Cleared if it fails. */
   #snapshot: { backends: WeakSet<Backend>; settled: Promise<unknown> } | undefined;
   #lastId: number;
   #closed: Promise<void> | undefined;
@@ -75,7 +75,8 @@ export class StoreJob implements Job {
       );
     const result = this.#checkpoint([...backends], { ...checked, light }, light ? base?.settled : undefined);
     const settled: Promise<unknown> = result.catch((error: unknown) => {
-      // Without a snapshot to build on, the next checkpoint has to be one.
+      // If the snapshot failed, or a light checkpoint could not build on it, make the next checkpoint a full
+      // one. That is not needed if a newer snapshot has begun meanwhile.
       if ((light ? base?.settled : settled) !== this.#snapshot?.settled) return;
       if (!light || hasCode(error, 'SUPERSEDED')) this.#snapshot = undefined;
     });
@@ -97,7 +98,7 @@ export class StoreJob implements Job {
     return this.close();
   }
 
-  /** Commits only `after` a snapshot that is still uploading, which a light checkpoint would always overtake. */
+  /** A light checkpoint commits only `after` its snapshot. It uploads nothing, so it would overtake it. */
   async #checkpoint(
     backends: readonly Backend[],
     options: CheckpointOptions,

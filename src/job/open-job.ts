@@ -28,7 +28,7 @@ export async function openJob(options: JobOptions): Promise<Job> {
     await assertCanFence(store, signal);
     const epoch = await claimEpoch(store, epochOf(before?.id ?? 0), signal);
 
-    // Only a head read after the fence holds all that an earlier job was told it committed.
+    // Read the head again: the previous job could still commit until we claimed the epoch.
     const previous = await readHead(store, signal);
     const head = headFor(store, epoch * IDS_PER_EPOCH, previous, settings);
     if (previous && previous.id >= head.id) throw fenced(store);

@@ -4,7 +4,7 @@ import type { CheckpointSummary } from '../checkpoint/types.js';
 
 /**
  * The last `retain` checkpoints and the last `retain` snapshots. A light checkpoint builds on the latest
- * snapshot before it, so that snapshot outlasts it. Nothing is ever added but the new checkpoint.
+ * snapshot before it, and keeping snapshots by their own count makes sure that this one is still there.
  */
 export function retainedAfter<T extends CheckpointSummary>(
   earlier: readonly T[],

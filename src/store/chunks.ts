@@ -4,7 +4,7 @@ import { onAbort } from '../base/abort.js';
 export interface ChunkSource {
   /** Resolves to undefined at the end. */
   read(): Promise<Uint8Array | undefined>;
-  /** Called once. A failure is ignored: nothing was written, so nothing is lost. */
+  /** Called once. A failure to close is ignored, since the source was only read. */
   release(): void | Promise<void>;
 }
 

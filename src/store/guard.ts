@@ -10,8 +10,9 @@ const guards = new WeakMap<ObjectStore, ObjectStore>();
 const builtIn = new WeakSet<ObjectStore>();
 
 /**
- * Marks a store that types its own errors, heeds its signals, and is done with each chunk of a `put` before
- * it asks for the next. A copy or Proxy of it is not marked.
+ * Marks one of our own stores, which needs no guard: it throws typed errors and heeds its signals. It is also
+ * done with each chunk of a `put` before it asks for the next, so callers may reuse buffers. A user's copy or
+ * Proxy of it is another object, and so is not marked.
  */
 export function markBuiltIn(store: ObjectStore): ObjectStore {
   builtIn.add(store);

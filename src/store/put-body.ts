@@ -5,8 +5,9 @@ import { abandon } from './chunks.js';
 import type { PutOptions } from './object-store.js';
 
 /**
- * Lends `write` the body of a `put`, as chunks that fail unless they add up to `size`, and closes the
- * body however that ends. Call it before any `await`: a stream that fails unheard is an uncaught exception.
+ * Calls `write` with the chunks of a `put`'s body, which throw unless they add up to `size`. The body is
+ * always closed afterwards. Call it before any `await`, because a stream that fails with no error listener
+ * crashes the process.
  */
 export async function withBody(
   name: string,

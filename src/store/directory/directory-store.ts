@@ -80,7 +80,7 @@ export function directoryStore(path: string): ObjectStore {
         const created = await folder.add(() =>
           viaTempFile(tempFolder, [bytes], options?.signal, (temp) => linkUnlessTaken(temp, target)),
         );
-        await folder.sync(); // A loser acts on the winner's object, which the winner may not have synced yet.
+        await folder.sync(); // Also if the name was taken: our caller relies on an object that may not be synced yet.
         return created;
       }),
 
@@ -164,7 +164,7 @@ async function openSource(
   };
 }
 
-/** A folder among the objects belongs to a store nested in this one. */
+/** Undefined for a folder, which belongs to another store nested in this one. */
 async function statObject(root: string, name: string): Promise<StoredObject | undefined> {
   const stats = await stat(join(root, name)).catch(ifMissing);
   return stats?.isFile() ? { name, size: stats.size } : undefined;

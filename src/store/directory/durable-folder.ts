@@ -52,7 +52,7 @@ async function makeDurably(path: string): Promise<void> {
   await mkdir(path, { recursive: true });
   for (let child = path; dirname(child) !== child; child = dirname(child)) {
     await syncFolder(dirname(child)).catch((error: unknown) => {
-      // A folder that we may not read, or that is mounted read-only, holds no entry of our making.
+      // We cannot have made an entry in a forbidden or read-only folder, so it needs no sync.
       if (!hasCode(error, 'EACCES', 'EPERM', 'EROFS')) throw error;
     });
   }

@@ -46,7 +46,7 @@ async function configure(sdk: Sdk): Promise<S3.S3Client> {
       `The S3 endpoint ${describe(endpoint)} is not a URL; set AWS_ENDPOINT_URL to one like http://127.0.0.1:9000`,
     );
   }
-  // Callers bound their own transfers. A queue for sockets would look like a stall.
+  // No limit on sockets: callers limit their transfers, and waiting for a socket would count as a stall.
   const agent = { maxSockets: Infinity };
   return quietClient(sdk, {
     region,
@@ -55,7 +55,7 @@ async function configure(sdk: Sdk): Promise<S3.S3Client> {
   });
 }
 
-/** A client that prints nothing. The SDK reads the switch for its Node version warning only here. */
+/** A client that prints nothing. The SDK reads the variable that silences it only in this constructor. */
 function quietClient(sdk: Sdk, config: S3.S3ClientConfig): S3.S3Client {
   const ignore = (): void => {};
   const isSwitchSet = VERSION_WARNING_SWITCH in process.env;

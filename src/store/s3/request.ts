@@ -94,7 +94,7 @@ export class Exchange {
       { step: 'deserialize', priority: 'low' },
     );
     try {
-      // Options also stop a client with `cacheMiddleware` from using the stack of an earlier command.
+      // Passing options also turns off `cacheMiddleware`, which would reuse an earlier command's middleware.
       return await untilAborted(this.#client.send(command, { abortSignal }), abortSignal);
     } catch (error) {
       this.#fail(error); // A server may answer before it has read the whole request.
@@ -129,7 +129,7 @@ export class Exchange {
   #adoptBody<Result extends { response: unknown }>(result: Result): Result {
     const { body } = result.response as { body?: unknown };
     if (body instanceof Readable) {
-      body.on('error', foreign); // Whoever reads it is told, but nobody may be reading yet.
+      body.on('error', foreign); // Without a listener, an error before the first read crashes the process.
       this.#bodies.add(body);
       if (this.#controller.signal.aborted) body.destroy();
     }

@@ -108,7 +108,7 @@ function create(call: S3Call, key: string, bytes: Uint8Array): Promise<boolean> 
       return true;
     } catch (error) {
       if (statusOf(error) !== 412) throw error;
-      // An earlier attempt may have landed and lost its reply, so that we lost to ourselves.
+      // The object that holds the name may be our own, from an attempt whose reply was lost.
       return attempt > 1 && (await holds(call, key, bytes));
     }
   });
@@ -135,7 +135,7 @@ function listPage(call: S3Call, folderKey: string, token: string | undefined): P
     // The delimiter leaves out the objects of a store that is nested in this folder.
     const input = { Bucket: call.bucket, Prefix: folderKey, Delimiter: '/', ContinuationToken: token };
     const page = await sendOnce(call, new call.sdk.ListObjectsV2Command(input));
-    // The SDK reads any other 200, such as a gateway's own page, as a listing with nothing in it.
+    // The SDK takes any 200, even a gateway's HTML page, for an empty listing. A real one has these fields.
     if (page.IsTruncated !== false && !page.NextContinuationToken)
       throw new Error('the reply is not a whole listing');
     return {

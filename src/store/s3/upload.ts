@@ -3,7 +3,8 @@
 import { randomUUID } from 'node:crypto';
 import type { CompletedPart } from '@aws-sdk/client-s3';
 import { publish } from '../../base/diagnostics.js';
-import { onAbort, untilAborted } from '../../base/abort.js';
+import { untilAborted } from '../../base/abort.js';
+import { inTaskGroup } from '../../base/task-group.js';
 import type { ByteBudget } from '../../base/byte-budget.js';
 import { isNamed, statusOf } from './errors.js';
 import { sendOnce, type S3Call } from './request.js';
@@ -73,39 +74,23 @@ async function uploadInParts(call: S3Call, source: Upload): Promise<void> {
 async function sendParts(call: S3Call, target: UploadTarget, source: Upload): Promise<CompletedPart[]> {
   const partBytes = Math.max(PART_BYTES, Math.ceil(source.size / MAX_PARTS));
   const readPart = partReader(source);
-  const controller = new AbortController();
-  const partCall = { ...call, signal: controller.signal };
-  const stop = (reason: unknown): void => controller.abort(reason);
-  const stopWatching = onAbort(call.signal, () => stop(call.signal?.reason));
   const parts: CompletedPart[] = [];
-  const sends: Promise<void>[] = [];
-
-  async function send(PartNumber: number, Body: Buffer): Promise<void> {
-    const { ETag, ChecksumCRC32 } = await withRetries(partCall, () =>
-      sendOnce(partCall, new call.sdk.UploadPartCommand({ ...target, PartNumber, Body })),
-    );
-    parts[PartNumber - 1] = { PartNumber, ETag, ChecksumCRC32 };
-  }
-
-  try {
+  await inTaskGroup(call.signal, async (group) => {
+    const partCall = { ...call, signal: group.signal };
+    async function send(PartNumber: number, Body: Buffer): Promise<void> {
+      const { ETag, ChecksumCRC32 } = await withRetries(partCall, () =>
+        sendOnce(partCall, new call.sdk.UploadPartCommand({ ...target, PartNumber, Body })),
+      );
+      parts[PartNumber - 1] = { PartNumber, ETag, ChecksumCRC32 };
+    }
     for (let start = 0, number = 1; start < source.size; start += partBytes, number++) {
       const bytes = Math.min(partBytes, source.size - start);
-      const giveBack = await source.budget.take(bytes, controller.signal);
-      const read = untilAborted(readPart(bytes), controller.signal);
-      sends.push(
-        read
-          .then((body) => send(number, body))
-          .catch(stop)
-          .finally(giveBack),
-      );
+      const giveBack = await source.budget.take(bytes, group.signal);
+      const read = untilAborted(readPart(bytes), group.signal);
+      group.run(async () => send(number, await read)).then(giveBack, giveBack);
       await read;
     }
-  } catch (error) {
-    stop(error);
-  }
-  await Promise.all(sends);
-  stopWatching();
-  controller.signal.throwIfAborted();
+  });
   return parts;
 }
 
