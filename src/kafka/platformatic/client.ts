@@ -1,10 +1,10 @@
 // No exported type here mentions @platformatic/kafka, so the declarations check for a user who has not
 // installed it.
-import { checkInteger, checkObject } from '../../base/arguments.js';
+import { checkInteger, checkObject, MAX_INT32 } from '../../base/arguments.js';
 import { invalid, KeyGroupsError } from '../../base/errors.js';
 import type { KafkaClient } from '../client.js';
 import { connectThrough } from '../protocol/connection.js';
-import { checkClientOptions, type ClientOptions, MAX_INT32 } from '../protocol/options.js';
+import { checkClientOptions, type ClientOptions } from '../protocol/options.js';
 import { platformaticDriver } from './driver.js';
 
 /** The connection options of @platformatic/kafka. Those that are not listed here are passed on to it too. */

@@ -4,7 +4,7 @@ import { onAbort } from '../../base/abort.js';
 import { hasCode, invalid, KeyGroupsError, messageOf } from '../../base/errors.js';
 import type { Address, Driver, Link } from '../protocol/driver.js';
 import { BrokerError } from '../protocol/failure.js';
-import { MAX_INT32 } from '../protocol/options.js';
+import { MAX_INT32 } from '../../base/arguments.js';
 import { type Library, requestsOver, type Send } from './requests.js';
 
 export interface ConnectionSettings {
