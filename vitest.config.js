@@ -16,9 +16,14 @@ const project = (name, test) => ({
 const BROKER = '**/*.broker.test.ts';
 /** These run on Node 24, which @platformatic/kafka needs. */
 const CLIENTS = `test/kafka/clients/${BROKER}`;
+// These run twice: on the Kafka in memory, and on a broker.
+const KAFKA_RUNTIME = 'test/kafka/runtime/*.test.ts';
 const PACKAGE = 'test/package/**/*.test.ts';
 const needsMinio = { globalSetup: ['test/support/minio-setup.ts'] };
-const waitsForBroker = { expect: { poll: { timeout: 60_000, interval: 25 } } };
+const onBroker = {
+  env: { ...env, KEYGROUPS_TEST_ON_BROKER: 'true' },
+  expect: { poll: { timeout: 60_000, interval: 25 } },
+};
 
 export default defineConfig({
   test: {
@@ -26,13 +31,13 @@ export default defineConfig({
     projects: [
       project('core', { include: ['test/**/*.test.ts'], exclude: [BROKER, PACKAGE], ...needsMinio }),
       project('kafka', {
-        include: [`test/${BROKER}`],
+        include: [`test/${BROKER}`, KAFKA_RUNTIME],
         exclude: ['test/changelog/**', CLIENTS],
         ...needsMinio,
-        ...waitsForBroker,
+        ...onBroker,
       }),
-      project('clients', { include: [CLIENTS], ...waitsForBroker }),
-      project('changelog', { include: [`test/changelog/${BROKER}`], ...waitsForBroker }),
+      project('clients', { include: [CLIENTS], ...onBroker }),
+      project('changelog', { include: [`test/changelog/${BROKER}`], ...onBroker }),
       project('package', { include: [PACKAGE], testTimeout: 600_000, hookTimeout: 600_000 }),
     ],
   },

@@ -3,8 +3,8 @@ import type { Cleanup } from '../base/cleanup.js';
 import type { OpenChangelog } from '../changelog/plug-in.js';
 import type { ChangelogWriter } from '../changelog/write/writer.js';
 import { FORMAT } from '../checkpoint/envelope.js';
-import { type HandleRecord, objectsOf, sumOfSizes } from '../checkpoint/handle.js';
-import type { Handle, StateKind } from '../checkpoint/types.js';
+import { type HandleRecord, kafkaMetaOf, objectsOf, sumOfSizes } from '../checkpoint/handle.js';
+import type { Handle, Json, StateKind } from '../checkpoint/types.js';
 import { publish } from '../base/diagnostics.js';
 import { hasCode, invalid, typed } from '../base/errors.js';
 import type { Key } from '../key-groups/hash.js';
@@ -36,6 +36,7 @@ export class LocalBackend implements Backend {
   readonly #registry: StateRegistry;
   readonly #snapshotter: Snapshotter;
   readonly #offsets: OffsetBook;
+  readonly #kafkaMeta: Json | undefined;
   readonly #clip: BackgroundClip;
   readonly #changelog: ChangelogWriter | undefined;
   readonly #backPressure: BackPressure;
@@ -61,6 +62,7 @@ export class LocalBackend implements Backend {
     this.#keyspace = keyspace;
     this.#offsets = new OffsetBook(checkpoint);
     this.#backPressure = new BackPressure(keyspace, () => (this.#changelog ? [this.#changelog] : []));
+    this.#kafkaMeta = checkpoint?.handles.map(kafkaMetaOf).find(Boolean);
 
     this.#snapshotter = new Snapshotter(store, keyspace.shards);
     cleanup.defer(async () => {
@@ -184,6 +186,7 @@ export class LocalBackend implements Backend {
         bytesUploaded,
         offsets: offsetsFor(stored.storeId),
         ...(meta === undefined ? {} : { meta }),
+        ...(this.#kafkaMeta && !kafkaMetaOf({ meta }) ? { kafka: this.#kafkaMeta } : {}),
         states: [...states],
         listSequence,
         ...stored,

@@ -10,6 +10,7 @@ export type ErrorCode =
   | 'INEXACT'
   | 'CODEC'
   | 'HANDLER'
+  | 'NOT_OWNER'
   | 'UNSUPPORTED'
   | 'CLOSED'
   | 'INTERNAL';
@@ -20,15 +21,18 @@ export class KeyGroupsError extends Error {
   readonly code: ErrorCode;
   /** If a light checkpoint was refused: the checkpoint that can be restored without its changelog. */
   declare readonly snapshotId?: number;
+  /** With NOT_OWNER: how to reach the member that owns the key, if it has said. */
+  declare readonly advertise?: string;
 
   constructor(
     code: ErrorCode,
     message: string,
-    options?: { cause?: unknown; snapshotId?: number | undefined },
+    options?: { cause?: unknown; snapshotId?: number | undefined; advertise?: string | undefined },
   ) {
     super(message, options);
     this.code = code;
     if (options?.snapshotId !== undefined) this.snapshotId = options.snapshotId;
+    if (options?.advertise !== undefined) this.advertise = options.advertise;
   }
 }
 

@@ -104,6 +104,8 @@ export const HandleSchema = v.pipe(
     /** `givenAt` is the checkpoint id that an offset came with. Where handles differ, the highest wins. */
     offsets: v.array(v.object({ source: v.string(), offset: v.string(), givenAt: Count })),
     meta: v.optional(Meta),
+    /** The `meta.kafka` of the checkpoint that the backend restored, if `meta` has none. */
+    kafka: v.optional(Meta),
     states: v.array(State),
     /** Higher than the position of any list item here, so items pushed after a restore sort last. */
     listSequence: Count,
@@ -157,6 +159,14 @@ export function mergeStates(a: StoredState, b: StoredState): StoredState {
 
 export function isLight(handle: HandleRecord): boolean {
   return handle.changelog?.light === true;
+}
+
+/**
+ * What a Kafka consumer recorded about a partition's sources. Unlike the rest of `meta`, a backend hands it on:
+ * it guards the state against the wrong group or partition count, also after a tool has made a checkpoint.
+ */
+export function kafkaMetaOf({ meta, kafka }: Pick<HandleRecord, 'meta' | 'kafka'>): Json | undefined {
+  return v.is(v.object({ kafka: v.object({ partitionCount: v.number() }) }), meta) ? meta.kafka : kafka;
 }
 
 export function kindOf(file: object): 'sst' | 'log' {

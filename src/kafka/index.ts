@@ -18,5 +18,12 @@ export type { ConsumerChangelogOptions } from './runtime/consumer-changelog.js';
 export { platformaticClient, type PlatformaticConnection } from './platformatic/client.js';
 export type { ClientOptions } from './protocol/options.js';
 export { kafkajsClient, type KafkajsOptions } from './kafkajs/client.js';
-export type { ConsumerOptions } from './runtime/options.js';
-export { runConsumer } from './runtime/run-consumer.js';
+export {
+  type TestConsumer,
+  testConsumer,
+  type TestConsumerOptions,
+  type TestMessage,
+} from './test-consumer.js';
+export type { Partitioner } from './partitioners.js';
+export { runConsumer, startConsumer } from './runtime/start-consumer.js';
+export type { Consumer, ConsumerOptions, EmittedRecord, PartitionContext } from './runtime/types.js';

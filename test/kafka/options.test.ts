@@ -28,6 +28,13 @@ it.each<[string, unknown]>([
   ['retain', 1.5],
   ['retain', 5000],
   ['now', 5],
+  ['topics', ['t']],
+  ['onTick', 1],
+  ['tickIntervalMs', 0],
+  ['stopTimeoutMs', -1],
+  ['advertise', ''],
+  ['partitioner', 'murmur'],
+  ['changelog', { topic: 'a/b' }],
   ['standby', true],
   ['standby', [-1]],
   ['keepLocalMs', -1],
@@ -40,6 +47,11 @@ it.each<[string, unknown]>([
   const refusal = { code: 'INVALID', message: expect.stringContaining(name) };
   await expect(runConsumer({ ...options, [name]: value })).rejects.toMatchObject(refusal);
   expect(readdirSync(options.dir)).toEqual([]);
+});
+
+it.each([[[]], [['a', 'a']], [['a', 'b/c']], ['a']])('is INVALID for the topics %j', async (topics) => {
+  const options = { ...unreachable(), topic: undefined, topics: topics as string[] };
+  await expect(runConsumer(options)).rejects.toMatchObject({ code: 'INVALID' });
 });
 
 it('resolves at once if it was stopped before it began', async () => {

@@ -1,11 +1,18 @@
 import { subscribe, unsubscribe } from 'node:diagnostics_channel';
 import { join } from 'node:path';
 import { type Backend, type ObjectStore, directoryStore, openBackend, readCheckpoint } from 'keygroups';
-import { type ConsumerOptions, type KafkaMessage, runConsumer } from 'keygroups/kafka';
+import {
+  type Consumer,
+  type ConsumerOptions,
+  type KafkaClient,
+  type KafkaConnection,
+  type KafkaMessage,
+  startConsumer,
+} from 'keygroups/kafka';
 import { onTestFinished } from 'vitest';
 import type { DiagnosticEvents } from '../../src/base/diagnostics.js';
-import { eventually, freshTopic, testClient, type TestTopic } from './kafka.js';
 import { tempDir } from './temp-dir.js';
+import { clusterClient, type ClusterTopic, clusterTopic, eventually } from './test-cluster.js';
 
 type PartitionEvent = DiagnosticEvents['keygroups:partition'];
 
@@ -21,6 +28,7 @@ export function count(message: KafkaMessage, backend: Backend): void {
 export interface TestMember {
   readonly dir: string;
   readonly done: Promise<void>;
+  readonly query: Consumer['query'];
   /** `<partition>@<offset>` of each message given to the handler. */
   readonly handled: string[];
   /** The backends given to the handler, by partition, latest last. */
@@ -34,7 +42,7 @@ export interface TestMember {
   stop(): Promise<void>;
 }
 
-export interface TestJob extends TestTopic {
+export interface TestJob extends ClusterTopic {
   readonly store: string;
   /** Starts a member that counts keys, and stops it when the running test ends. */
   start(options?: Partial<ConsumerOptions>): TestMember;
@@ -53,14 +61,13 @@ export interface StoreCall {
 }
 
 export async function freshJob(partitions: number, store: string = tempDir()): Promise<TestJob> {
-  const source = await freshTopic(partitions);
+  const source = await clusterTopic(partitions);
   const { topic, group } = source;
   return {
     ...source,
     store,
-    start: (options) => startMember({ topic, group, store, ...options }),
-    sendKeys: (partition, letters) =>
-      source.send(letters.split('').map((key) => ({ partition, key, value: '' }))),
+    start: (options) => startMember({ ...(!options?.topics && { topic }), group, store, ...options }),
+    sendKeys: (partition, letters) => source.send(letters.split('').map((key) => ({ partition, key }))),
     async stored(partition) {
       const location = `${store}/${topic}-${partition}`;
       const from = (await readCheckpoint(location)) ?? null;
@@ -92,6 +99,19 @@ export function listenTo<Name extends keyof DiagnosticEvents>(name: Name): Diagn
   return events;
 }
 
+/** A client whose connections have some of their calls replaced. */
+export function patchedClient(
+  patch: (real: Required<KafkaConnection>) => Partial<KafkaConnection>,
+  client: KafkaClient = clusterClient(),
+): KafkaClient {
+  return {
+    async connect() {
+      const real = (await client.connect()) as Required<KafkaConnection>;
+      return { ...real, ...patch(real) };
+    },
+  };
+}
+
 /** Holds whoever awaits `passed` until `open`. */
 export function gate(): { passed: Promise<void>; open: () => void } {
   let open!: () => void;
@@ -100,25 +120,25 @@ export function gate(): { passed: Promise<void>; open: () => void } {
 }
 
 function startMember(
-  options: Partial<ConsumerOptions> & Pick<ConsumerOptions, 'topic' | 'group' | 'store'>,
+  options: Partial<ConsumerOptions> & Pick<ConsumerOptions, 'group' | 'store'>,
 ): TestMember {
-  const { dir = tempDir(), handler = count, client = testClient() } = options;
+  const { dir = tempDir(), handler = count, client = clusterClient() } = options;
   const allEvents = listenTo('keygroups:partition');
   const events = (): PartitionEvent[] => allEvents.filter((one) => one.dir === dir);
   const controller = new AbortController();
   const handled: string[] = [];
   const backends = new Map<number, Backend[]>();
-  const done = runConsumer({
+  const { finished: done, query } = startConsumer({
     checkpointIntervalMs: NEVER_MS,
     ...options,
     client,
     dir,
     signal: controller.signal,
-    handler(message, backend) {
+    handler(message, backend, context) {
       handled.push(`${message.partition}@${message.offset}`);
       const earlier = backends.get(message.partition) ?? [];
       if (earlier.at(-1) !== backend) backends.set(message.partition, [...earlier, backend]);
-      return handler(message, backend);
+      return handler(message, backend, context);
     },
   });
   const settled = done.catch(() => {});
@@ -129,6 +149,7 @@ function startMember(
   return {
     dir,
     done,
+    query,
     handled,
     backends,
     seen: (event) => events().flatMap((one) => (one.event === event ? [one.partition] : [])),

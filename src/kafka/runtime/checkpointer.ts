@@ -1,70 +1,80 @@
-import { publish } from '../../base/diagnostics.js';
-import { typed } from '../../base/errors.js';
-import type { OpenPartition } from './open-partition.js';
 import { Outage } from '../outage.js';
+import { OffsetReporter } from './offset-reporter.js';
+import type { OpenPartition } from './open-partition.js';
+import type { Outbox } from './outbox.js';
 import { announce, type Ownership, taskOf } from './ownership.js';
-import { sourceRecord } from './source-record.js';
+import type { Processor } from './processor.js';
+import type { Sender } from './sender.js';
+import { type Progress, sourceRecord } from './source-record.js';
 
-/**
- * Checkpoints one open partition. It holds the offset, and cuts only where state and offset agree: never
- * between `beginMessage` and `advance`. A handler that throws never reaches `advance`, so nothing is cut again.
- */
+export interface Checkpointed {
+  readonly open: OpenPartition;
+  readonly processor: Processor;
+  readonly outbox: Outbox;
+  readonly sender: Sender;
+}
+
+/** Checkpoints one open partition, between its messages, and only if something has changed. */
 export class Checkpointer {
   readonly #owned: Ownership;
-  readonly #open: OpenPartition;
+  readonly #parts: Checkpointed;
   readonly #onFailure: (error: unknown) => void;
   readonly #outage: Outage;
+  readonly #offsets: OffsetReporter;
   readonly #timer: NodeJS.Timeout;
-  #offset: bigint;
-  #inMessage = false;
-  #changed: boolean;
+  /** The `#versionOf` what the store has. */
+  #stored: string | undefined;
+  /** The backend's count of writes, as it was after this many ticks. */
+  #ticked = { ticks: 0, writes: 0 };
   /** Whether the last checkpoint was light, and when the last snapshot was begun. */
   #onlyLogged = false;
   #snapshotAt = performance.now();
-  #due = false;
+  #requested = false;
+  #finishing = false;
   #failed = false;
   #saving: Promise<void> | undefined;
-  /** An offset that the store has and Kafka has not. */
-  #unreported: bigint | undefined;
 
   /** `onFailure` hears of a checkpoint that is not worth trying again, such as a fenced one. */
-  constructor(owned: Ownership, open: OpenPartition, onFailure: (error: unknown) => void) {
+  constructor(owned: Ownership, parts: Checkpointed, onFailure: (error: unknown) => void) {
     this.#owned = owned;
-    this.#open = open;
+    this.#parts = parts;
     this.#onFailure = onFailure;
     this.#outage = new Outage(taskOf(owned, 'checkpoint'));
-    this.#offset = open.offset;
-    this.#changed = !open.isStored;
-    this.#unreported = open.isStored ? open.offset : undefined;
+    this.#offsets = new OffsetReporter(owned);
+    const { isStored, progress, backend } = parts.open;
+    this.#ticked.writes = backend.stats().writes;
+    if (isStored) {
+      this.#stored = this.#versionOf(progress);
+      this.#offsets.report(progress.positions); // The last owner may have died before it did.
+    }
     const { checkpointIntervalMs, changelog } = owned.settings;
     const intervalMs = Math.min(checkpointIntervalMs, changelog?.commitIntervalMs ?? Infinity);
-    this.#timer = setInterval(() => this.#request(), intervalMs);
-    this.#request(); // Records a new partition's source, or an offset that the last owner died before reporting.
+    this.#timer = setInterval(() => this.request(), intervalMs);
+    this.request(); // Records a new partition's source.
   }
 
-  beginMessage(): void {
-    this.#inMessage = true;
+  /** Starts a checkpoint after the running handler, unless one is in progress. */
+  request(): void {
+    if (this.#requested) return;
+    this.#requested = true;
+    this.#parts.processor.between(() => {
+      this.#requested = false;
+      if (this.#saving || this.#failed || this.#finishing) return;
+      this.#saving = this.#saveInBackground().finally(() => (this.#saving = undefined));
+    });
   }
 
-  /** The state now reflects everything before `offset`. */
-  advance(offset: bigint): void {
-    this.#changed ||= offset !== this.#offset;
-    this.#offset = offset;
-    this.#inMessage = false;
-    if (this.#due) this.#request();
-  }
-
-  /** Waits for the checkpoint in progress, and takes a last snapshot. Call it once no handler is running. */
+  /** Takes a snapshot now, if the processor has stopped between two messages, and starts no more by itself. */
   async finish(): Promise<void> {
+    this.#finishing = true;
     clearInterval(this.#timer);
     await this.#saving;
-    if (!this.#inMessage && !this.#failed) await this.#save(false);
+    if (this.#parts.processor.isBetween && !this.#failed) await this.#save(false);
   }
 
-  #request(): void {
-    this.#due = this.#inMessage;
-    if (this.#inMessage || this.#saving || this.#failed) return;
-    this.#saving = this.#saveInBackground().finally(() => (this.#saving = undefined));
+  /** Gives the offsets a moment to reach Kafka. */
+  close(): Promise<void> {
+    return this.#offsets.finish();
   }
 
   async #saveInBackground(): Promise<void> {
@@ -83,37 +93,32 @@ export class Checkpointer {
 
   /** The cut is made before this returns its promise. */
   async #save(light: boolean): Promise<void> {
-    if (this.#changed || (this.#onlyLogged && !light)) {
-      const { job, backend } = this.#open;
-      const offset = this.#offset;
-      this.#changed = false;
-      try {
-        const start = performance.now();
-        const { snapshotId } = await job.checkpoint([backend], {
-          ...sourceRecord(this.#owned, offset),
-          light,
-        });
-        this.#onlyLogged = snapshotId !== undefined;
-        if (!this.#onlyLogged) this.#snapshotAt = start;
-      } catch (error) {
-        this.#changed = true;
-        throw error;
-      }
-      this.#unreported = offset;
-      announce(this.#owned, 'checkpointed', offset);
-    }
-    await this.#report();
+    const { open, processor, outbox, sender } = this.#parts;
+    const { progress } = processor;
+    outbox.seal();
+    const { end } = outbox;
+    const version = this.#versionOf(progress);
+    if (version === this.#stored && (light || !this.#onlyLogged)) return this.#offsets.report();
+
+    const start = performance.now();
+    const { settings, partition, partitionCount } = this.#owned;
+    const source = sourceRecord({ group: settings.group, partition, partitionCount }, progress);
+    this.#stored = undefined; // A checkpoint that fails may have been committed all the same.
+    const { snapshotId } = await open.job.checkpoint([open.backend], { ...source, light });
+    this.#stored = version;
+    this.#onlyLogged = snapshotId !== undefined;
+    if (!this.#onlyLogged) this.#snapshotAt = start;
+    sender.release(end);
+    this.#offsets.report(progress.positions);
+    for (const { topic, offset } of progress.positions) announce(this.#owned, 'checkpointed', offset, topic);
   }
 
-  /** Kafka's copy of the offset is only for lag monitoring, so a failure waits for the next interval. */
-  async #report(): Promise<void> {
-    if (this.#unreported === undefined) return;
-    try {
-      await this.#owned.assignment.commit(this.#owned.partition, this.#unreported);
-      this.#unreported = undefined;
-    } catch (error) {
-      const { doing, where } = taskOf(this.#owned, 'commit the offset of');
-      publish('keygroups:background-error', { task: doing, where, error: typed(error, doing) });
-    }
+  /** Changes with each message, each tick that writes, and all output that is emitted or sent. */
+  #versionOf({ positions }: Progress): string {
+    const { open, processor, outbox } = this.#parts;
+    const { ticks } = processor.ticker;
+    if (ticks !== this.#ticked.ticks) this.#ticked = { ticks, writes: open.backend.stats().writes };
+    const offsets = positions.map(({ offset, leaderEpoch }) => `${offset}@${leaderEpoch}`);
+    return [...offsets, this.#ticked.writes, outbox.start, outbox.end].join();
   }
 }

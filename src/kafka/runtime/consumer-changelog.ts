@@ -4,6 +4,7 @@ import { describe, invalid } from '../../base/errors.js';
 import type { Changelog } from '../../index.js';
 import { kafkaChangelog } from '../changelog.js';
 import type { KafkaClient } from '../client.js';
+import { checkTopic } from './arguments.js';
 
 export interface ConsumerChangelogOptions {
   /** It must exist, with at least as many partitions as the input. */
@@ -26,10 +27,10 @@ export interface ConsumerChangelog {
 export function checkConsumerChangelog(
   options: ConsumerChangelogOptions,
   client: KafkaClient,
-  input: string,
+  inputs: readonly string[],
 ): ConsumerChangelog {
   const { topic, commitIntervalMs = 250, onInexact = 'fail' } = checkObject('changelog', options);
-  if (typeof topic !== 'string' || topic === '' || topic === input)
+  if (inputs.includes(checkTopic('changelog.topic', topic)))
     throw invalid(`changelog.topic must be the name of a topic other than the input, not ${describe(topic)}`);
   return {
     commitIntervalMs: checkInteger('changelog.commitIntervalMs', commitIntervalMs, 1, MAX_INT32),

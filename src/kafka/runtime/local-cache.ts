@@ -9,7 +9,7 @@ import type { KafkaAssignment } from '../client.js';
 import type { Settings } from './options.js';
 import { pause } from '../../base/backoff.js';
 import { announce } from './ownership.js';
-import { storedOffset } from './source-record.js';
+import { storedPosition } from './source-record.js';
 
 interface Upkeep {
   readonly controller: AbortController;
@@ -85,12 +85,16 @@ export class LocalCache {
     let warmId: number | undefined;
     while (!signal.aborted) {
       try {
-        const store = settings.storeOf(partition);
+        const store = await settings.stores.find(partition, signal);
         const { checkpoint: from } = await findCheckpoint(store, undefined, signal);
         if (from && from.id !== warmId) {
           await warm({ store, dir, from, shards: settings.shards, signal });
           warmId = from.id;
-          announce({ settings, partition }, 'warmed', storedOffset(settings, partition, from));
+          announce(
+            { settings, partition },
+            'warmed',
+            storedPosition(from, settings.topic, partition)?.offset,
+          );
         }
       } catch (error) {
         if (!signal.aborted) report('keep a standby warm', dir, error);

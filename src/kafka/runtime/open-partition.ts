@@ -1,101 +1,126 @@
-import { findCheckpoint } from '../../checkpoint/read.js';
-import { publish } from '../../base/diagnostics.js';
-import { hasCode, KeyGroupsError } from '../../base/errors.js';
-import { type Backend, type Checkpoint, type Job, openBackend, openJob } from '../../index.js';
 import { untilAborted } from '../../base/abort.js';
-import { type Ownership, taskOf } from './ownership.js';
-import { checkSource, storedOffset } from './source-record.js';
+import { hasCode, invalid, KeyGroupsError } from '../../base/errors.js';
+import type { CheckpointRecord } from '../../checkpoint/checkpoint.js';
+import { readHead } from '../../checkpoint/head.js';
+import { epochOf } from '../../checkpoint/names.js';
+import { findCheckpoint } from '../../checkpoint/read.js';
+import { type Backend, type Job, openBackend, openJob } from '../../index.js';
+import type { ObjectStore } from '../../store/object-store.js';
+import { type Ownership, taskOf, tolerate } from './ownership.js';
+import { checkSource, NO_EPOCH, type Progress, storedPosition, storedSource } from './source-record.js';
 
 export interface OpenPartition {
   readonly job: Job;
   readonly backend: Backend;
-  /** Of the first message that the state does not reflect. */
-  readonly offset: bigint;
-  /** Whether the store has a snapshot of that offset, with the present group and partition count. */
+  /** What the restored state reflects. */
+  readonly progress: Progress;
+  /** Whether the store has a snapshot of that, with the present group, topics and partition count. */
   readonly isStored: boolean;
+  /** Asks the store now, and rejects with FENCED if a newer job has it. */
+  assertNotFenced(signal: AbortSignal): Promise<void>;
 }
 
 /** Fences the previous owner and restores the latest checkpoint. Leaves nothing open if it fails. */
 export async function openPartition(owned: Ownership, signal: AbortSignal): Promise<OpenPartition> {
+  const { settings, partition, member } = owned;
+  const store = await settings.stores.claim(partition, signal);
   // 1. Only the broker knows whether this member was dropped while it was paused. Without asking, a former
   //    owner and the new one would fence each other in turn. A pause right after the answer costs the new
   //    owner one reopening, and no state: whoever holds the job continues from its latest checkpoint.
-  await untilAborted(owned.assignment.heartbeat(), signal);
+  await untilAborted(member.confirm(), signal);
   signal.throwIfAborted();
   // 2. Fence before reading, so that no earlier owner can commit past what is restored.
-  const job = await openJob({ store: owned.store, retain: owned.settings.retain, signal });
+  const job = await openJob({ store, retain: settings.retain, signal });
   try {
-    const { checkpoint } = await findCheckpoint(owned.store, undefined, signal);
-    const isStored =
-      checkpoint !== undefined && checkSource(owned, checkpoint) && checkpoint.snapshotId === undefined;
-    const offset = checkpoint
-      ? storedOffset(owned.settings, owned.partition, checkpoint)
-      : await firstOffset(owned, signal);
+    const epoch = epochOf(job.nextCheckpointId());
+    const assertNotFenced = async (during: AbortSignal): Promise<void> => {
+      if (epochOf((await readHead(store, during))?.id ?? 0) > epoch) throw fenced(store);
+    };
     // 3. Restore.
-    try {
-      return { job, backend: await restore(owned, checkpoint, signal), offset, isStored };
-    } catch (error) {
-      if (!hasCode(error, 'INEXACT') || owned.settings.changelog?.onInexact !== 'snapshot') throw error;
-      return { job, ...(await rewind(owned, error as KeyGroupsError, signal)), isStored: false };
-    }
+    const { checkpoint } = await findCheckpoint(store, undefined, signal);
+    if (!checkpoint) await checkNewPartition(owned, signal);
+    const restored = await restore(owned, store, checkpoint, signal).catch((error: unknown) => {
+      if (!hasCode(error, 'INEXACT') || settings.changelog?.onInexact !== 'snapshot') throw error;
+      return rewind(owned, store, error as KeyGroupsError, signal);
+    });
+    return { job, assertNotFenced, ...restored };
   } catch (error) {
     await job.close();
     throw error;
   }
 }
 
-async function firstOffset(owned: Ownership, signal: AbortSignal): Promise<bigint> {
-  const { settings, partition, connection } = owned;
-  // A partition that was added to the topic has no checkpoint to tell it so, but the first one has.
-  const witness = partition === 0 ? undefined : await findCheckpoint(settings.storeOf(0), undefined, signal);
-  if (witness?.checkpoint) checkSource(owned, witness.checkpoint);
-  return (await untilAborted(connection.bounds({ topic: settings.topic, partition }), signal)).start;
+type Restored = Pick<OpenPartition, 'backend' | 'progress' | 'isStored'>;
+
+/** A partition that was added to the topic has no checkpoint to tell it so, but the first one has. */
+async function checkNewPartition(owned: Ownership, signal: AbortSignal): Promise<void> {
+  if (owned.partition === 0) return;
+  const witness = await findCheckpoint(await owned.settings.stores.find(0, signal), undefined, signal);
+  if (witness.checkpoint) checkSource(owned, witness.checkpoint);
 }
 
-/** Restores the snapshot that an INEXACT error offers, and goes on from its offset. */
+/** Restores the snapshot that an INEXACT error offers, and goes on from its offsets. */
 async function rewind(
   owned: Ownership,
+  store: ObjectStore,
   error: KeyGroupsError,
   signal: AbortSignal,
-): Promise<{ backend: Backend; offset: bigint }> {
-  const { doing, where } = taskOf(owned, 'restore');
-  publish('keygroups:background-error', { task: doing, where, error });
-  const { checkpoint } = await findCheckpoint(owned.store, error.snapshotId, signal).catch(
-    (cause: unknown) => {
-      throw fencedIfExpired(owned, cause);
-    },
-  );
-  const offset = storedOffset(owned.settings, owned.partition, checkpoint!);
-  return { backend: await restore(owned, checkpoint, signal), offset };
+): Promise<Restored> {
+  tolerate(taskOf(owned, 'restore'), error);
+  const { checkpoint } = await findCheckpoint(store, error.snapshotId, signal).catch((cause: unknown) => {
+    throw fencedIfExpired(store, cause);
+  });
+  return { ...(await restore(owned, store, checkpoint, signal)), isStored: false };
 }
 
 async function restore(
   owned: Ownership,
-  from: Checkpoint | undefined,
+  store: ObjectStore,
+  from: CheckpointRecord | undefined,
   signal: AbortSignal,
-): Promise<Backend> {
-  const { store, dir, memoryBytes, settings } = owned;
-  const shards = settings.shards ?? (from ? undefined : 1);
-  try {
-    return await openBackend({
-      store,
-      dir,
-      from: from ?? null,
-      shards,
-      memoryBytes,
-      writeBackRows: Math.floor(settings.writeBackRows / owned.assignment.partitions.length),
-      changelog: settings.changelog?.logOf(owned.partition),
-      bestEffort: settings.changelog?.onInexact === 'best-effort',
-      now: settings.now,
-      signal,
-    });
-  } catch (cause) {
-    throw fencedIfExpired(owned, cause);
+): Promise<Restored> {
+  const { dir, memoryBytes, settings, partition, member } = owned;
+  const isOurs = from !== undefined && checkSource(owned, from);
+  const stored = settings.topics.map((topic) => from && storedPosition(from, topic, partition));
+  if (from && !stored.some(Boolean)) {
+    throw invalid(
+      `The checkpoint in ${store.location} has no offset for ${settings.topic}/${partition}; give each partition a store of its own`,
+    );
   }
+  // A new job, or a topic that was added to one, starts where the log does.
+  const positions = await Promise.all(
+    settings.topics.map(async (topic, at) => {
+      if (stored[at]) return stored[at];
+      const { start } = await untilAborted(member.connection.bounds({ topic, partition }), signal);
+      return { topic, offset: start, leaderEpoch: NO_EPOCH };
+    }),
+  );
+  const backend = await openBackend({
+    store,
+    dir,
+    from: from ?? null,
+    shards: settings.shards ?? (from ? undefined : 1),
+    memoryBytes,
+    writeBackRows: Math.floor(settings.writeBackRows * (memoryBytes / settings.memoryBytes)),
+    changelog: settings.changelog?.logOf(partition),
+    bestEffort: settings.changelog?.onInexact === 'best-effort',
+    now: settings.now,
+    signal,
+  }).catch((cause: unknown) => {
+    throw fencedIfExpired(store, cause);
+  });
+  return {
+    backend,
+    progress: { positions, streamTime: (from && storedSource(from)?.streamTime) ?? 0 },
+    isStored: isOurs && stored.every(Boolean) && from.snapshotId === undefined,
+  };
 }
 
 /** This job has committed nothing, so only a newer one can have expired its checkpoint. */
-function fencedIfExpired({ store }: Ownership, cause: unknown): unknown {
-  if (!hasCode(cause, 'NOT_FOUND')) return cause;
-  return new KeyGroupsError('FENCED', `A newer job took ${store.location} during the restore`, { cause });
+function fencedIfExpired(store: ObjectStore, cause: unknown): unknown {
+  return hasCode(cause, 'NOT_FOUND') ? fenced(store, cause) : cause;
+}
+
+function fenced(store: ObjectStore, cause?: unknown): KeyGroupsError {
+  return new KeyGroupsError('FENCED', `A newer job has taken ${store.location}`, { cause });
 }

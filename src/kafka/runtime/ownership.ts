@@ -1,34 +1,61 @@
 import { type DiagnosticEvents, publish } from '../../base/diagnostics.js';
-import type { ObjectStore } from '../../store/object-store.js';
+import { typed } from '../../base/errors.js';
 import type { KafkaAssignment, KafkaConnection } from '../client.js';
-import type { Settings } from './options.js';
 import type { Task } from '../outage.js';
+import type { Settings } from './options.js';
+import type { PartitionCounts } from './partition-counts.js';
 import type { Turns } from './turns.js';
+
+/** What the partitions of one member share. */
+export interface Membership {
+  readonly settings: Settings;
+  readonly connection: KafkaConnection;
+  readonly turns: Turns;
+  readonly counts: PartitionCounts;
+  /** The latest. A partition may outlive several. */
+  readonly assignment: KafkaAssignment;
+  /** Whether partitions are closing because the member is, and not because they move. */
+  readonly isStopping: boolean;
+  /** Asks the broker whether the assignment holds. A partition that it has lost is told to stop first. */
+  confirm(): Promise<void>;
+}
 
 /** Everything that work on one assigned partition needs. */
 export interface Ownership {
   readonly settings: Settings;
-  readonly connection: KafkaConnection;
-  readonly assignment: KafkaAssignment;
-  readonly turns: Turns;
+  readonly member: Membership;
   readonly partition: number;
+  /** As it was when the partition was assigned. */
+  readonly partitionCount: number;
   /** `<topic>-<partition>`. */
   readonly name: string;
-  readonly store: ObjectStore;
   readonly dir: string;
   /** This partition's share. */
   readonly memoryBytes: number;
 }
 
-export function taskOf({ settings, store, name }: Ownership, verb: string): Task {
-  return { doing: `${verb} ${name}`, where: store.location, outageTimeoutMs: settings.outageTimeoutMs };
+export function taskOf({ settings, partition, name }: Ownership, verb: string, what: string = name): Task {
+  const where = settings.stores.named(settings.topic, partition).location;
+  return { doing: `${verb} ${what}`, where, outageTimeoutMs: settings.outageTimeoutMs };
+}
+
+/** Reports a failure that the consumer goes on from. */
+export function tolerate({ doing, where }: Task, error: unknown): void {
+  publish('keygroups:background-error', { task: doing, where, error: typed(error, doing) });
 }
 
 export function announce(
   { settings, partition }: Pick<Ownership, 'settings' | 'partition'>,
   event: DiagnosticEvents['keygroups:partition']['event'],
   offset?: bigint,
+  topic: string = settings.topic,
 ): void {
-  const { group, topic, dir } = settings;
-  publish('keygroups:partition', { group, topic, partition, dir, event, offset });
+  publish('keygroups:partition', {
+    group: settings.group,
+    topic,
+    partition,
+    dir: settings.dir,
+    event,
+    offset,
+  });
 }

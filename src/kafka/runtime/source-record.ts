@@ -1,48 +1,94 @@
-// What a partition's checkpoint says about its source:
+// What a partition's checkpoint says about its sources:
+//
 //   offsets: { '<topic>/<partition>': '<offset of the next message>' }
-//   meta:    { kafka: { group, partitionCount } }
+//   meta:    { kafka: { group, partitionCount, streamTime, leaderEpochs: [[topic, offset, epoch]] } }
+//
+// An epoch is stored with the offset that it belongs to, since a tool may set the offset and know of no epoch.
 import * as v from 'valibot';
-import { describe, invalid } from '../../base/errors.js';
-import type { Checkpoint, Json, Offsets } from '../../index.js';
-import type { Settings } from './options.js';
+import { describe, invalid, type KeyGroupsError } from '../../base/errors.js';
+import type { CheckpointRecord } from '../../checkpoint/checkpoint.js';
+import { kafkaMetaOf } from '../../checkpoint/handle.js';
+import type { Json, Offsets } from '../../index.js';
 import type { Ownership } from './ownership.js';
 
-const MetaSchema = v.object({ kafka: v.object({ group: v.string(), partitionCount: v.number() }) });
+export const NO_EPOCH = -1;
 
-export function sourceRecord(owned: Ownership, offset: bigint): { offsets: Offsets; meta: Json } {
-  const { group, topic } = owned.settings;
+/** How far a topic's partition has been handled. */
+export interface Position {
+  readonly topic: string;
+  /** Of the first message that the state does not reflect. */
+  readonly offset: bigint;
+  /** Of the message before it. */
+  readonly leaderEpoch: number;
+}
+
+export interface Progress {
+  readonly positions: readonly Position[];
+  readonly streamTime: number;
+}
+
+const SourceSchema = v.object({
+  group: v.string(),
+  partitionCount: v.number(),
+  streamTime: v.optional(v.number(), 0),
+  leaderEpochs: v.optional(v.array(v.tuple([v.string(), v.string(), v.number()])), []),
+});
+
+export function sourceRecord(
+  { group, partition, partitionCount }: { group: string; partition: number; partitionCount: number },
+  { positions, streamTime }: Progress,
+): { offsets: Offsets; meta: Json } {
+  const leaderEpochs = positions.map(({ topic, offset, leaderEpoch }) => [
+    topic,
+    String(offset),
+    leaderEpoch,
+  ]);
   return {
-    offsets: { [`${topic}/${owned.partition}`]: String(offset) },
-    meta: { kafka: { group, partitionCount: owned.assignment.partitionCount } },
+    offsets: Object.fromEntries(
+      positions.map(({ topic, offset }) => [`${topic}/${partition}`, String(offset)]),
+    ),
+    meta: { kafka: { group, partitionCount, streamTime, leaderEpochs } },
   };
 }
 
-export function storedOffset(settings: Settings, partition: number, checkpoint: Checkpoint): bigint {
-  const source = `${settings.topic}/${partition}`;
-  const offset = checkpoint.offsets[source] ?? '';
-  if (/^\d+$/.test(offset)) return BigInt(offset);
-  throw invalid(
-    `The checkpoint in ${settings.storeOf(partition).location} has no offset for ${source}; give each partition a store of its own`,
-  );
+/** Undefined for state that was seeded by hand. */
+export function storedSource(checkpoint: CheckpointRecord): v.InferOutput<typeof SourceSchema> | undefined {
+  const parsed = v.safeParse(SourceSchema, checkpoint.handles.map(kafkaMetaOf).find(Boolean));
+  return parsed.success ? parsed.output : undefined;
+}
+
+export function storedPosition(
+  checkpoint: CheckpointRecord,
+  topic: string,
+  partition: number,
+): Position | undefined {
+  const offset = checkpoint.offsets[`${topic}/${partition}`];
+  if (offset === undefined) return undefined;
+  if (!/^\d+$/.test(offset))
+    throw invalid(`The stored offset of ${topic}/${partition} is ${describe(offset)}; seed it with a number`);
+  const epoch = storedSource(checkpoint)?.leaderEpochs.find(([of, at]) => of === topic && at === offset);
+  return { topic, offset: BigInt(offset), leaderEpoch: epoch?.[2] ?? NO_EPOCH };
 }
 
 /**
  * Throws if the checkpoint was made for another group or partition count and the user has not opted to go
- * on. Returns whether it names the present ones. State that was seeded by hand names none.
+ * on. Returns whether it names the present ones.
  */
-export function checkSource({ settings, assignment }: Ownership, checkpoint: Checkpoint): boolean {
-  const meta = checkpoint.handles[0]?.meta;
-  if (!v.is(MetaSchema, meta)) return false;
-  const { group, partitionCount } = meta.kafka;
-  if (group !== settings.group && settings.onGroupChange === 'fail') {
+export function checkSource({ settings, partitionCount }: Ownership, checkpoint: CheckpointRecord): boolean {
+  const stored = storedSource(checkpoint);
+  if (!stored) return false;
+  if (stored.group !== settings.group && settings.onGroupChange === 'fail') {
     throw invalid(
-      `The state of ${settings.topic} in this store belongs to the group ${describe(group)}, not ${describe(settings.group)}; use another store, or stop that group and set onGroupChange: 'continue'`,
+      `The state of ${settings.topic} in this store belongs to the group ${describe(stored.group)}, not ${describe(settings.group)}; use another store, or stop that group and set onGroupChange: 'continue'`,
     );
   }
-  if (partitionCount !== assignment.partitionCount && settings.onPartitionCountChange === 'fail') {
-    throw invalid(
-      `${settings.topic} has ${assignment.partitionCount} partitions, but had ${partitionCount} when its state was written, so keys now reach partitions that lack their state; rebuild it in a new store, or set onPartitionCountChange: 'continue'`,
-    );
-  }
-  return group === settings.group && partitionCount === assignment.partitionCount;
+  if (stored.partitionCount !== partitionCount && settings.onPartitionCountChange === 'fail')
+    throw partitionCountChanged(settings.topic, stored.partitionCount, partitionCount);
+  return stored.group === settings.group && stored.partitionCount === partitionCount;
+}
+
+export function partitionCountChanged(topic: string, before: number, now: number): KeyGroupsError {
+  return invalid(
+    `${topic} has ${now} partitions, but had ${before} when its state was written, so keys now reach partitions that lack their state; move the state with repartition(), or set onPartitionCountChange: 'continue'`,
+  );
 }

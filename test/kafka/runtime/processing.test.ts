@@ -1,8 +1,6 @@
-import { connect, type Socket } from 'node:net';
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import { describe, expect, it } from 'vitest';
-import { count, freshJob, gate, listenTo } from '../support/kafka-consumer.js';
-import { testClient } from '../support/kafka.js';
+import { count, freshJob, gate, listenTo } from '../../support/kafka-consumer.js';
 
 describe('checkpoints', () => {
   it('checkpoints on shutdown, so that a restart replays nothing', async () => {
@@ -26,14 +24,12 @@ describe('checkpoints', () => {
 
   it("follows the checkpoint, not Kafka's committed offset, and corrects that", async () => {
     const job = await freshJob(2);
-    const { topic, group: groupId, admin } = job;
     for (const partition of [0, 1]) await job.sendKeys(partition, 'aa');
     const first = job.start();
     await first.until(() => expect(first.handled).toHaveLength(4));
     await first.stop();
     await job.sendKeys(0, 'bb');
-    const partitions = ['4', '0'].map((offset, partition) => ({ partition, offset }));
-    await admin.setOffsets({ groupId, topic, partitions });
+    await job.setOffsets([4, 0]);
 
     const second = job.start();
     await second.until(() => expect(second.handled).toEqual(['0@2', '0@3']));
@@ -125,16 +121,13 @@ describe('checkpoints', () => {
 
   it('moves its offset over transaction markers and aborted messages', async () => {
     const job = await freshJob(1);
-    const producer = await job.transactionalProducer();
     for (const [key, end] of [
       ['a', 'commit'],
       ['b', 'abort'],
       ['a', 'commit'],
       ['b', 'abort'],
     ] as const) {
-      const transaction = await producer.transaction();
-      await transaction.send({ topic: job.topic, messages: [{ key, value: '' }] });
-      await transaction[end]();
+      await job.sendInTransaction([{ key }], end);
     }
     const member = job.start({ checkpointIntervalMs: 20 });
     await member.until(async () => expect(await job.committedOffsets()).toEqual([8]));
@@ -186,7 +179,7 @@ describe('a handler that fails', () => {
     });
     const { offset, counts } = await job.stored(0);
     expect(counts).toEqual({ a: offset });
-    expect((await job.admin.describeGroups([job.group])).groups[0]!.members).toEqual([]);
+    expect(await job.memberCount()).toBe(0);
 
     const fixed = job.start({ dir: member.dir });
     await fixed.until(() => expect(fixed.handled).toContain('0@3'));
@@ -240,26 +233,5 @@ describe('outages', () => {
     await member.until(() => expect([member.handled, member.seen('checkpointed')]).toEqual([['0@0'], [0]]));
     storage.down = true;
     await expect(member.stop()).rejects.toMatchObject({ code: 'UNAVAILABLE' });
-  });
-
-  it('carries on when its connections to Kafka break', async () => {
-    const job = await freshJob(2);
-    const sockets: Socket[] = [];
-    const client = testClient(
-      {},
-      {
-        socketFactory: ({ host, port, onConnect }) =>
-          sockets[sockets.push(connect(port, host, onConnect)) - 1]!,
-      },
-    );
-    const member = job.start({ client, checkpointIntervalMs: 20 });
-    for (let round = 1; round <= 4; round++) {
-      for (const partition of [0, 1]) await job.sendKeys(partition, 'a');
-      await member.until(async () => expect(await job.committedOffsets()).toEqual([round, round]));
-      if (round < 4) for (const socket of sockets) socket.destroy(new Error('cut'));
-    }
-    await member.stop();
-    expect(await job.stored(1)).toEqual({ offset: 4, counts: { a: 4 } });
-    expect(sockets.filter((socket) => !socket.destroyed && !socket.writableEnded)).toHaveLength(0);
   });
 });

@@ -1,10 +1,10 @@
 import { join } from 'node:path';
-import { openBackend, openJob } from 'keygroups';
+import { type Json, openBackend, openJob } from 'keygroups';
 import type { KafkaClient } from 'keygroups/kafka';
 import { describe, expect, it } from 'vitest';
-import { freshJob, gate, type TestJob } from '../support/kafka-consumer.js';
-import { eventually, testClient } from '../support/kafka.js';
-import { tempDir } from '../support/temp-dir.js';
+import { freshJob, gate, patchedClient, type TestJob } from '../../support/kafka-consumer.js';
+import { tempDir } from '../../support/temp-dir.js';
+import { clusterClient, memoryCluster, onBroker } from '../../support/test-cluster.js';
 
 const failure = (code: string, message: RegExp) => ({ code, message: expect.stringMatching(message) });
 
@@ -17,12 +17,12 @@ async function jobAtOffsetOne(): Promise<TestJob> {
   return job;
 }
 
-async function seed(job: TestJob, offsets: Record<string, string>): Promise<void> {
+async function seed(job: TestJob, offsets: Record<string, string>, meta?: Json): Promise<void> {
   const store = join(job.store, `${job.topic}-0`);
   const writer = await openJob({ store });
   const backend = await openBackend({ store, dir: tempDir(), shards: 1 });
   backend.value('counts').set('a', 100);
-  await writer.checkpoint([backend], { offsets });
+  await writer.checkpoint([backend], { offsets, meta });
   await backend.close();
   await writer.close();
 }
@@ -44,7 +44,7 @@ describe('an offset outside the log', () => {
     const job = await freshJob(1);
     for (const key of 'abcde') await job.sendKeys(0, key);
     const slow = gate();
-    const member = job.start({ client: testClient({ maxBytesPerPartition: 1 }), handler: () => slow.passed });
+    const member = job.start({ client: clusterClient({ tinyReads: true }), handler: () => slow.passed });
     await member.until(() => expect(member.handled).toHaveLength(1));
     await job.deleteBefore(0, 4);
     slow.open();
@@ -80,28 +80,63 @@ describe('an offset outside the log', () => {
   });
 });
 
+// The clients' own tests have the election on real brokers.
+describe.skipIf(onBroker)('a log that an unclean election cut off, and that has grown again', () => {
+  it('is out of range, also after a restart, while a clean election is not', async () => {
+    const job = await jobAtOffsetOne();
+    const log = memoryCluster.log({ topic: job.topic, partition: 0 });
+    log.electLeader();
+    await job.sendKeys(0, 'bc');
+    const member = job.start();
+    await member.until(() => expect(member.handled).toEqual(['0@1', '0@2']));
+    await member.stop();
+
+    log.electLeader(2);
+    await job.sendKeys(0, 'xyz');
+    const strict = job.start();
+    await expect(strict.done).rejects.toMatchObject(failure('NOT_FOUND', /truncated at offset 2/));
+    expect(strict.handled).toEqual([]);
+    const lenient = job.start({ onOffsetOutOfRange: 'latest', checkpointIntervalMs: 20 });
+    await lenient.until(async () => expect(await job.committedOffsets()).toEqual([5]));
+    expect(lenient.seen('reset')).toEqual([0]);
+  });
+});
+
 describe('a changed partition count', () => {
   const refusal = failure('INVALID', /has 2 partitions, but had 1.*onPartitionCountChange/);
-
-  async function grow({ admin, topic }: TestJob): Promise<void> {
-    await admin.createPartitions({ topicPartitions: [{ topic, count: 2 }] });
-    await eventually(async () => expect(await admin.fetchTopicOffsets(topic)).toHaveLength(2));
-  }
 
   it('stops a running consumer', async () => {
     const job = await freshJob(1);
     const member = job.start();
     await member.until(() => expect(member.seen('checkpointed')).toEqual([0]));
-    await grow(job);
+    await job.grow(2);
     await expect(member.done).rejects.toMatchObject(refusal);
+  });
+
+  it('handles no message that was sent after the growth, however late the group hears of it', async () => {
+    const job = await freshJob(1);
+    const client = patchedClient((real) => ({
+      async join(request) {
+        const { signal } = new AbortController();
+        return { ...(await real.join(request)), revoked: signal, lost: signal };
+      },
+    }));
+    const member = job.start({ client });
+    await job.sendKeys(0, 'a');
+    await member.until(() => expect(member.handled).toEqual(['0@0']));
+    await job.grow(2);
+    await job.sendKeys(0, 'b');
+    await expect(member.done).rejects.toMatchObject(refusal);
+    expect(member.handled).toEqual(['0@0']);
+    expect(await job.stored(0)).toEqual({ offset: 1, counts: { a: 1 } });
   });
 
   it('stops a member that has only the new partition', async () => {
     const job = await jobAtOffsetOne();
-    await grow(job);
+    await job.grow(2);
     const client: KafkaClient = {
       async connect() {
-        const connection = await testClient().connect();
+        const connection = await clusterClient().connect();
         return {
           ...connection,
           join: async (request) => ({ ...(await connection.join(request)), partitions: [1] }),
@@ -113,7 +148,7 @@ describe('a changed partition count', () => {
 
   it('is accepted on request, once and for all', async () => {
     const job = await jobAtOffsetOne();
-    await grow(job);
+    await job.grow(2);
     const accepting = job.start({ onPartitionCountChange: 'continue' });
     await accepting.until(() => expect(accepting.open()).toEqual([0, 1]));
     await accepting.stop();
@@ -130,6 +165,33 @@ describe("somebody else's state", () => {
     await expect(job.start({ group }).done).rejects.toMatchObject(failure('INVALID', /onGroupChange/));
     await job.sendKeys(0, 'a');
     const member = job.start({ group, onGroupChange: 'continue' });
+    await member.until(() => expect(member.handled).toEqual(['0@1']));
+  });
+
+  it('keeps its guards through checkpoints that others make, whatever their meta', async () => {
+    const job = await jobAtOffsetOne();
+    const store = join(job.store, `${job.topic}-0`);
+    for (const meta of [undefined, 'mine']) {
+      const writer = await openJob({ store, retain: 1 });
+      const backend = await openBackend({ store, dir: tempDir() });
+      expect((await writer.checkpoint([backend], { meta })).handles[0]!.meta).toBe(meta);
+      await backend.close();
+      await writer.close();
+    }
+    const renamed = job.start({ group: `${job.group}-renamed` });
+    await expect(renamed.done).rejects.toMatchObject(failure('INVALID', /onGroupChange/));
+    await job.grow(2);
+    await expect(job.start().done).rejects.toMatchObject(failure('INVALID', /onPartitionCountChange/));
+  });
+
+  it('goes on from a checkpoint that names only the group and the partition count', async () => {
+    const job = await freshJob(1);
+    await job.sendKeys(0, 'aa');
+    await seed(job, { [`${job.topic}/0`]: '1' }, { kafka: { group: job.group, partitionCount: 1 } });
+    await expect(job.start({ group: 'other' }).done).rejects.toMatchObject(
+      failure('INVALID', /onGroupChange/),
+    );
+    const member = job.start();
     await member.until(() => expect(member.handled).toEqual(['0@1']));
   });
 

@@ -2,11 +2,18 @@ import { existsSync, readdirSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { openJob } from 'keygroups';
 import { describe, expect, it } from 'vitest';
-import { count, freshJob, gate, listenTo, type TestJob, type TestMember } from '../support/kafka-consumer.js';
-import { testClient } from '../support/kafka.js';
+import {
+  count,
+  freshJob,
+  gate,
+  listenTo,
+  type TestJob,
+  type TestMember,
+} from '../../support/kafka-consumer.js';
+import { clusterClient } from '../../support/test-cluster.js';
 
 /** Round robin deals partitions out in the order of client ids. */
-const named = (clientId: string) => testClient({}, { clientId });
+const named = (clientId: string) => clusterClient({ clientId, eager: true });
 const isStateFile = (name: string) => !/^(heads|epochs|checkpoints)\//.test(name);
 const localPartitions = (job: TestJob, { dir }: TestMember) =>
   readdirSync(join(dir, 'keygroups-kafka', job.topic)).filter((name) => name !== 'lock');
@@ -21,7 +28,7 @@ async function jobWithState(): Promise<TestJob> {
   return job;
 }
 
-describe('moving partitions', () => {
+describe('moving partitions eagerly', () => {
   it('hands a partition over without a replay, and resumes one that stays from local files', async () => {
     const job = await freshJob(2);
     const first = job.start({ client: named('a') });
@@ -81,7 +88,7 @@ describe('moving partitions', () => {
   });
 });
 
-describe('fencing', () => {
+describe.each([true, false])('fencing, with eager rebalances: %s', (eager) => {
   it('reopens when it is fenced while still assigned, and counts the replay once', async () => {
     const job = await freshJob(1);
     const member = job.start({ checkpointIntervalMs: 20 });
@@ -98,8 +105,8 @@ describe('fencing', () => {
   it('never lets an owner that the group has dropped fence the new one', async () => {
     const job = await freshJob(1);
     const [asleep, rejoin] = [gate(), gate()];
-    const timing = { rebalanceTimeoutMs: 500 };
-    const deaf = testClient({ ...timing, heartbeatIntervalMs: 59_000 });
+    const timing = { rebalanceTimeoutMs: 500, eager };
+    const deaf = clusterClient({ ...timing, heartbeatIntervalMs: 59_000 });
     let joins = 0;
     const zombie = job.start({
       checkpointIntervalMs: 20,
@@ -118,7 +125,7 @@ describe('fencing', () => {
     await zombie.until(() => expect(zombie.seen('checkpointed')).toEqual([0]));
     await job.sendKeys(0, 'a');
     await zombie.until(() => expect(zombie.handled).toEqual(['0@0']));
-    const owner = job.start({ client: testClient(timing), checkpointIntervalMs: 20 });
+    const owner = job.start({ client: clusterClient(timing), checkpointIntervalMs: 20 });
     await owner.until(async () => expect(await job.committedOffsets()).toEqual([1]));
 
     asleep.open();
@@ -139,11 +146,11 @@ describe('fencing', () => {
       paused = true;
       return asleep.passed;
     });
-    const timing = { rebalanceTimeoutMs: 500 };
-    const client = testClient({ ...timing, heartbeatIntervalMs: 59_000 });
+    const timing = { rebalanceTimeoutMs: 500, eager };
+    const client = clusterClient({ ...timing, heartbeatIntervalMs: 59_000 });
     const zombie = job.start({ client, store, checkpointIntervalMs: 20 });
     await zombie.until(() => expect(paused).toBe(true));
-    const owner = job.start({ client: testClient(timing), checkpointIntervalMs: 20 });
+    const owner = job.start({ client: clusterClient(timing), checkpointIntervalMs: 20 });
     await job.sendKeys(0, 'a');
     await owner.until(async () => expect(await job.committedOffsets()).toEqual([1]));
 

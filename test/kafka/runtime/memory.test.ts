@@ -1,12 +1,13 @@
 import { expect, it, vi } from 'vitest';
-import type { BackendOptions } from '../../src/backend/types.js';
-import { freshJob } from '../support/kafka-consumer.js';
+import type { BackendOptions } from '../../../src/backend/types.js';
+import { freshJob } from '../../support/kafka-consumer.js';
+import { clusterClient } from '../../support/test-cluster.js';
 
 /** The `memoryBytes` of the backends that are opening or open, and the highest sum that they reached. */
 const ledger = vi.hoisted(() => ({ dir: '', open: new Map<string, number>(), peakBytes: 0 }));
 
-vi.mock('../../src/backend/open-backend.js', async (importOriginal) => {
-  const { openBackend } = await importOriginal<typeof import('../../src/backend/open-backend.js')>();
+vi.mock('../../../src/backend/open-backend.js', async (importOriginal) => {
+  const { openBackend } = await importOriginal<typeof import('../../../src/backend/open-backend.js')>();
   return {
     async openBackend(options: BackendOptions) {
       if (!options.dir.startsWith(ledger.dir)) return openBackend(options);
@@ -26,7 +27,7 @@ vi.mock('../../src/backend/open-backend.js', async (importOriginal) => {
 it('divides one budget among the open partitions, and keeps to it through rebalances', async () => {
   const job = await freshJob(4);
   const memoryBytes = 64 * 2 ** 20;
-  const member = job.start({ memoryBytes });
+  const member = job.start({ memoryBytes, client: clusterClient({ eager: true }) });
   ledger.dir = member.dir;
   const holds = (partitions: number) =>
     member.until(() => {
@@ -34,7 +35,7 @@ it('divides one budget among the open partitions, and keeps to it through rebala
       expect([...ledger.open.values()]).toEqual(Array(partitions).fill(memoryBytes / partitions));
     });
   await holds(4);
-  const other = job.start();
+  const other = job.start({ client: clusterClient({ eager: true }) });
   await holds(2);
   await other.stop();
   await holds(4);

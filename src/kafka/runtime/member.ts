@@ -1,0 +1,208 @@
+import { onAbort, untilAborted } from '../../base/abort.js';
+import { KeyGroupsError } from '../../base/errors.js';
+import { withLinkedAbort } from '../../base/linked-abort.js';
+import type { KafkaAssignment, KafkaConnection } from '../client.js';
+import { retrying } from '../outage.js';
+import type { LocalCache } from './local-cache.js';
+import { shareMemory } from './memory-shares.js';
+import { checkAgainstTopic, type Settings } from './options.js';
+import { type LivePartition, ownPartition } from './own-partition.js';
+import { announce, type Membership } from './ownership.js';
+import { PartitionCounts } from './partition-counts.js';
+import type { Directory } from './query.js';
+import { partitionCountChanged } from './source-record.js';
+import { Turns } from './turns.js';
+import { Bell } from '../waiting.js';
+
+/** A partition that this member is restoring, processing or closing. */
+interface Held {
+  readonly memoryBytes: number;
+  readonly controller: AbortController;
+  /** It never rejects. */
+  readonly closed: Promise<void>;
+}
+
+/** Follows a consumer group from one assignment to the next, and opens and closes partitions to match. */
+export class Member implements Membership {
+  readonly settings: Settings;
+  readonly connection: KafkaConnection;
+  readonly turns = new Turns();
+  readonly counts: PartitionCounts;
+  readonly #cache: LocalCache;
+  readonly #directory: Directory;
+  readonly #held = new Map<number, Held>();
+  readonly #failures: unknown[] = [];
+  readonly #joined = new Bell();
+  #assignment: KafkaAssignment | undefined;
+  #joining = false;
+  #stopping = new AbortController();
+
+  constructor(settings: Settings, connection: KafkaConnection, cache: LocalCache, directory: Directory) {
+    this.settings = settings;
+    this.connection = connection;
+    this.counts = new PartitionCounts(connection);
+    this.#cache = cache;
+    this.#directory = directory;
+  }
+
+  get assignment(): KafkaAssignment {
+    return this.#assignment!;
+  }
+
+  get isStopping(): boolean {
+    return this.#stopping.signal.aborted && !endOf(this.assignment).aborted;
+  }
+
+  async confirm(): Promise<void> {
+    while (this.#joining) await this.#joined.next();
+    await this.assignment.heartbeat();
+  }
+
+  /** Runs until the consumer's signal aborts or something fails. Every partition is closed before it settles. */
+  async run(): Promise<void> {
+    await withLinkedAbort([this.settings.signal], async (stopping) => {
+      this.#stopping = stopping;
+      try {
+        await this.#retrying(() => this.#checkTopics());
+        for (;;) await this.#serveAssignment();
+      } catch (error) {
+        this.#fail(error);
+      }
+      await this.#close([...this.#held.keys()]);
+    });
+    if (this.#failures.length > 0) throw this.#failures[0];
+  }
+
+  /** Finds what it can before joining, because a member that joins and then fails disturbs its whole group. */
+  async #checkTopics(): Promise<void> {
+    const { topics, changelog, stores, topic } = this.settings;
+    stores.named(topic, 0);
+    const partitionCount = await this.counts.common(topics);
+    if (partitionCount === undefined) return;
+    checkAgainstTopic(this.settings, partitionCount);
+    await (await changelog?.logOf(partitionCount - 1).connect({}))?.close();
+  }
+
+  async #serveAssignment(): Promise<void> {
+    // 1. Join. The partitions that are held go on processing, and the group gives them to nobody else.
+    this.#joining = true;
+    this.#directory.assignment = undefined;
+    const { assignment, holding } = await this.#retrying(() => this.#join());
+    this.#check(assignment);
+    this.#assignment = assignment;
+    const { partitions, partitionCount, revoked, cooperative = false } = assignment;
+    onAbort(endOf(assignment), () => {
+      if (this.#assignment === assignment)
+        for (const { controller } of this.#held.values()) controller.abort();
+    });
+
+    // 2. Close those that move away, and those that need another share of the memory.
+    const staying = [...this.#held].filter(
+      ([partition, { controller }]) => partitions.includes(partition) && !controller.signal.aborted,
+    );
+    const held = new Map(staying.map(([partition, { memoryBytes }]) => [partition, memoryBytes]));
+    const { memoryBytes } = this.settings;
+    const shares = shareMemory({ memoryBytes, partitionCount, assigned: partitions, held, cooperative });
+    const closing = this.#close(
+      [...this.#held.keys()].filter((one) => !held.has(one) || held.get(one) !== shares.get(one)),
+    );
+    this.#joining = false;
+    this.#joined.ring();
+    await closing;
+    this.#cache.tendOthers(assignment);
+
+    // 3. Open the new ones.
+    const isOver = endOf(assignment).aborted || this.#stopping.signal.aborted;
+    for (const [partition, bytes] of shares)
+      if (!isOver && !this.#held.has(partition)) this.#open(partition, partitionCount, bytes);
+
+    // 4. A partition that was closed gets its new owner only in the next rebalance, so start that at once.
+    if (holding.some((partition) => !partitions.includes(partition))) return;
+    this.#directory.assignment = assignment;
+    await withLinkedAbort([revoked, this.#stopping.signal], ({ signal }) => {
+      return new Promise<void>((resolve) => onAbort(signal, resolve));
+    });
+  }
+
+  async #join(): Promise<{ assignment: KafkaAssignment; holding: number[] }> {
+    const { group, topic, topics, advertise } = this.settings;
+    const isEnding = ({ controller }: Held): boolean => controller.signal.aborted;
+    await this.#close([...this.#held].filter(([, held]) => isEnding(held)).map(([partition]) => partition));
+    this.#stopping.signal.throwIfAborted();
+    const holding = [...this.#held.keys()];
+    const assignment = await this.connection.join({
+      group,
+      topic,
+      ...(topics.length > 1 && { topics: topics.toSorted() }),
+      ...(advertise !== undefined && { advertise }),
+      ...(holding.length > 0 && { holding }),
+    });
+    return { assignment, holding };
+  }
+
+  #check(assignment: KafkaAssignment): void {
+    const { topic, topics, advertise, onPartitionCountChange } = this.settings;
+    if (topics.length > 1 && !assignment.topics) throw unsupported('topics');
+    if (advertise !== undefined && !assignment.owners) throw unsupported('advertise');
+    checkAgainstTopic(this.settings, assignment.partitionCount);
+    const before = this.#assignment?.partitionCount ?? assignment.partitionCount;
+    if (before === assignment.partitionCount) return;
+    if (onPartitionCountChange === 'fail')
+      throw partitionCountChanged(topic, before, assignment.partitionCount);
+    for (const { controller } of this.#held.values()) controller.abort(); // Their checkpoints name the count.
+  }
+
+  #open(partition: number, partitionCount: number, memoryBytes: number): void {
+    const { settings } = this;
+    const controller = new AbortController();
+    const unlink = onAbort(this.#stopping.signal, () => controller.abort());
+    const own = async (): Promise<void> => {
+      announce({ settings, partition }, 'assigned');
+      const dir = await this.#cache.claim(partition);
+      const name = `${settings.topic}-${partition}`;
+      const owned = { settings, member: this, partition, partitionCount, name, dir, memoryBytes };
+      const onLive = (live: LivePartition): void => this.#directory.add(partition, live);
+      await withLinkedAbort([controller.signal], ({ signal }) => ownPartition(owned, onLive, signal));
+    };
+    const closed = own()
+      .catch((error: unknown) => this.#fail(error))
+      .finally(() => {
+        unlink();
+        announce({ settings, partition }, 'released');
+      });
+    this.#held.set(partition, { memoryBytes, controller, closed });
+  }
+
+  async #close(partitions: readonly number[]): Promise<void> {
+    await Promise.all(
+      partitions.map(async (partition) => {
+        const { controller, closed } = this.#held.get(partition)!;
+        controller.abort();
+        await closed;
+        this.#held.delete(partition);
+      }),
+    );
+  }
+
+  #fail(error: unknown): void {
+    const { signal } = this.#stopping;
+    if (!signal.aborted || error !== signal.reason) this.#failures.push(error);
+    this.#stopping.abort();
+  }
+
+  #retrying<T>(attempt: () => Promise<T>): Promise<T> {
+    const { group, dir, outageTimeoutMs } = this.settings;
+    const { signal } = this.#stopping;
+    const task = { doing: `join the group ${group}`, where: dir, outageTimeoutMs };
+    return retrying(task, signal, () => untilAborted(attempt(), signal));
+  }
+}
+
+/** Aborts when the assignment's partitions cannot be held any longer. */
+function endOf({ cooperative, lost, revoked }: KafkaAssignment): AbortSignal {
+  return (cooperative && lost) || revoked;
+}
+
+function unsupported(option: string): KeyGroupsError {
+  return new KeyGroupsError('UNSUPPORTED', `This KafkaClient does not know ${option}; use one that does`);
+}

@@ -1,0 +1,96 @@
+// Emitted records wait in the partition's own state, so a checkpoint holds them together with the changes and
+// offsets that led to them. They are stored in numbered chunks, and only the open chunk is in memory.
+import { KeyGroupsError } from '../../base/errors.js';
+import { nonce } from '../../checkpoint/names.js';
+import type { Backend, ValueState } from '../../index.js';
+import { RecordWriter } from './outbox-records.js';
+import type { Ownership } from './ownership.js';
+import type { EmittedRecord } from './types.js';
+
+export const OUTBOX_STATE = 'keygroups:outbox';
+/** Its key for the `Span`. The chunks' keys are their numbers. */
+const SPAN_KEY = 'span';
+
+const CHUNK_BYTES = 64 * 1024;
+
+/** The chunks `[start, end)` are in the outbox. Those before were sent. */
+interface Span {
+  readonly start: number;
+  readonly end: number;
+}
+
+export interface Chunk {
+  /**
+   * Drawn each time the partition is opened. Numbers are used again in a new store, or after a return to an
+   * earlier checkpoint, so only the two together tell one chunk from all others.
+   */
+  readonly writer: string;
+  /** The producer that sends it. A job that has another group or topics by then must ask this one what was sent. */
+  readonly producerId: string;
+  readonly topic: string;
+  readonly records: Buffer;
+}
+
+export function outboxSpan(backend: Backend): Span {
+  // Opening the state would list it, in a job that may never emit.
+  const exists = backend.states().some(({ name }) => name === OUTBOX_STATE);
+  return (exists ? backend.value<Span>(OUTBOX_STATE).get(SPAN_KEY) : undefined) ?? { start: 0, end: 0 };
+}
+
+export class Outbox implements Span {
+  start: number;
+  end: number;
+  /** What `add` throws if the client cannot send. */
+  readonly refusal: KeyGroupsError | undefined;
+  readonly #backend: Backend;
+  readonly #origin: Omit<Chunk, 'records'>;
+  readonly #open = new RecordWriter();
+
+  constructor({ settings, member, name }: Ownership, backend: Backend) {
+    ({ start: this.start, end: this.end } = outboxSpan(backend));
+    this.#backend = backend;
+    this.#origin = { writer: nonce(), producerId: `${settings.group}.output.${name}`, topic: settings.topic };
+    const message = 'This KafkaClient has no transactions, which emit needs; use one that has `producer`';
+    this.refusal = member.connection.producer ? undefined : new KeyGroupsError('UNSUPPORTED', message);
+    if (this.refusal && this.start < this.end) throw this.refusal;
+  }
+
+  get isEmpty(): boolean {
+    return this.start === this.end && this.#open.length === 0;
+  }
+
+  add(record: EmittedRecord): void {
+    if (this.refusal) throw this.refusal;
+    this.#open.write(record);
+    if (this.#open.length >= CHUNK_BYTES) this.seal();
+  }
+
+  /** Moves the open chunk into the state. Call it before every cut. */
+  seal(): void {
+    if (this.#open.length === 0) return;
+    this.#state.set(this.end++, { ...this.#origin, records: this.#open.take() });
+    this.#saveSpan();
+  }
+
+  chunk(number: number): Chunk {
+    const chunk = this.#state.get(number) as Chunk | undefined;
+    if (chunk) return chunk;
+    throw new KeyGroupsError(
+      'CORRUPT',
+      `Output that was not sent yet is missing from the state ${OUTBOX_STATE}; restore an earlier checkpoint, or drop that state to go on without it`,
+    );
+  }
+
+  discardBefore(number: number): void {
+    while (this.start < number) this.#state.delete(this.start++);
+    this.#saveSpan();
+  }
+
+  get #state(): ValueState<Chunk | Span> {
+    return this.#backend.value(OUTBOX_STATE);
+  }
+
+  #saveSpan(): void {
+    this.#state.set(SPAN_KEY, { start: this.start, end: this.end });
+  }
+}

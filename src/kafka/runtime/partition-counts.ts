@@ -1,0 +1,36 @@
+import { setImmediate as nextTurn } from 'node:timers/promises';
+import { invalid } from '../../base/errors.js';
+import type { KafkaConnection } from '../client.js';
+
+/** Asks the broker how many partitions topics have. Callers that ask together share one request. */
+export class PartitionCounts {
+  readonly #connection: KafkaConnection;
+  /** By topic, the request that has not been sent yet. One that has been sent may be older than its caller's news. */
+  readonly #unsent = new Map<string, Promise<number>>();
+
+  constructor(connection: KafkaConnection) {
+    this.#connection = connection;
+  }
+
+  /** Undefined if the client cannot say. */
+  async of(topic: string): Promise<number | undefined> {
+    if (!this.#connection.partitionCount) return undefined;
+    const request = this.#unsent.get(topic) ?? this.#send(topic);
+    this.#unsent.set(topic, request);
+    return request;
+  }
+
+  /** The count that all these topics have. */
+  async common(topics: readonly string[]): Promise<number | undefined> {
+    const counts = await Promise.all(topics.map((topic) => this.of(topic)));
+    if (new Set(counts).size === 1) return counts[0];
+    const each = topics.map((topic, at) => `${topic} has ${counts[at]}`).join(', ');
+    throw invalid(`The topics must have equal numbers of partitions, but ${each}; give them all the same`);
+  }
+
+  async #send(topic: string): Promise<number> {
+    await nextTurn();
+    this.#unsent.delete(topic);
+    return this.#connection.partitionCount!({ topic });
+  }
+}
