@@ -33,19 +33,36 @@ export function testClient(options: KafkajsOptions = {}, config?: Partial<KafkaC
 export const CLIENT_NAMES = ['platformatic', 'kafkajs'] as const;
 export type ClientName = (typeof CLIENT_NAMES)[number];
 
+interface Reach {
+  brokers?: string[];
+  /** Of the SASL PLAIN user `ada`. */
+  password?: string;
+  requestTimeout?: number;
+  retries?: number;
+}
+
 /** Like `testClient`, on either library. */
-export function namedClient(
-  name: ClientName,
-  options: ClientOptions = {},
-  { brokers = [process.env.KEYGROUPS_TEST_KAFKA!], password }: { brokers?: string[]; password?: string } = {},
-): KafkaClient {
+export function namedClient(name: ClientName, options: ClientOptions = {}, reach: Reach = {}): KafkaClient {
+  const {
+    brokers = [process.env.KEYGROUPS_TEST_KAFKA!],
+    password,
+    requestTimeout = 30_000,
+    retries = 10,
+  } = reach;
   const login = password === undefined ? undefined : { username: 'ada', password };
   if (name === 'kafkajs') {
-    return testClient(options, { brokers, ...(login && { sasl: { mechanism: 'plain', ...login } }) });
+    const retry = { initialRetryTime: 50, retries };
+    return testClient(options, {
+      brokers,
+      requestTimeout,
+      retry,
+      reauthenticationThreshold: 500,
+      ...(login && { sasl: { mechanism: 'plain', ...login } }),
+    });
   }
   const sasl = login && { mechanism: 'PLAIN', ...login };
   return platformaticClient(
-    { bootstrapBrokers: brokers, connectTimeout: 30_000, retryDelay: 50, sasl },
+    { bootstrapBrokers: brokers, connectTimeout: 30_000, requestTimeout, retries, retryDelay: 50, sasl },
     { sessionTimeoutMs: 60_000, heartbeatIntervalMs: 50, ...options },
   );
 }

@@ -1,5 +1,5 @@
 import type { Assigner, PartitionAssigner } from 'kafkajs';
-import { KeyGroupsError } from '../../base/errors.js';
+import { foreign, KeyGroupsError } from '../../base/errors.js';
 import type { Assignor } from '../protocol/assignor.js';
 import type { Internals } from './internals.js';
 
@@ -16,7 +16,7 @@ export function usersAssignor(
     // Assigners deal partitions out in the order of this array, and a broker's order is arbitrary.
     cluster.findTopicPartitionMetadata(topic).sort((a, b) => a.partitionId - b.partitionId);
   };
-  return {
+  const assignor: Assignor = {
     async protocols({ group, topics, subscription }) {
       if (topics.length > 1 || subscription.advertise !== undefined) {
         const message =
@@ -37,6 +37,11 @@ export function usersAssignor(
         });
       return assignments.map(({ memberId, memberAssignment }) => ({ memberId, bytes: memberAssignment }));
     },
+  };
+  const notOurs = (error: unknown): Promise<never> => Promise.reject(foreign(error));
+  return {
+    protocols: (request) => assignor.protocols(request).catch(notOurs),
+    assign: (request) => assignor.assign(request).catch(notOurs),
     close: () => cluster.disconnect(),
   };
 }

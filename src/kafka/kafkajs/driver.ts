@@ -1,6 +1,6 @@
 import type Kafkajs from 'kafkajs';
 import { onAbort } from '../../base/abort.js';
-import { hasCode, KeyGroupsError, messageOf } from '../../base/errors.js';
+import { foreign, hasCode, KeyGroupsError, messageOf } from '../../base/errors.js';
 import { nameOf } from '../protocol/brokers.js';
 import type { Address, Driver, Link } from '../protocol/driver.js';
 import { BrokerError } from '../protocol/failure.js';
@@ -114,7 +114,7 @@ function translatingFailures(socket: Socket): <T>(work: Promise<T>) => Promise<T
       const error = nameIn(thrown) === LOGIN ? (lastFailure ?? thrown) : thrown;
       if (nameIn(error) === 'KafkaJSProtocolError')
         throw new BrokerError((error as { code: number }).code, error);
-      if (nameIn(error) !== LOGIN) throw error;
+      if (nameIn(error) !== LOGIN) throw foreign(error);
       const message = `Could not log in to Kafka: ${messageOf(error)}; check the client's settings`;
       throw new KeyGroupsError('INVALID', message, { cause: error });
     });

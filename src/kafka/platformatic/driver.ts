@@ -1,7 +1,7 @@
-import { setTimeout as sleep } from 'node:timers/promises';
 import type * as Platformatic from '@platformatic/kafka';
 import { onAbort } from '../../base/abort.js';
-import { hasCode, invalid, KeyGroupsError, messageOf } from '../../base/errors.js';
+import { pause } from '../../base/backoff.js';
+import { foreign, hasCode, invalid, KeyGroupsError, messageOf } from '../../base/errors.js';
 import type { Address, Driver, Link } from '../protocol/driver.js';
 import { BrokerError } from '../protocol/failure.js';
 import { MAX_INT32 } from '../../base/arguments.js';
@@ -35,7 +35,7 @@ export function platformaticDriver(library: Library, settings: ConnectionSetting
         } catch (error) {
           if (left === 0 || !hasCode(error, 'UNAVAILABLE')) throw error;
         }
-        await sleep(settings.retryDelayMs);
+        await pause(settings.retryDelayMs);
       }
     },
     decompress: (codec, bytes) => library.compressionsAlgorithmsByBitmask[codec]!.decompressSync(bytes),
@@ -119,7 +119,7 @@ function translated({ findErrorBy, ProtocolError, UserError }: Library, error: u
   if (answer) return new BrokerError(answer.apiCode, answer);
   const mistake = find(UserError.code);
   // The library takes a reset during the TLS handshake for a broker without TLS, but a restart causes one too.
-  if (!mistake || hasCode(mistake.cause, 'ECONNRESET')) return error;
+  if (!mistake || hasCode(mistake.cause, 'ECONNRESET')) return foreign(error);
   const message = `Could not connect to Kafka: ${messageOf(mistake)}; check the client's settings`;
   return new KeyGroupsError('INVALID', message, { cause: error });
 }

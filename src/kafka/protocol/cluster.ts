@@ -1,4 +1,4 @@
-import { setTimeout as sleep } from 'node:timers/promises';
+import { backoffMs, pause } from '../../base/backoff.js';
 import { KeyGroupsError } from '../../base/errors.js';
 import type { KafkaPartition } from '../client.js';
 import type { Brokers } from './brokers.js';
@@ -113,12 +113,12 @@ export class Cluster {
 /** Repeats a request for as long as the broker's answer is "in a moment", within reason. */
 export async function whileBusy<T>(attempt: () => Promise<T>): Promise<T> {
   const deadline = performance.now() + BUSY_FOR_MS;
-  for (let delayMs = 2; ; delayMs = Math.min(2 * delayMs, 200)) {
+  for (let failures = 1; ; failures++) {
     try {
       return await attempt();
     } catch (error) {
       if (!answered(error, ...BUSY) || performance.now() > deadline) throw error;
     }
-    await sleep(delayMs);
+    await pause(backoffMs(failures) / 25); // Such a moment lasts milliseconds, and output waits for it.
   }
 }

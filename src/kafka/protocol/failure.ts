@@ -1,4 +1,4 @@
-import { type ErrorCode, KeyGroupsError, messageOf } from '../../base/errors.js';
+import { type ErrorCode, isBug, KeyGroupsError, messageOf, typed } from '../../base/errors.js';
 
 /** The error codes of Kafka's protocol that call for something other than a later try. */
 export const CODES = {
@@ -95,8 +95,8 @@ const MEANINGS: readonly [answers: Answer[], code: ErrorCode, remedy: string][] 
 ];
 
 /** Gives a failure a code. `doing` completes "Could not …". */
-export function typedFailure(error: unknown, doing: string): KeyGroupsError {
-  if (error instanceof KeyGroupsError) return error;
+export function typedFailure(error: unknown, doing: string): unknown {
+  if (error instanceof KeyGroupsError || isBug(error)) return typed(error, doing);
   const meaning = MEANINGS.find(([answers]) => answered(error, ...answers));
   const remedy = meaning?.[2] ?? 'check that the brokers can be reached, and retry later';
   const message = `Could not ${doing}: ${messageOf(error)}; ${remedy}`;
