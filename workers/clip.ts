@@ -1,6 +1,10 @@
-import { forEachRow, type LoopResult, type RowLoop } from '../src/shard/borrowed.js';
+import { forEachBatch, type LoopResult, type RowLoop } from '../src/shard/borrowed.js';
 
-/** Removes a shard's strays in a range of key groups, with one point delete each. */
+/** Removes a shard's strays in a range of key groups, with one point delete each. Returns their number. */
 export default function clip(loop: RowLoop): LoopResult {
-  return forEachRow(loop, 'keys', (shard, key) => shard.add(key, undefined));
+  return forEachBatch(loop, 'keys', (rows, shard) => {
+    for (let at = 0; at < rows.length; at += 2) shard.add(rows[at]!, undefined);
+    shard.write();
+    return rows.length / 2;
+  });
 }

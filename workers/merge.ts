@@ -1,6 +1,10 @@
-import { forEachRow, type LoopResult, type RowLoop } from '../src/shard/borrowed.js';
+import { forEachBatch, type LoopResult, type RowLoop } from '../src/shard/borrowed.js';
 
-/** Copies a range of key groups from one shard into another. */
+/** Copies a range of key groups from one shard into another. Returns the number of rows. */
 export default function merge(loop: RowLoop): LoopResult {
-  return forEachRow(loop, 'keys and values', (target, key, value) => target.add(key, value));
+  return forEachBatch(loop, 'keys and values', (rows, target) => {
+    for (let at = 0; at < rows.length; at += 2) target.add(rows[at]!, rows[at + 1]);
+    target.write();
+    return rows.length / 2;
+  });
 }

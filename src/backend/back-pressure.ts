@@ -16,13 +16,13 @@ export interface Backlog {
 /** A backend's `needsDrain` and `drain`, over all of its backlogs. */
 export class BackPressure {
   readonly #keyspace: Keyspace;
-  readonly #backlogs: () => readonly Backlog[];
+  readonly #backlogs: readonly Backlog[];
   #behind = false;
   /** The keyspace's count of batches when the backlogs were last asked. */
   #askedAt = -1;
   #draining: Promise<void> | undefined;
 
-  constructor(keyspace: Keyspace, backlogs: () => readonly Backlog[]) {
+  constructor(keyspace: Keyspace, backlogs: readonly Backlog[]) {
     this.#keyspace = keyspace;
     this.#backlogs = backlogs;
   }
@@ -49,7 +49,7 @@ export class BackPressure {
       for (let pollMs = 1; ; pollMs = Math.min(2 * pollMs, MAX_POLL_MS)) {
         await pause(pollMs);
         if (!this.#ask()) return;
-        for (const backlog of this.#backlogs()) if (backlog.needsDrain) backlog.assertDraining?.(since);
+        for (const backlog of this.#backlogs) if (backlog.needsDrain) backlog.assertDraining?.(since);
       }
     } finally {
       this.#draining = undefined;
@@ -60,6 +60,6 @@ export class BackPressure {
     this.#askedAt = this.#keyspace.batches;
     this.#behind = true; // It stays so if anything below throws.
     this.#keyspace.assertUsable();
-    return (this.#behind = this.#backlogs().some((backlog) => backlog.needsDrain));
+    return (this.#behind = this.#backlogs.some((backlog) => backlog.needsDrain));
   }
 }

@@ -1,4 +1,4 @@
-import { checkInteger } from '../base/arguments.js';
+import { checkInteger, checkObject, checkSignal } from '../base/arguments.js';
 import type { Cleanup } from '../base/cleanup.js';
 import type { OpenChangelog } from '../changelog/plug-in.js';
 import type { ChangelogWriter } from '../changelog/write/writer.js';
@@ -8,8 +8,7 @@ import type { Handle, Json, StateKind } from '../checkpoint/types.js';
 import { publish } from '../base/diagnostics.js';
 import { hasCode, invalid, typed } from '../base/errors.js';
 import type { Key } from '../key-groups/hash.js';
-import type { KeyGroupRange } from '../key-groups/range.js';
-import { BackgroundClip } from '../restore/background-clip.js';
+import { type KeyGroupRange, split } from '../key-groups/range.js';
 import type { RestoreReport } from '../restore/types.js';
 import { Snapshotter, type UploadedShards } from '../snapshot/snapshotter.js';
 import type { Keyspace } from '../buffer/keyspace.js';
@@ -17,6 +16,7 @@ import { StateRegistry } from '../state/registry.js';
 import type { ListState, MapState, StateOptions, Timers, ValueState } from '../state/types.js';
 import { InFlight } from '../base/task-group.js';
 import { BackPressure } from './back-pressure.js';
+import { Upkeep } from '../upkeep/upkeep.js';
 import { checkBarrierOptions } from './barrier-options.js';
 import { OffsetBook } from './offset-book.js';
 import type { Opening, OpenShards } from './open-shards.js';
@@ -37,7 +37,7 @@ export class LocalBackend implements Backend {
   readonly #snapshotter: Snapshotter;
   readonly #offsets: OffsetBook;
   readonly #kafkaMeta: Json | undefined;
-  readonly #clip: BackgroundClip;
+  readonly #upkeep: Upkeep;
   readonly #changelog: ChangelogWriter | undefined;
   readonly #backPressure: BackPressure;
   readonly #snapshots = new InFlight();
@@ -61,7 +61,10 @@ export class LocalBackend implements Backend {
     this.#cleanup = cleanup;
     this.#keyspace = keyspace;
     this.#offsets = new OffsetBook(checkpoint);
-    this.#backPressure = new BackPressure(keyspace, () => (this.#changelog ? [this.#changelog] : []));
+    this.#backPressure = new BackPressure(keyspace, [
+      keyspace.shards,
+      ...(this.#changelog ? [this.#changelog] : []),
+    ]);
     this.#kafkaMeta = checkpoint?.handles.map(kafkaMetaOf).find(Boolean);
 
     this.#snapshotter = new Snapshotter(store, keyspace.shards);
@@ -70,8 +73,14 @@ export class LocalBackend implements Backend {
       if (this.#foundDamage) local.cache.distrust();
     });
 
-    this.#clip = new BackgroundClip(keyspace.shards, meter, dir);
-    cleanup.defer(() => this.#clip.stop()); // A worker that outlived its database would crash the process.
+    this.#upkeep = new Upkeep(keyspace.shards, {
+      dir,
+      grid: split({ start: 0, end: this.keyGroups }, this.#cells),
+      limits: opening.upkeep,
+      meter,
+      pruneCache: () => this.#snapshotter.prune(),
+    });
+    cleanup.defer(() => this.#upkeep.stop()); // A worker that outlived its database would crash the process.
 
     this.#registry = new StateRegistry(
       keyspace,
@@ -128,9 +137,16 @@ export class LocalBackend implements Backend {
     return this.#backPressure.drain();
   }
 
+  async compact(options: { signal?: AbortSignal | undefined } = {}): Promise<void> {
+    const { signal } = checkObject('options', options);
+    checkSignal(signal);
+    this.#keyspace.flush();
+    await this.#upkeep.compact(signal);
+  }
+
   async idle(): Promise<void> {
-    this.#keyspace.assertUsable();
-    await this.#clip.idle();
+    this.#keyspace.flush();
+    await this.#upkeep.idle();
   }
 
   stats(): BackendStats {
@@ -141,7 +157,7 @@ export class LocalBackend implements Backend {
       ...counts,
       ...this.#counts,
       keysExpired: this.#registry.keysExpired,
-      clipping: this.#clip.running,
+      ...this.#upkeep.stats(),
       changelogPendingBytes: this.#changelog?.pendingBytes ?? 0,
       changelogBytesSinceSnapshot: this.#changelog?.bytesSinceSnapshot ?? 0,
     };

@@ -7,6 +7,7 @@ import { checkKeyGroups } from '../key-groups/range.js';
 import { type PlanSettings, planSettings } from '../restore/plan.js';
 import { resolveStore } from '../store/location.js';
 import type { ObjectStore } from '../store/object-store.js';
+import { DEFAULT_LIMITS, type UpkeepLimits } from '../upkeep/policy.js';
 import { DEFAULT_MEMORY_BYTES, MAX_WRITE_BACK_ROWS, MIN_MEMORY_BYTES } from './memory.js';
 import type { BackendOptions } from './types.js';
 
@@ -22,6 +23,7 @@ export interface Settings extends PlanSettings {
   readonly changelogs: ChangelogSettings | undefined;
   readonly workers: number;
   readonly writeBackRows: number;
+  readonly upkeep: UpkeepLimits;
   readonly now: () => number;
   readonly signal: AbortSignal | undefined;
 }
@@ -50,6 +52,7 @@ export function checkOptions(options: BackendOptions): Settings {
     changelogs,
     writeBackRows: checkInteger('writeBackRows', options.writeBackRows ?? 0, 0, MAX_WRITE_BACK_ROWS),
     workers: checkInteger('workers', workers, 1, 64),
+    upkeep: { ...DEFAULT_LIMITS, ...options.upkeep },
     now,
     signal,
   };

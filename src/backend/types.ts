@@ -5,6 +5,7 @@ import type { KeyGroupRange } from '../key-groups/range.js';
 import type { PlanOptions, Progress, RestoreReport } from '../restore/types.js';
 import type { ListState, MapState, StateOptions, Timers, ValueState } from '../state/types.js';
 import type { StoreLocation } from '../store/object-store.js';
+import type { UpkeepLimits } from '../upkeep/policy.js';
 
 export interface BackendOptions extends PlanOptions, ChangelogOptions {
   store: StoreLocation;
@@ -34,6 +35,8 @@ export interface BackendOptions extends PlanOptions, ChangelogOptions {
   /** Aborts the restore. It has no effect on the backend afterwards. */
   signal?: AbortSignal | undefined;
   onProgress?: ((progress: Progress) => void) | undefined;
+  /** @internal For tests, which need rebuilds sooner. */
+  upkeep?: Partial<UpkeepLimits> | undefined;
 }
 
 export interface CheckpointOptions {
@@ -78,7 +81,9 @@ export interface Backend extends AsyncDisposable {
   readonly needsDrain: boolean;
   /** Resolves when `needsDrain` is false. Rejects if the backend closes, or the work that is behind keeps failing. */
   drain(): Promise<void>;
-  /** Resolves when background clipping is done. */
+  /** Gives back now the space of all that was deleted, dropped, expired or clipped. The backend stays usable. */
+  compact(options?: { signal?: AbortSignal | undefined }): Promise<void>;
+  /** Does the background work that is due, such as clipping and rebuilding, and resolves when there is none. */
   idle(): Promise<void>;
   stats(): BackendStats;
   /** Waits for snapshots in progress. Never checkpoints. Keeps the local cache. */
@@ -113,6 +118,13 @@ export interface BackendStats {
   readonly keysExpired: number;
   /** Whether background clipping has work left. */
   readonly clipping: boolean;
+  /** Overwritten, deleted and stray rows in the shards' files when they were last measured, before compression. */
+  readonly garbageBytes: number;
+  /** Whether a shard is being rewritten without its garbage. */
+  readonly rebuilding: boolean;
+  readonly rebuilds: number;
+  /** The garbage that rebuilds have removed, before compression. */
+  readonly bytesReclaimed: number;
   /** The size of the changes that the changelog has yet to acknowledge, in memory or spilled to `dir`. */
   readonly changelogPendingBytes: number;
   /** The size of the changes since the last snapshot's barrier: what a restore would replay. */

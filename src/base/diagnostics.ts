@@ -28,6 +28,14 @@ export interface DiagnosticEvents {
   'keygroups:retry': { store: string; action: string; attempt: number; delayMs: number; error: unknown };
   /** RocksDB held up a write, and with it the event loop. */
   'keygroups:stall': { dir: string; durationMs: number };
+  /** A shard, or the pieces of one cell, was rewritten without its garbage. */
+  'keygroups:rebuild': {
+    dir: string;
+    range: { readonly start: number; readonly end: number };
+    reason: 'garbage' | 'pieces' | 'requested';
+    bytesReclaimed: number;
+    durationMs: number;
+  };
   /** A Kafka consumer's partition moved on in its life. `dir` is the consumer's. */
   'keygroups:partition': {
     group: string;

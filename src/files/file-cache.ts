@@ -99,9 +99,13 @@ export class FileCache {
     });
   }
 
+  pruned(): Promise<void> {
+    return this.#deletions.settled();
+  }
+
   /** Call once no database links to the files. */
   async close(): Promise<void> {
-    await this.#deletions.settled();
+    await this.pruned();
     await writeSeal(this.#dir, this.#whole);
   }
 }

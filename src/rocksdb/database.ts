@@ -103,6 +103,13 @@ export class Database {
     return Number(this.#binding.db_get_property(this.#open(), `rocksdb.${name}`));
   }
 
+  /** The bytes of the keys and values in the live tables before compression, tombstones included. */
+  tableRowBytes(): number {
+    const properties = this.#binding.db_get_property(this.#open(), 'rocksdb.aggregated-table-properties');
+    const sizes = [...properties.matchAll(/raw (?:key|value) size=(\d+)/g)];
+    return sizes.reduce((sum, [, bytes]) => sum + Number(bytes), 0);
+  }
+
   get(key: Uint8Array): Buffer | undefined {
     return this.#call((native) => this.#binding.db_get_many_sync(native, [key]))[0] ?? undefined;
   }
@@ -128,6 +135,11 @@ export class Database {
     } finally {
       this.#binding.batch_clear(batch);
     }
+  }
+
+  /** A batch keeps the memory of the most that it ever held. */
+  releaseBatch(): void {
+    this.#batch = undefined;
   }
 
   /** Writes one range tombstone, at once. */

@@ -20,11 +20,16 @@ const MIN_MEMTABLE_BYTES = 4 * 64 * 1024;
 // RocksDB has one compaction pool for the process, and every open resizes it to this.
 const COMPACTION_THREADS = Math.min(8, Math.max(2, availableParallelism() >> 1));
 
+/** The size at which a memtable is full. */
+export function writeBufferBytes(budget: DatabaseBudget): number {
+  return Math.floor(Math.max(MIN_MEMTABLE_BYTES, budget.memtableBytes) / 4);
+}
+
 export function openOptions(budget: DatabaseBudget, createIfMissing: boolean): object {
   return {
     createIfMissing,
     compaction: 'universal',
-    memtableMemoryBudget: Math.max(MIN_MEMTABLE_BYTES, budget.memtableBytes),
+    memtableMemoryBudget: 4 * writeBufferBytes(budget),
     cacheSize: budget.blockCacheBytes < MIN_BLOCK_CACHE_BYTES ? 0 : budget.blockCacheBytes,
     optimize: 'point-lookup',
     blockSize: BLOCK_BYTES,

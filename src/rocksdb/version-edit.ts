@@ -17,6 +17,7 @@ const SAFE_TO_IGNORE = 1 << 13;
 
 const END_OF_FIELDS = 1;
 const MIN_LOG_NUMBER_FIELD = 3;
+const CREATION_TIME_FIELD = 6;
 const TAIL_SIZE_FIELD = 15;
 
 export interface TableEntry {
@@ -83,16 +84,36 @@ function decodeTable(reader: VarintReader, record: Buffer): LiveTable {
 
 /** How many bytes at a table's end are not data blocks. Undefined if its entry does not say. */
 export function tailSizeOf(table: TableEntry): number | undefined {
-  const reader = new VarintReader(Buffer.from(table.metadata, 'base64'));
+  const size = fieldsOf(table).fields.get(TAIL_SIZE_FIELD);
+  return (size && new VarintReader(size).varint()) || undefined;
+}
+
+/**
+ * The table as if it had been written in 1970. The binding cannot ask for a compaction, but RocksDB compacts
+ * a whole database when it opens one that has a table over 30 days old.
+ */
+export function madeAncient<T extends TableEntry>(table: T): T {
+  const { bounds, fields } = fieldsOf(table);
+  fields.set(CREATION_TIME_FIELD, varints(1));
+  const encoded = [...fields].flatMap(([field, value]) => [varints(field, value.length), value]);
+  return {
+    ...table,
+    metadata: Buffer.concat([bounds, ...encoded, varints(END_OF_FIELDS)]).toString('base64'),
+  };
+}
+
+function fieldsOf(table: TableEntry): { bounds: Buffer; fields: Map<number, Buffer> } {
+  const metadata = Buffer.from(table.metadata, 'base64');
+  const reader = new VarintReader(metadata);
   reader.slice(); // The lowest and highest keys, then the lowest and highest sequence numbers.
   reader.slice();
   reader.varint();
   reader.varint();
-  for (let field = reader.varint(); field !== END_OF_FIELDS; field = reader.varint()) {
-    const value = reader.slice();
-    if (field === TAIL_SIZE_FIELD) return new VarintReader(value).varint() || undefined;
-  }
-  return undefined;
+  const bounds = metadata.subarray(0, reader.at);
+  const fields = new Map<number, Buffer>();
+  for (let field = reader.varint(); field !== END_OF_FIELDS; field = reader.varint())
+    fields.set(field, reader.slice());
+  return { bounds, fields };
 }
 
 /** The one edit that describes a whole database. */

@@ -17,16 +17,18 @@ export interface RowLoop {
   readonly stop: Int32Array;
 }
 
-/** The number of rows visited. */
 export type LoopResult = number | WorkerFailure;
 
-/** Visits each row of the source within the range, and writes what the visits add to the target. */
-export function forEachRow(
+/**
+ * Visits the source's rows within the range, and adds up what the visits return. `rows` holds a key, its
+ * value, the next key, and so on.
+ */
+export function forEachBatch(
   loop: RowLoop,
   read: 'keys' | 'keys and values',
-  visit: (target: Pick<Engine, 'add'>, key: Buffer, value: Buffer) => void,
+  visit: (rows: readonly Buffer[], target: Pick<Engine, 'add' | 'write'>) => number,
 ): LoopResult {
-  let count = 0;
+  let sum = 0;
   try {
     const target = Database.borrow(loop.target);
     // The key group leads every key, so comparing with the upper bound's two bytes is the only check per key.
@@ -34,16 +36,14 @@ export function forEachRow(
     try {
       for (let finished = false; !finished && Atomics.load(loop.stop, 0) === 0;) {
         const batch = iterator.next(BATCH_ROWS);
-        for (let at = 0; at < batch.rows.length; at += 2) visit(target, batch.rows[at]!, batch.rows[at + 1]!);
-        if (batch.rows.length > 0) target.write();
-        count += batch.rows.length / 2;
+        if (batch.rows.length > 0) sum += visit(batch.rows, target);
         finished = batch.finished;
       }
     } finally {
       iterator.close();
     }
-    return count;
+    return sum;
   } catch (error) {
-    return workerFailure(error, `write to ${loop.target.path}`);
+    return workerFailure(error, `go through the rows in ${loop.source.path}`);
   }
 }

@@ -18,6 +18,8 @@ const INHERITED_LOG_BYTES = 8 * 2 ** 20;
 interface Base {
   readonly files: Pick<Cut, 'tableSequence' | 'tables' | 'logs'>;
   readonly logNumber: number;
+  /** Of the rows in those files, before compression. */
+  readonly rowBytes: number;
 }
 
 /** Makes cuts of an open database from outside it, since the binding cannot checkpoint one. */
@@ -28,6 +30,7 @@ export class Cutter {
   readonly #cache: FileCache;
   readonly #tracker: LiveFileTracker;
   #base: Base | undefined;
+  #lastRowBytes: number;
 
   /** Call before anything is written to the database. */
   constructor(db: Database, cache: FileCache, openedFrom: Cut) {
@@ -37,8 +40,10 @@ export class Cutter {
     this.last = openedFrom;
     const { tableSequence, tables, logs } = openedFrom;
     const { logNumber } = this.#tracker.list();
+    // Opening has turned the logs into a table, without the rows that they overwrite or delete.
+    const rowBytes = (this.#lastRowBytes = Math.max(db.tableRowBytes(), sumOfSizes(logs)));
     if (logs.length <= INHERITED_LOGS && sumOfSizes(logs) <= INHERITED_LOG_BYTES)
-      this.#base = { files: { tableSequence, tables, logs }, logNumber };
+      this.#base = { files: { tableSequence, tables, logs }, logNumber, rowBytes };
   }
 
   /** Covers every write that was handed to RocksDB before this call, and none after it. */
@@ -56,6 +61,20 @@ export class Cutter {
         }
       }
     }));
+  }
+
+  /** Makes the next cut name the live tables, even if nothing was flushed. */
+  forgetBase(): void {
+    this.#base = undefined;
+  }
+
+  /** A cut can name files that a compaction has replaced, and then holds more than the database does. */
+  storedBytes(): number {
+    const logBytes = this.#tracker
+      .list()
+      .logs.map((number) => statSync(databaseFile(this.#db.path, number, 'log'), { throwIfNoEntry: false }))
+      .reduce((sum, log) => sum + (log?.size ?? 0), 0);
+    return Math.max(this.#lastRowBytes, this.#db.tableRowBytes() + logBytes);
   }
 
   /** `cached` holds, by number, the files that are in the cache already. */
@@ -84,9 +103,11 @@ export class Cutter {
       this.#base = {
         files: { tableSequence: live.tableSequence, tables, logs: [] },
         logNumber: live.logNumber,
+        rowBytes: this.#db.tableRowBytes(),
       };
     }
-    const { files } = this.#base;
+    const { files, rowBytes } = this.#base;
+    this.#lastRowBytes = rowBytes + sumOfSizes(logs);
     return { range, sequence: this.#db.sequence, ...files, logs: [...files.logs, ...logs] };
   }
 }

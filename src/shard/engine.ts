@@ -17,6 +17,8 @@ export interface Engine {
   readonly lastCut: Cut;
   /** Whether it has found damage in a local file. */
   readonly damaged: boolean;
+  /** Whether more writes would soon block. It is cheap to read, and throws if waiting cannot help. */
+  readonly needsDrain: boolean;
 
   get(key: Uint8Array): Buffer | undefined;
   /** Stops early, with nulls, past `maxBytes`. */

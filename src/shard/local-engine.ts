@@ -1,11 +1,15 @@
 import assert from 'node:assert';
 import { rm } from 'node:fs/promises';
 import { join } from 'node:path';
+import { setTimeout } from 'node:timers/promises';
+import { KeyGroupsError } from '../base/errors.js';
 import type { FileCache } from '../files/file-cache.js';
-import { rangeBetween } from '../key-groups/key-encoding.js';
+import { keyGroupPrefix, rangeBetween } from '../key-groups/key-encoding.js';
 import { intersect, type KeyGroupRange } from '../key-groups/range.js';
 import type { Database } from '../rocksdb/database.js';
-import type { DatabaseBudget } from '../rocksdb/tuning.js';
+import { type DatabaseBudget, writeBufferBytes } from '../rocksdb/tuning.js';
+import { madeAncient } from '../rocksdb/version-edit.js';
+import { WritePressure } from '../rocksdb/write-pressure.js';
 import type { Cut } from './cut.js';
 import { Cutter } from './cutter.js';
 import type { Bounds, Engine, EngineStats, Found, RowIterator, Rows } from './engine.js';
@@ -19,6 +23,8 @@ export interface Site {
   budgetOf(range: KeyGroupRange): DatabaseBudget;
 }
 
+const COMPACTION_POLL_MS = 10;
+
 let opened = 0;
 
 /** A RocksDB database whose files are all on the local disk. */
@@ -27,10 +33,13 @@ export class LocalEngine implements Engine {
   /** Whether what it owns was written since the last cut. */
   #changed = false;
   readonly #cutter: Cutter;
+  readonly #pressure: WritePressure;
+  #batchBytes = 0;
 
-  private constructor(db: Database, cutter: Cutter) {
+  private constructor(db: Database, cutter: Cutter, budget: DatabaseBudget) {
     this.db = db;
     this.#cutter = cutter;
+    this.#pressure = new WritePressure(db, writeBufferBytes(budget), keyGroupPrefix(cutter.last.range.start));
   }
 
   /** The cut's files must be in the cache until this settles. */
@@ -39,10 +48,32 @@ export class LocalEngine implements Engine {
     let db: Database | undefined;
     try {
       db = await openDatabase(dir, cut, site.cache, budget);
-      return new LocalEngine(db, new Cutter(db, site.cache, cut));
+      return new LocalEngine(db, new Cutter(db, site.cache, cut), budget);
     } catch (error) {
       await db?.close();
       await removeFolder(dir);
+      throw error;
+    }
+  }
+
+  /** Resolves once RocksDB has compacted the cut's files into one sorted run, which is then `lastCut`. */
+  static async openCompacted(site: Site, cut: Cut, signal: AbortSignal): Promise<LocalEngine> {
+    const engine = await LocalEngine.open(site, { ...cut, tables: cut.tables.map(madeAncient) });
+    const { db } = engine;
+    try {
+      // In this order, since a compaction stops being pending only once it runs.
+      while (db.property('compaction-pending') > 0 || db.property('num-running-compactions') > 0) {
+        if (db.property('background-errors') > 0) break;
+        await setTimeout(COMPACTION_POLL_MS, undefined, { signal });
+      }
+      if (db.property('background-errors') > 0) {
+        db.write(); // A database that has stopped says why.
+        throw new KeyGroupsError('UNAVAILABLE', `A compaction failed in ${db.path}; check the local disk`);
+      }
+      engine.cutLiveFiles();
+      return engine;
+    } catch (error) {
+      await engine.close();
       throw error;
     }
   }
@@ -53,6 +84,20 @@ export class LocalEngine implements Engine {
 
   get damaged(): boolean {
     return this.db.damaged;
+  }
+
+  get needsDrain(): boolean {
+    return this.#pressure.isCrowded;
+  }
+
+  /** Keys and values written since it was opened. */
+  get bytesWritten(): number {
+    return this.#pressure.bytesWritten;
+  }
+
+  /** The bytes of rows, live or not and before compression, in its files or in those of its last cut. */
+  storedBytes(): number {
+    return this.#cutter.storedBytes();
   }
 
   get(key: Uint8Array): Buffer | undefined {
@@ -73,16 +118,21 @@ export class LocalEngine implements Engine {
 
   add(key: Uint8Array, value: Uint8Array | undefined): void {
     this.db.add(key, value);
+    this.#batchBytes += key.length + (value?.length ?? 0);
   }
 
   write(): void {
+    const bytes = this.#batchBytes;
+    this.#batchBytes = 0;
     this.#changed = true;
     this.db.write();
+    this.#pressure.wrote(bytes);
   }
 
   deleteRange(bounds: Bounds): void {
     this.willWrite(rangeBetween(bounds.gte, bounds.lt));
     this.db.deleteRange(bounds);
+    this.#pressure.wrote(bounds.gte.length + bounds.lt.length);
   }
 
   /** Announces writes to these key groups. Those to strays call for no new cut. */
@@ -94,6 +144,13 @@ export class LocalEngine implements Engine {
     if (this.#changed) this.#cutter.cut();
     this.#changed = false;
     return this.lastCut;
+  }
+
+  /** Like `cut`, but names the files that the database has now, however new to the store they are. */
+  cutLiveFiles(): Cut {
+    this.#cutter.forgetBase();
+    this.#changed = true;
+    return this.cut();
   }
 
   stats(): EngineStats {

@@ -27,6 +27,10 @@ export class Shard {
     return this.engine.lastCut;
   }
 
+  get needsDrain(): boolean {
+    return this.engine.needsDrain;
+  }
+
   get(key: Uint8Array): Buffer | undefined {
     return this.engine.get(key);
   }

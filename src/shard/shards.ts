@@ -37,6 +37,10 @@ export class Shards {
     return this.#damaged || this.#engines().some((engine) => engine.damaged);
   }
 
+  get needsDrain(): boolean {
+    return this.#all.some((shard) => shard.needsDrain);
+  }
+
   of(keyGroup: number): Shard {
     return this.#owners[keyGroup - this.range.start]!;
   }

@@ -21,12 +21,19 @@ export class ShardWorkers {
 
   /** Deletes every key in the range, one by one. Resolves to their number. */
   clip(shard: Shard, range: KeyGroupRange, signal: AbortSignal): Promise<number> {
+    localEngineOf(shard).willWrite(range);
     return this.#run('clip', shard, shard, range, signal);
   }
 
   /** Copies the source's rows in the range. Resolves to their number. */
   merge(target: Shard, source: Shard, range: KeyGroupRange, signal: AbortSignal): Promise<number> {
+    localEngineOf(target).willWrite(range);
     return this.#run('merge', target, source, range, signal);
+  }
+
+  /** Resolves to the bytes of the shard's live rows. */
+  measure(shard: Shard, signal: AbortSignal): Promise<number> {
+    return this.#run('measure', shard, shard, shard.range, signal);
   }
 
   /** Call once every loop has settled. */
@@ -42,7 +49,6 @@ export class ShardWorkers {
     signal: AbortSignal,
   ): Promise<number> {
     signal.throwIfAborted();
-    localEngineOf(target).willWrite(whole);
     const { db } = localEngineOf(source);
     const stop = new Int32Array(new SharedArrayBuffer(4));
     const loop = { target: localEngineOf(target).db.lend(), source: db.lend(), stop };

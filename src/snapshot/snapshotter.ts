@@ -62,6 +62,12 @@ export class Snapshotter {
     this.#prune();
   }
 
+  /** Resolves when the cached files that no snapshot and no shard needs are gone. */
+  prune(): Promise<void> {
+    this.#prune();
+    return this.#cache.pruned();
+  }
+
   async #upload(snapshot: Snapshot, signal: AbortSignal | undefined): Promise<UploadedShards> {
     // 3. Ask the head what is still in the store. What we uploaded earlier may have been collected.
     const head = await readHead(this.#store, signal);

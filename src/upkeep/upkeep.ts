@@ -1,0 +1,210 @@
+import pLimit from 'p-limit';
+import { untilAborted } from '../base/abort.js';
+import { publish } from '../base/diagnostics.js';
+import { hasCode, KeyGroupsError, typed } from '../base/errors.js';
+import { withLinkedAbort } from '../base/linked-abort.js';
+import { hull, type KeyGroupRange } from '../key-groups/range.js';
+import type { Meter } from '../restore/meter.js';
+import { localEngineOf } from '../shard/local-engine.js';
+import type { Shard } from '../shard/shard.js';
+import type { Shards } from '../shard/shards.js';
+import type { ShardWorkers } from '../shard/workers.js';
+import { Ledger } from './ledger.js';
+import { type Chore, nextChore, piecesOf, type RebuildReason, type UpkeepLimits } from './policy.js';
+import { rebuild } from './rebuild.js';
+import { inWorkerSlot } from './worker-slots.js';
+
+/** Measuring that leads to no rebuild may take this share of the time, saved up for at most a minute. */
+const MEASURING_SHARE = 0.02;
+const MAX_MEASURING_MS = MEASURING_SHARE * 60_000;
+/** After each failure in a row the wait doubles, up to this many periods. A rebuild is too dear to retry soon. */
+const MAX_PERIODS_AFTER_FAILURE = 64;
+
+export interface UpkeepOptions {
+  readonly dir: string;
+  /** The cells of the job-wide grid. */
+  readonly grid: readonly KeyGroupRange[];
+  readonly limits: UpkeepLimits;
+  /** Of the restore, which counts the clipping that it left to us. */
+  readonly meter: Meter;
+  /** Lets go of the cached files that only a replaced engine needed. */
+  pruneCache(): Promise<void>;
+}
+
+/** A backend's background work: it clips strays, measures garbage and rebuilds shards, one at a time. */
+export class Upkeep {
+  readonly #shards: Shards;
+  readonly #options: UpkeepOptions;
+  readonly #ledger: Ledger;
+  /** Rounds of chores take turns, so no shard is clipped while it is being rebuilt. */
+  readonly #inTurn = pLimit(1);
+  readonly #stop = new AbortController();
+  readonly #counts = { rebuilding: false, rebuilds: 0, bytesReclaimed: 0 };
+  #measuringMs = MAX_MEASURING_MS;
+  #timer: NodeJS.Timeout | undefined;
+
+  constructor(shards: Shards, options: UpkeepOptions) {
+    this.#shards = shards;
+    this.#options = options;
+    this.#ledger = new Ledger(shards, options.grid);
+    this.#schedule(1); // The first moments after a restore belong to the job, which has input to catch up on.
+  }
+
+  stats(): {
+    clipping: boolean;
+    garbageBytes: number;
+    rebuilding: boolean;
+    rebuilds: number;
+    bytesReclaimed: number;
+  } {
+    const clipping = this.#shards.all.some(({ strays }) => strays.length > 0);
+    return { clipping, garbageBytes: this.#ledger.garbageBytes, ...this.#counts };
+  }
+
+  /** Does now all that is due. A close ends it early, without an error. */
+  async idle(): Promise<void> {
+    try {
+      await this.#round(this.#stop.signal, true, () => this.#nextChore());
+    } catch (error) {
+      if (!this.#stop.signal.aborted) throw error;
+    }
+  }
+
+  /** Rebuilds every cell that may hold any garbage. */
+  async compact(signal: AbortSignal | undefined): Promise<void> {
+    let cell = 0;
+    const next = (): Chore | undefined => {
+      const facts = this.#ledger.facts();
+      while (cell < this.#options.grid.length) {
+        const shards = piecesOf(facts, cell++);
+        const isDue = (index: number): boolean =>
+          shards.length > 1 ||
+          (facts[index]!.storedBytes > 0 && !this.#ledger.isClean(this.#shards.all[index]!));
+        if (shards.some(isDue)) return { kind: 'rebuild', shards, reason: 'requested' };
+      }
+      return undefined;
+    };
+    try {
+      await withLinkedAbort([signal, this.#stop.signal], (linked) => this.#round(linked.signal, true, next));
+    } catch (error) {
+      signal?.throwIfAborted();
+      this.#stop.signal.throwIfAborted();
+      throw error;
+    }
+  }
+
+  /** Resolves when no worker uses the shards. */
+  async stop(): Promise<void> {
+    clearTimeout(this.#timer);
+    this.#stop.abort(
+      new KeyGroupsError('CLOSED', `The backend in ${this.#options.dir} is closed; open a new one`),
+    );
+    await this.#inTurn(() => {});
+  }
+
+  #schedule(periods: number): void {
+    if (this.#stop.signal.aborted) return;
+    this.#timer = Upkeep.#tickIn(new WeakRef(this), periods, periods * this.#options.limits.periodMs);
+  }
+
+  /** The timer keeps neither the process alive nor a backend that was dropped without being closed. */
+  static #tickIn(upkeep: WeakRef<Upkeep>, periods: number, ms: number): NodeJS.Timeout {
+    return setTimeout(() => {
+      const alive = upkeep.deref();
+      if (alive) alive.#tick(periods, ms);
+    }, ms).unref();
+  }
+
+  #tick(periods: number, ms: number): void {
+    this.#measuringMs = Math.min(MAX_MEASURING_MS, this.#measuringMs + MEASURING_SHARE * ms);
+    const next = (): Chore | undefined => {
+      const chore = this.#nextChore();
+      return chore?.kind === 'measure' && this.#measuringMs <= 0 ? undefined : chore;
+    };
+    this.#round(this.#stop.signal, false, next).then(
+      () => this.#schedule(1),
+      () => this.#schedule(Math.min(MAX_PERIODS_AFTER_FAILURE, 2 * periods)), // It was published.
+    );
+  }
+
+  #nextChore(): Chore | undefined {
+    return nextChore(this.#ledger.facts(), this.#options.limits);
+  }
+
+  /** Does chores until there is none. Writes made meanwhile wait for the next round, so each round ends. */
+  #round(signal: AbortSignal, quiet: boolean, next: () => Chore | undefined): Promise<void> {
+    const round = async (): Promise<void> => {
+      let chore: Chore | undefined;
+      try {
+        signal.throwIfAborted();
+        this.#ledger.beginPeriod(quiet);
+        while ((chore = next())) {
+          await inWorkerSlot(signal, (workers) => this.#do(chore!, workers, signal));
+          signal.throwIfAborted();
+        }
+      } catch (cause) {
+        signal.throwIfAborted();
+        const [task, where] = [chore?.kind ?? 'measure', this.#options.dir];
+        const error = typed(cause, `${task} a shard in ${where}`);
+        if (hasCode(error, 'CORRUPT')) this.#shards.site.cache.distrust();
+        publish('keygroups:background-error', { task, where, error });
+        throw error;
+      }
+    };
+    return untilAborted(this.#inTurn(round), signal);
+  }
+
+  #do(chore: Chore, workers: ShardWorkers, signal: AbortSignal): Promise<void> {
+    const { all } = this.#shards;
+    if (chore.kind === 'rebuild') {
+      const pieces = chore.shards.map((index) => all[index]!);
+      return this.#rebuild(pieces, chore.reason, workers, signal);
+    }
+    const shard = all[chore.shard]!;
+    return chore.kind === 'clip' ? this.#clip(shard, workers, signal) : this.#measure(shard, workers, signal);
+  }
+
+  async #clip(shard: Shard, workers: ShardWorkers, signal: AbortSignal): Promise<void> {
+    const { meter } = this.#options;
+    for (const range of shard.strays) {
+      const keys = await meter.time('clip', () => workers.clip(shard, range, signal));
+      meter.keysClipped += keys;
+    }
+    shard.strays = [];
+  }
+
+  async #measure(shard: Shard, workers: ShardWorkers, signal: AbortSignal): Promise<void> {
+    const start = performance.now();
+    const storedBytes = localEngineOf(shard).storedBytes();
+    this.#ledger.measured(shard, Math.max(0, storedBytes - (await workers.measure(shard, signal))));
+    if (this.#nextChore()?.kind !== 'rebuild') this.#measuringMs -= performance.now() - start;
+  }
+
+  async #rebuild(
+    pieces: readonly Shard[],
+    reason: RebuildReason,
+    workers: ShardWorkers,
+    signal: AbortSignal,
+  ): Promise<void> {
+    const start = performance.now();
+    const bytesOf = (shards: readonly Shard[]): number =>
+      shards.reduce((sum, shard) => sum + localEngineOf(shard).storedBytes(), 0);
+    const bytesBefore = bytesOf(pieces);
+    const range = hull(pieces.map((piece) => piece.range));
+    this.#counts.rebuilding = true;
+    try {
+      await rebuild(this.#shards, pieces, workers, signal);
+      await this.#shards.retired();
+    } finally {
+      this.#counts.rebuilding = false;
+      await this.#options.pruneCache();
+    }
+    const shard = this.#shards.of(range.start);
+    this.#ledger.measured(shard, 0);
+    const bytesReclaimed = Math.max(0, bytesBefore - bytesOf([shard]));
+    this.#counts.rebuilds++;
+    this.#counts.bytesReclaimed += bytesReclaimed;
+    const durationMs = performance.now() - start;
+    publish('keygroups:rebuild', { dir: this.#options.dir, range, reason, bytesReclaimed, durationMs });
+  }
+}
