@@ -36,6 +36,7 @@ const ACTIVITIES = {
   'prefetching, iterating and uploading': `
     const backend = await open({});
     const state = backend.value('v');
+    await state.prefetch(Array.from({ length: 4000 }, (_, key) => -key)); // Starts a reader thread.
     state.entries()[Symbol.iterator]().next();
     state.set(1, 1);
     backend.snapshot({ checkpointId: 2e9 }).catch(() => {});

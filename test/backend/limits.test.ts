@@ -31,8 +31,9 @@ it('opens many shards under the smallest budget', async () => {
   });
 });
 
+// This seed gives 128 key groups and a changelog.
 it('keeps state through restores with mixes of extreme options', async () => {
-  expect(await runNode(['test/backend/option-sweep.js', tempDir(), '2', '3', '8'])).toEqual({
+  expect(await runNode(['test/backend/option-sweep.js', tempDir(), '33', '3', '8'])).toEqual({
     status: 0,
     stdout: expect.stringMatching(/^(\{.*\}\n){3}done\n$/),
     stderr: '',
