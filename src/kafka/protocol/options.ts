@@ -22,8 +22,8 @@ export interface ClientSettings {
   readonly maxBytesPerPartition: number;
 }
 
-export /** `client` is the name of the function that takes the options. */
-function checkClientOptions(client: string, options: ClientOptions): ClientSettings {
+/** `client` is the name of the function that takes the options. */
+export function checkClientOptions(client: string, options: ClientOptions): ClientSettings {
   const {
     sessionTimeoutMs = 30_000,
     rebalanceTimeoutMs = 300_000,
