@@ -12,6 +12,9 @@ import {
 } from 'keygroups';
 import { indexOf, keyOf, valueOf, type Workload } from './workload.js';
 
+/** As many messages as one poll of a busy source returns. */
+export const BATCH_KEYS = 1000;
+
 export type SubtaskOptions = Omit<BackendOptions, 'dir' | 'range'>;
 
 /** The subtasks of one operator, all driven by this thread, each with the workload's one value state. */
@@ -19,6 +22,8 @@ export class Cluster {
   readonly backends: Backend[] = [];
   /** Per subtask, from the start of its restore until it had answered one read. */
   readonly restoreMs: number[] = [];
+  /** What the subtasks had downloaded, each when it answered that read. */
+  bytesByFirstRead = 0;
   readonly dir: string;
   readonly #states: ValueState<Buffer, string>[] = [];
 
@@ -42,6 +47,7 @@ export class Cluster {
       const state = backend.value<Buffer, string>('v');
       state.get(keyOf(probe));
       cluster.restoreMs.push(performance.now() - start);
+      cluster.bytesByFirstRead += backend.restored.bytesDownloaded;
       cluster.backends.push(backend);
       cluster.#states.push(state);
     }
@@ -52,12 +58,22 @@ export class Cluster {
     return this.#states[subtaskOf(key, this.#states.length)]!;
   }
 
-  /** Writes keys `first`, `first + stride`, and so on. */
-  write(workload: Workload, round: number, first = 0, stride = 1): void {
-    for (let index = first; index < workload.keys; index += stride) {
+  /**
+   * Writes keys `first`, `first + stride`, and so on. Like a real job, it lets the event loop turn between
+   * batches of input, and waits when a backend asks it to.
+   */
+  async write(workload: Workload, round: number, first = 0, stride = 1): Promise<void> {
+    for (let index = first, written = 0; index < workload.keys; index += stride) {
+      if (++written % BATCH_KEYS === 0) await setImmediate();
       const key = keyOf(index);
-      this.stateOf(key).set(key, valueOf(workload, index, round));
+      const subtask = subtaskOf(key, this.#states.length);
+      this.#states[subtask]!.set(key, valueOf(workload, index, round));
+      if (this.backends[subtask]!.needsDrain) await this.backends[subtask]!.drain();
     }
+  }
+
+  async idle(): Promise<void> {
+    await Promise.all(this.backends.map((backend) => backend.idle()));
   }
 
   async prefetch(keys: readonly string[]): Promise<void> {
@@ -66,22 +82,32 @@ export class Cluster {
     await Promise.all(this.#states.map((state, subtask) => state.prefetch(bySubtask[subtask]!)));
   }
 
-  /** Throws unless each key is there once, in its own subtask, with the value of its round, and no other is. */
-  async verify(workload: Workload, roundOf: (index: number) => number): Promise<number> {
+  /**
+   * Throws unless each key is there once, in its own subtask, with the value of its round, and no other is.
+   * With a `stride`, it only reads every such key.
+   */
+  async verify(workload: Workload, roundOf: (index: number) => number, stride = 1): Promise<void> {
+    const check = (index: number, value: Buffer | undefined): void => {
+      if (!value?.equals(valueOf(workload, index, roundOf(index))))
+        throw new Error(`${keyOf(index)} has a wrong value`);
+    };
+    if (stride > 1) {
+      for (let index = 0; index < workload.keys; index += stride)
+        check(index, this.stateOf(keyOf(index)).get(keyOf(index)));
+      return;
+    }
     const seen = new Uint8Array(workload.keys);
     let count = 0;
     for (const state of this.#states) {
       for (const [key, value] of state.entries()) {
         const index = indexOf(key);
         if (seen[index] !== 0 || this.stateOf(key) !== state) throw new Error(`${key} should not be there`);
-        if (!value.equals(valueOf(workload, index, roundOf(index))))
-          throw new Error(`${key} has a wrong value`);
+        check(index, value);
         seen[index] = 1;
         if (++count % 100_000 === 0) await setImmediate();
       }
     }
     if (count !== workload.keys) throw new Error(`Found ${count} keys of ${workload.keys}`);
-    return count;
   }
 
   sum(read: (backend: Backend) => number): number {

@@ -1,6 +1,6 @@
 // What the benchmarks' command lines share.
 import { tmpdir } from 'node:os';
-import { type Command, InvalidArgumentError } from 'commander';
+import { type Command, InvalidArgumentError, Option } from 'commander';
 
 export interface CommonFlags {
   readonly valueBytes: number;
@@ -35,6 +35,13 @@ export function rescale(text: string): Rescale {
   throw new InvalidArgumentError('Give two parallelisms up to 128, such as 1:4.');
 }
 
+export function rescalesOption(defaults: string): Option {
+  const parse = listOf(rescale);
+  return new Option('--rescale <list>', 'parallelisms, as from:to')
+    .argParser(parse)
+    .default(parse(defaults), defaults);
+}
+
 export function oneOf<T extends string>(...choices: T[]): (text: string) => T {
   return (text) => {
     if (choices.includes(text as T)) return text as T;
@@ -51,9 +58,12 @@ export function nameOf({ from, to }: Rescale): string {
 }
 
 export async function runProgram(program: Command): Promise<void> {
+  // Otherwise the AWS SDK's notice about Node versions lands among the results.
+  process.env.AWS_SDK_JS_NODE_VERSION_SUPPORT_WARNING_DISABLED ??= 'true';
   try {
     await program.parseAsync();
   } catch (error) {
+    if (process.exitCode) return; // It was interrupted, and failed because its store is being removed.
     console.error(`bench: ${(error as Error).message}`);
     process.exit(1);
   }

@@ -6,7 +6,7 @@ import {
   listOf,
   oneOf,
   type Rescale,
-  rescale,
+  rescalesOption,
   runProgram,
   withCommonFlags,
 } from './flags.js';
@@ -15,44 +15,53 @@ import { benchCollections } from './suites/collections.js';
 import { benchGrowth } from './suites/growth.js';
 import { benchIncremental } from './suites/incremental.js';
 import { benchMinio } from './suites/minio.js';
-import { benchRescale, type RescaleFlags } from './suites/rescale.js';
+import { benchOverview, describeOverview } from './suites/overview.js';
+import { benchMatrix, type Matrix, type RescaleSettings } from './suites/rescale.js';
 import { markdownTable, type Row } from './table.js';
 
 const program = new Command('npm run bench --').description(
   'Benchmarks. Progress goes to stderr, results to stdout.',
 );
 
+function print(suite: string, flags: CommonFlags, rows: readonly object[], text: string): void {
+  const report = { suite, hardware: hardware(), rows };
+  console.log(flags.json ? JSON.stringify(report, null, 2) : `${text}\n\n${report.hardware}`);
+}
+
 function suite<Flags>(
   name: string,
   description: string,
   run: (flags: Flags & CommonFlags, scratch: string) => Promise<Row[]>,
 ): Command {
-  return withCommonFlags(program.command(name, { isDefault: name === 'rescale' }))
+  return withCommonFlags(program.command(name))
     .description(description)
     .action(async (flags: Flags & CommonFlags) => {
       const rows = await run(flags, scratchFolder(flags.dir));
-      const report = { suite: name, hardware: hardware(), rows };
-      console.log(
-        flags.json ? JSON.stringify(report, null, 2) : `${markdownTable(rows)}\n\n${report.hardware}`,
-      );
+      print(name, flags, rows, markdownTable(rows));
     });
 }
 
-const rescales = listOf(rescale);
 const STORE = 'a directory or s3://bucket/prefix to work under (default: the scratch folder)';
 
-suite<RescaleFlags>('rescale', 'time scale-out and scale-in under each strategy (the default)', benchRescale)
-  .option('--keys <list>', 'numbers of keys', listOf(count), [200_000])
-  .option('--rescale <list>', 'parallelisms, as from:to', rescales, rescales('1:4,4:1,3:4,4:5'))
-  .option('--strategy <list>', 'auto, merge, copy', listOf(oneOf('auto', 'merge', 'copy')), [
-    'auto',
-    'merge',
-    'copy',
-  ])
-  .option('--clip <list>', 'point, range', listOf(oneOf('point', 'range')), ['point'])
-  .option('--shards <list>', 'cells in the shard grid', listOf(count), [16, 1])
-  .option('--workers <list>', 'worker threads', listOf(count), [2])
-  .option('--store <location>', STORE);
+withCommonFlags(program.command('rescale', { isDefault: true }))
+  .description('time scale-out and scale-in (the default)')
+  .option('--keys <list>', 'numbers of keys', listOf(count), [500_000])
+  .addOption(rescalesOption('1:4,3:4,4:1,4:3'))
+  .option('--store <location>', STORE)
+  .option('--matrix', 'time every combination of the options below, each of which implies this')
+  .option('--strategy <list>', 'auto, merge, copy (default: all)', listOf(oneOf('auto', 'merge', 'copy')))
+  .option('--clip <list>', 'point, range (default: point)', listOf(oneOf('point', 'range')))
+  .option('--shards <list>', 'cells in the shard grid (default: 16,1)', listOf(count))
+  .option('--workers <list>', 'worker threads (default: 2)', listOf(count))
+  .action(async (flags: RescaleSettings & Matrix & { matrix?: true }) => {
+    const scratch = scratchFolder(flags.dir);
+    if (flags.matrix ?? flags.strategy ?? flags.clip ?? flags.shards ?? flags.workers) {
+      const rows = await benchMatrix(flags, scratch);
+      return print('rescale', flags, rows, markdownTable(rows));
+    }
+    const rows = await benchOverview(flags, scratch);
+    print('rescale', flags, rows, describeOverview(rows, flags));
+  });
 
 suite<{ keys: number; store?: string }>(
   'incremental',
@@ -76,6 +85,6 @@ suite<{ items: number; timers: number }>(
 
 suite<{ keys: number; rescale: Rescale[] }>('minio', 'cold restores beside plain SDK downloads', benchMinio)
   .option('--keys <n>', 'number of keys', count, 5_000_000)
-  .option('--rescale <list>', 'parallelisms, as from:to', rescales, rescales('1:4,1:8,4:1,2:3,3:2'));
+  .addOption(rescalesOption('1:4,1:8,4:1,2:3,3:2'));
 
 await runProgram(program);

@@ -64,13 +64,26 @@ export function progress(message: string): void {
 }
 
 const children = new Set<ChildProcess>();
+const cleanUps = new Set<() => Promise<void>>();
+
+/** Has Ctrl-C run `cleanUp` before the process ends. Returns a function that runs it now instead. */
+export function beforeInterrupt(cleanUp: () => Promise<void>): () => Promise<void> {
+  cleanUps.add(cleanUp);
+  return () => cleanUp().finally(() => cleanUps.delete(cleanUp));
+}
+
+async function interrupt(exitCode: number): Promise<void> {
+  process.exitCode = exitCode;
+  await Promise.allSettled([...cleanUps].map((cleanUp) => cleanUp()));
+  process.exit();
+}
 
 /** A new folder that is removed when the process ends, on Ctrl-C too. */
 export function scratchFolder(parent: string): string {
   mkdirSync(parent, { recursive: true });
   const scratch = mkdtempSync(join(parent, 'keygroups-bench-'));
-  process.once('SIGINT', () => process.exit(130));
-  process.once('SIGTERM', () => process.exit(143));
+  process.on('SIGINT', () => void interrupt(130));
+  process.on('SIGTERM', () => void interrupt(143));
   process.once('exit', () => {
     for (const child of children) child.kill('SIGKILL');
     rmSync(scratch, { recursive: true, force: true, maxRetries: 5 });

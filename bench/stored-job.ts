@@ -16,9 +16,9 @@ export async function storeJob(
   progress(`filling ${workload.keys.toLocaleString('en-US')} keys at parallelism ${parallelism}`);
   const job = await openJob({ store: options.store });
   const cluster = await Cluster.open(scratch, parallelism, options);
-  cluster.write(workload, 0);
+  await cluster.write(workload, 0);
   await job.checkpoint(cluster.backends);
-  cluster.write(workload, 1, 0, 100);
+  await cluster.write(workload, 1, 0, 100);
   const checkpoint = await job.checkpoint(cluster.backends);
   await cluster.discard();
   await job.close();

@@ -3,22 +3,27 @@
 import { mkdtempSync } from 'node:fs';
 import { rm } from 'node:fs/promises';
 import { join } from 'node:path';
-import { openJob } from 'keygroups';
-import { Cluster } from './cluster.js';
-import type { Rescale } from './flags.js';
+import { type Checkpoint, openJob } from 'keygroups';
+import { BATCH_KEYS, Cluster, type SubtaskOptions } from './cluster.js';
 import { median, MiB, timed, timedCheckpoint } from './measure.js';
 import { KEY_PICKER_SEED, keyOf, valueOf, type Workload, xorshift32 } from './workload.js';
 
 const REHEARSAL_KEYS = 50_000;
-const MAX_READ_MODIFY_WRITES = 1_000_000;
 const UPDATE_STRIDE = 100;
-/** As many messages as one poll of a busy source returns. */
-const PREFETCH_KEYS = 1000;
 
-export interface TwinSettings extends Workload, Rescale {
+/** The peer's flags. */
+export interface PeerSettings extends Workload {
+  readonly from: number;
+  readonly to: readonly number[];
   readonly runs: number;
-  readonly prefetch: boolean;
+  readonly rewrites: number;
+  readonly verifyEvery: number;
+  readonly idle: boolean;
   readonly dir: string;
+}
+
+export interface TwinSettings extends PeerSettings {
+  readonly prefetch: boolean;
 }
 
 export interface CheckpointReport {
@@ -28,60 +33,69 @@ export interface CheckpointReport {
   bytesTotal: number;
 }
 
+/** By the new parallelism: the median over the runs of the slowest subtask. */
+type Restores = Record<number, { maxMs: number }>;
+
 export interface PeerReport {
   fill: { opsPerSecond: number };
   readModifyWrite: { opsPerSecond: number };
   checkpoint1: CheckpointReport;
   checkpoint2: CheckpointReport;
-  restore: { maxMs: number; sumMs: number; bytesDownloaded: number };
-  verifiedKeys: number;
+  checkpointWhenIdle?: CheckpointReport | undefined;
+  restores: Restores;
   checkpointAfterRescale: CheckpointReport;
 }
 
-export async function runTwin(settings: TwinSettings): Promise<PeerReport> {
-  await measure({ ...settings, keys: Math.min(settings.keys, REHEARSAL_KEYS), runs: 1 });
+export type TwinReport = PeerReport;
+
+export async function runTwin(settings: TwinSettings): Promise<TwinReport> {
+  await measure({ ...settings, keys: Math.min(settings.keys, REHEARSAL_KEYS), runs: 1, idle: false });
   return measure(settings);
 }
 
-async function measure(settings: TwinSettings): Promise<PeerReport> {
+async function measure(settings: TwinSettings): Promise<TwinReport> {
   const { keys } = settings;
   const scratch = mkdtempSync(join(settings.dir, 'twin-'));
   const options = { store: join(scratch, 'checkpoints'), memoryBytes: 512 * MiB };
   const job = await openJob({ store: options.store });
   let cluster = await Cluster.open(scratch, settings.from, options);
-  const checkpoint = async (): Promise<CheckpointReport> => {
+  const rewritten = new Uint8Array(keys);
+
+  async function checkpoint(): Promise<CheckpointReport> {
     const { syncMs, asyncMs, checkpoint } = await timedCheckpoint(job, cluster.backends);
     return { syncMs, asyncMs, bytesUploaded: checkpoint.bytesUploaded, bytesTotal: checkpoint.bytes };
-  };
+  }
+
+  async function restore(from: Checkpoint, how: Partial<SubtaskOptions>): Promise<Restores> {
+    const restores: Restores = {};
+    for (const to of settings.to) {
+      const slowest: number[] = [];
+      for (let run = 0; run <= settings.runs; run++) {
+        await cluster.discard();
+        cluster = await Cluster.open(scratch, to, { ...options, ...how, from });
+        if (run > 0) slowest.push(Math.max(...cluster.restoreMs));
+      }
+      restores[to] = { maxMs: median(slowest) };
+      const roundOf = (index: number): number => (index % UPDATE_STRIDE === 0 ? 2 : rewritten[index]!);
+      await cluster.verify(settings, roundOf, settings.verifyEvery);
+    }
+    return restores;
+  }
 
   const fillMs = await timed(() => cluster.write(settings, 0));
-  const operations = Math.min(keys, MAX_READ_MODIFY_WRITES);
-  const rewritten = new Uint8Array(keys);
+  const operations = Math.min(keys, settings.rewrites);
   const rewriteMs = await timed(() => readModifyWrite(cluster, settings, operations, rewritten));
   const checkpoint1 = await checkpoint();
-  cluster.write(settings, 2, 0, UPDATE_STRIDE);
+  await cluster.write(settings, 2, 0, UPDATE_STRIDE);
   const checkpoint2 = await checkpoint();
-
-  const from = await job.latest(); // Flink's subtasks are handed their handles too.
-  const runs: number[][] = [];
-  for (let run = 0; run <= settings.runs; run++) {
-    await cluster.discard();
-    cluster = await Cluster.open(scratch, settings.to, { ...options, from });
-    if (run > 0) runs.push(cluster.restoreMs);
-  }
+  const from = (await job.latest())!; // Flink's subtasks are handed their handles too.
   const report = {
     fill: { opsPerSecond: (keys * 1000) / fillMs },
     readModifyWrite: { opsPerSecond: (operations * 1000) / rewriteMs },
     checkpoint1,
     checkpoint2,
-    restore: {
-      maxMs: median(runs.map((run) => Math.max(...run))),
-      sumMs: median(runs.map((run) => run.reduce((sum, ms) => sum + ms))),
-      bytesDownloaded: cluster.sum((backend) => backend.restored.bytesDownloaded),
-    },
-    verifiedKeys: await cluster.verify(settings, (index) =>
-      index % UPDATE_STRIDE === 0 ? 2 : rewritten[index]!,
-    ),
+    checkpointWhenIdle: settings.idle ? await cluster.idle().then(checkpoint) : undefined,
+    restores: await restore(from, {}),
     checkpointAfterRescale: await checkpoint(),
   };
   await cluster.close();
@@ -97,8 +111,8 @@ async function readModifyWrite(
   rewritten: Uint8Array,
 ): Promise<void> {
   let picker = KEY_PICKER_SEED;
-  for (let done = 0; done < operations; done += PREFETCH_KEYS) {
-    const length = Math.min(PREFETCH_KEYS, operations - done);
+  for (let done = 0; done < operations; done += BATCH_KEYS) {
+    const length = Math.min(BATCH_KEYS, operations - done);
     const indexes = Array.from({ length }, () => ((picker = xorshift32(picker)) >>> 0) % settings.keys);
     if (settings.prefetch) await cluster.prefetch(indexes.map(keyOf));
     for (const index of indexes) {

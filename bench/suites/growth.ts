@@ -46,12 +46,14 @@ export async function measureSize(settings: GrowthSettings): Promise<Record<stri
   const job = await openJob({ store });
   progress(`filling ${settings.keys.toLocaleString('en-US')} keys`);
   const filled = await Cluster.open(scratch, 1, { store });
-  const fillMs = await timed(() => filled.write(settings, 0));
+  let fillMs = 0;
+  const fillDelayMs = await longestDelay(async () => (fillMs = await timed(() => filled.write(settings, 0))));
+  const fillResidentMiB = peakResidentMiB();
   const first = job.checkpoint(filled.backends);
   const uploadDelayMs = await longestDelay(() => first);
   const pauses: number[] = [];
   for (let round = 1; round <= ROUNDS; round++) {
-    filled.write(settings, round, round, 100);
+    await filled.write(settings, round, round, 100);
     pauses.push((await timedCheckpoint(job, filled.backends)).syncMs);
   }
   const stallMs = filled.sum((backend) => backend.stats().stallMs);
@@ -97,9 +99,11 @@ export async function measureSize(settings: GrowthSettings): Promise<Record<stri
     'pause after a 1% update, ms': median(pauses),
     'cold restore, ms': median(cold),
     'warmed restore, ms': median(warmed),
+    'longest event-loop delay in the fill, ms (target: 50)': fillDelayMs,
     'longest event-loop delay in the first upload, ms': uploadDelayMs,
     'longest event-loop delay in a restore, ms': restoreDelayMs,
     'longest event-loop delay in background clipping, ms': clipDelayMs,
+    'peak resident memory in the fill, MiB (target: 600)': fillResidentMiB,
     'peak resident memory in fill, checkpoints and restores, MiB': residentMiB,
     'the same with clipping and a full scan, MiB': peakResidentMiB(),
   };

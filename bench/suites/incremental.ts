@@ -23,7 +23,7 @@ export async function benchIncremental(
   const cluster = await Cluster.open(scratch, 1, { store });
   const warmed = join(scratch, 'warmed');
   progress('filling');
-  cluster.write(workload, 0);
+  await cluster.write(workload, 0);
   await job.checkpoint(cluster.backends);
 
   const uploaded: number[] = [];
@@ -35,7 +35,7 @@ export async function benchIncremental(
     for (let subtask = 0; subtask < NEXT_PARALLELISM; subtask++) {
       await warm({ store, ...placeOf(warmed, subtask, NEXT_PARALLELISM) });
     }
-    cluster.write(workload, round, round, 100);
+    await cluster.write(workload, round, round, 100);
     const { syncMs, asyncMs, checkpoint } = await timedCheckpoint(job, cluster.backends);
     pauses.push(syncMs);
     wholes.push(syncMs + asyncMs);

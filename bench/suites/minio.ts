@@ -12,19 +12,27 @@ import { type ObjectStore, openBackend, readCheckpoint, s3Store } from 'keygroup
 import pLimit from 'p-limit';
 import { Cluster, placeOf } from '../cluster.js';
 import { nameOf, type Rescale } from '../flags.js';
-import { median, MiB, progress, start, timed } from '../measure.js';
+import { median, MiB, progress, start } from '../measure.js';
 import { storedRoundOf, storeJob } from '../stored-job.js';
-import { deletePrefix } from '../stores.js';
+import { empty } from '../stores.js';
 import type { Row } from '../table.js';
 import type { Workload } from '../workload.js';
 
 const DELAY_MS = 30;
+/** For a restore's time over the SDK's. */
+const TARGET = 1.3;
 /** The SDK's figure is its best among these. */
 const SDK_CONCURRENCIES = [16, 48];
 
 interface Settings extends Workload {
   readonly rescale: readonly Rescale[];
   readonly runs: number;
+}
+
+interface Cost {
+  readonly ms: number;
+  /** Of all this process's threads, which leaves out MinIO. */
+  readonly cpuMs: number;
 }
 
 interface Place {
@@ -59,9 +67,10 @@ export async function benchMinio(settings: Settings, scratch: string): Promise<R
   const bucket = `bench-${randomUUID()}`;
   await direct.send(new CreateBucketCommand({ Bucket: bucket }));
 
+  const froms = new Set(settings.rescale.map((rescale) => rescale.from));
   const rows: Row[] = [];
   try {
-    for (const from of new Set(settings.rescale.map((rescale) => rescale.from))) {
+    for (const from of froms) {
       const prefix = `from-${from}`;
       await storeJob(scratch, settings, from, {
         store: s3Store({ bucket, prefix, client: direct }),
@@ -80,7 +89,7 @@ export async function benchMinio(settings: Settings, scratch: string): Promise<R
     }
   } finally {
     proxy.kill();
-    await deletePrefix(direct, bucket, '');
+    for (const from of froms) await empty(s3Store({ bucket, prefix: `from-${from}`, client: direct }));
     await direct.send(new DeleteBucketCommand({ Bucket: bucket }));
   }
   return rows;
@@ -90,21 +99,42 @@ export async function benchMinio(settings: Settings, scratch: string): Promise<R
 async function compare(place: Place, parallelism: number, settings: Settings, scratch: string): Promise<Row> {
   const store = s3Store(place);
   const objects = await objectsPerSubtask(store, parallelism, scratch);
-  const ours: number[] = [];
-  const sdk = SDK_CONCURRENCIES.map((): number[] => []);
+  const ours: Cost[] = [];
+  const sdk = SDK_CONCURRENCIES.map((): Cost[] => []);
   for (let run = 1; run <= settings.runs; run++) {
     for (const [at, concurrency] of SDK_CONCURRENCIES.entries()) {
       sdk[at]!.push(await download(place, objects, concurrency, scratch));
     }
-    const startMs = performance.now();
+    const stop = startMeasuring();
     const from = await readCheckpoint(store); // Once, as a coordinator does.
     const cluster = await Cluster.open(scratch, parallelism, { store, from, memoryBytes: 512 * MiB });
-    ours.push(performance.now() - startMs);
+    ours.push(stop());
     if (run === settings.runs) await cluster.verify(settings, storedRoundOf);
     await cluster.discard();
   }
-  const limit = Math.min(...sdk.map(median));
-  return { 'restore, ms': median(ours), 'SDK download, ms': limit, ratio: median(ours) / limit };
+  const medianOf = (costs: Cost[]): Cost => ({
+    ms: median(costs.map(({ ms }) => ms)),
+    cpuMs: median(costs.map(({ cpuMs }) => cpuMs)),
+  });
+  const restore = medianOf(ours);
+  const limit = sdk.map(medianOf).sort((a, b) => a.ms - b.ms)[0]!;
+  const ratio = restore.ms / limit.ms;
+  return {
+    'restore, ms': restore.ms,
+    'SDK download, ms': limit.ms,
+    ratio,
+    [`at most ${TARGET}`]: ratio <= TARGET ? 'yes' : 'no',
+    'restore, CPU ms': restore.cpuMs,
+    'SDK, CPU ms': limit.cpuMs,
+  };
+}
+
+function startMeasuring(): () => Cost {
+  const [startMs, startCpu] = [performance.now(), process.cpuUsage()];
+  return () => {
+    const { user, system } = process.cpuUsage(startCpu);
+    return { ms: performance.now() - startMs, cpuMs: (user + system) / 1000 };
+  };
 }
 
 /** Learns the names of the data objects by watching a restore, which also warms both sides up. */
@@ -134,16 +164,16 @@ async function download(
   objects: string[][],
   concurrency: number,
   scratch: string,
-): Promise<number> {
+): Promise<Cost> {
   const dir = mkdtempSync(join(scratch, 'sdk-'));
   let files = 0;
   const save = async (name: string): Promise<void> => {
     const { Body } = await client.send(new GetObjectCommand({ Bucket: bucket, Key: `${prefix}/${name}` }));
     await pipeline(Body as Readable, createWriteStream(join(dir, String(files++)), { highWaterMark: MiB }));
   };
-  const ms = await timed(async () => {
-    for (const names of objects) await pLimit(concurrency).map(names, save);
-  });
+  const stop = startMeasuring();
+  for (const names of objects) await pLimit(concurrency).map(names, save);
+  const cost = stop();
   await rm(dir, { recursive: true });
-  return ms;
+  return cost;
 }

@@ -1,89 +1,128 @@
-// Times scale-out and scale-in under each strategy, and verifies every key afterwards.
+// Times scale-out and scale-in under each combination of options, and verifies every key afterwards.
+import type { ObjectStore } from 'keygroups';
 import { Bench } from 'tinybench';
 import { Cluster, type SubtaskOptions } from '../cluster.js';
 import { type CommonFlags, nameOf, type Rescale } from '../flags.js';
-import { progress, timed } from '../measure.js';
+import { median, progress, timed } from '../measure.js';
 import { storedRoundOf, storeJob } from '../stored-job.js';
 import { freshStore } from '../stores.js';
 import type { Row } from '../table.js';
 import type { Workload } from '../workload.js';
 
-export interface RescaleFlags extends CommonFlags {
+export interface RescaleSettings extends CommonFlags {
   readonly keys: readonly number[];
   readonly rescale: readonly Rescale[];
-  readonly strategy: readonly ('auto' | 'merge' | 'copy')[];
-  readonly clip: readonly ('point' | 'range')[];
-  readonly shards: readonly number[];
-  readonly workers: readonly number[];
   readonly store?: string;
 }
 
-export async function benchRescale(flags: RescaleFlags, scratch: string): Promise<Row[]> {
-  const variants = flags.strategy.flatMap((strategy) =>
-    flags.clip.flatMap((clip) => flags.workers.map((workers) => ({ strategy, clip, workers }))),
+/** The options to combine. */
+export interface Matrix {
+  readonly strategy?: readonly ('auto' | 'merge' | 'copy')[];
+  readonly clip?: readonly ('point' | 'range')[];
+  readonly shards?: readonly number[];
+  readonly workers?: readonly number[];
+}
+
+interface StoredJob extends Workload {
+  readonly store: ObjectStore;
+  readonly bytes: number;
+  readonly runs: number;
+  readonly scratch: string;
+}
+
+interface RestoreCost {
+  /** Until the first read: summed over the subtasks, and of the slowest. Each is the median of the runs. */
+  readonly totalMs: number;
+  readonly slowestMs: number;
+  readonly bytesDownloaded: number;
+  readonly backgroundMs: number;
+  readonly keysClipped: number;
+  readonly keysMerged: number;
+}
+
+export async function benchMatrix(settings: RescaleSettings & Matrix, scratch: string): Promise<Row[]> {
+  const {
+    strategy = ['auto', 'merge', 'copy'] as const,
+    clip = ['point'] as const,
+    workers = [2],
+  } = settings;
+  const variants = strategy.flatMap((strategy) =>
+    clip.flatMap((clip) => workers.map((workers) => ({ strategy, clip, workers }))),
   );
   const rows: Row[] = [];
-  for (const keys of flags.keys) {
-    const workload = { keys, valueBytes: flags.valueBytes };
-    for (const shards of flags.shards) {
-      for (const from of new Set(flags.rescale.map((rescale) => rescale.from))) {
-        const { store, remove } = freshStore(flags.store ?? scratch);
-        try {
-          const { bytes } = await storeJob(scratch, workload, from, { store, shards });
-          for (const rescale of flags.rescale.filter((rescale) => rescale.from === from)) {
-            for (const variant of variants) {
-              const labels = { keys, rescale: nameOf(rescale), shards, ...variant };
-              progress(`restoring ${JSON.stringify(labels)}`);
-              const times = await timeRestore(
-                scratch,
-                workload,
-                rescale.to,
-                { store, ...variant },
-                flags.runs,
-                bytes,
-              );
-              rows.push({ ...labels, ...times });
-            }
-          }
-        } finally {
-          await remove();
+  for (const keys of settings.keys) {
+    for (const shards of settings.shards ?? [16, 1]) {
+      await withStoredJob(settings, keys, shards, scratch, async (job, rescale) => {
+        for (const variant of variants) {
+          const labels = { keys, rescale: nameOf(rescale), shards, ...variant };
+          progress(`restoring ${JSON.stringify(labels)}`);
+          const cost = await timeRestore(job, rescale.to, variant);
+          rows.push({
+            ...labels,
+            'all subtasks, ms': cost.totalMs,
+            'then clipping, ms': Math.round(cost.backgroundMs),
+            'downloaded / state': cost.bytesDownloaded / job.bytes,
+            'keys clipped': cost.keysClipped,
+            'keys merged': cost.keysMerged,
+          });
         }
-      }
+      });
     }
   }
   return rows;
 }
 
-async function timeRestore(
+/** Calls `measure` for each rescale, with a stored job of its old parallelism. */
+export async function withStoredJob(
+  settings: RescaleSettings,
+  keys: number,
+  shards: number | undefined,
   scratch: string,
-  workload: Workload,
+  measure: (job: StoredJob, rescale: Rescale) => Promise<void>,
+): Promise<void> {
+  const workload = { keys, valueBytes: settings.valueBytes };
+  for (const from of new Set(settings.rescale.map((rescale) => rescale.from))) {
+    const { store, remove } = freshStore(settings.store ?? scratch);
+    try {
+      const { bytes } = await storeJob(scratch, workload, from, { store, shards });
+      for (const rescale of settings.rescale.filter((rescale) => rescale.from === from))
+        await measure({ ...workload, store, bytes, runs: settings.runs, scratch }, rescale);
+    } finally {
+      await remove();
+    }
+  }
+}
+
+export async function timeRestore(
+  job: StoredJob,
   parallelism: number,
-  options: SubtaskOptions,
-  runs: number,
-  stateBytes: number,
-): Promise<Row> {
+  options: Partial<SubtaskOptions>,
+): Promise<RestoreCost> {
   let cluster: Cluster | undefined;
-  const bench = new Bench({ iterations: runs, time: 0, warmup: false, throws: true });
+  const slowest: number[] = [];
+  const bench = new Bench({ iterations: job.runs, time: 0, warmup: false, throws: true });
   bench.add(
     'restore',
     async () => {
-      cluster = await Cluster.open(scratch, parallelism, options);
+      cluster = await Cluster.open(job.scratch, parallelism, { ...options, store: job.store });
+      slowest.push(Math.max(...cluster.restoreMs));
     },
     { async: true, beforeEach: () => cluster?.discard() },
   );
   const [task] = await bench.run();
   if (!cluster || task?.result.state !== 'completed') throw new Error('The restore did not complete');
 
-  const { backends } = cluster;
-  const backgroundMs = await timed(() => Promise.all(backends.map((backend) => backend.idle())));
-  await cluster.verify(workload, storedRoundOf);
-  const row = {
-    'all subtasks, ms': task.result.latency.p50,
-    'then clipping, ms': Math.round(backgroundMs),
-    'downloaded / state': cluster.sum(({ restored }) => restored.bytesDownloaded) / stateBytes,
-    'keys clipped': cluster.sum(({ restored }) => restored.keysClipped),
-    'keys merged': cluster.sum(({ restored }) => restored.keysMerged),
+  const last = cluster;
+  const backgroundMs = await timed(() => last.idle());
+  await last.verify(job, storedRoundOf);
+  const cost = {
+    totalMs: task.result.latency.p50,
+    slowestMs: median(slowest),
+    bytesDownloaded: last.bytesByFirstRead,
+    backgroundMs,
+    keysClipped: last.sum(({ restored }) => restored.keysClipped),
+    keysMerged: last.sum(({ restored }) => restored.keysMerged),
   };
-  await cluster.discard();
-  return row;
+  await last.discard();
+  return cost;
 }
