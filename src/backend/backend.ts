@@ -9,6 +9,7 @@ import { publish } from '../base/diagnostics.js';
 import { hasCode, invalid, typed } from '../base/errors.js';
 import type { Key } from '../key-groups/hash.js';
 import { type KeyGroupRange, split } from '../key-groups/range.js';
+import { lazinessOf, type LazyRestore, NOTHING_REMOTE } from '../restore/lazy.js';
 import type { RestoreReport } from '../restore/types.js';
 import { Snapshotter, type UploadedShards } from '../snapshot/snapshotter.js';
 import type { Keyspace } from '../buffer/keyspace.js';
@@ -33,6 +34,7 @@ export class LocalBackend implements Backend {
   readonly #cells: number;
   readonly #cleanup: Cleanup;
   readonly #keyspace: Keyspace;
+  readonly #lazy: LazyRestore | undefined;
   readonly #registry: StateRegistry;
   readonly #snapshotter: Snapshotter;
   readonly #offsets: OffsetBook;
@@ -45,13 +47,13 @@ export class LocalBackend implements Backend {
   #foundDamage = false;
   #closed: Promise<void> | undefined;
 
-  constructor(opening: Opening, { plan, keyspace }: OpenShards, changelog: OpenChangelog | undefined) {
+  constructor(opening: Opening, { plan, keyspace, lazy }: OpenShards, changelog: OpenChangelog | undefined) {
     const { dir, store, checkpoint, sources, local, meter, cleanup } = opening;
     this.operator = opening.operator;
     this.keyGroups = opening.keyGroups;
     this.range = plan.range;
     this.restored = Object.assign(
-      meter.report(checkpoint, plan),
+      meter.report(checkpoint, plan, lazinessOf(opening, lazy)),
       changelog && { changelog: changelog.report },
     );
     this.hasChangelog = changelog?.writer !== undefined;
@@ -60,6 +62,7 @@ export class LocalBackend implements Backend {
     this.#cells = opening.cells;
     this.#cleanup = cleanup;
     this.#keyspace = keyspace;
+    this.#lazy = lazy;
     this.#offsets = new OffsetBook(checkpoint);
     this.#backPressure = new BackPressure(keyspace, [
       keyspace.shards,
@@ -120,6 +123,11 @@ export class LocalBackend implements Backend {
     this.#registry.drop(name);
   }
 
+  async ready(keys?: Iterable<Key>): Promise<void> {
+    this.#keyspace.assertUsable();
+    await (keys === undefined ? this.#keyspace.shards.arrived() : this.#registry.load(keys));
+  }
+
   snapshot(options: SnapshotOptions): Promise<Handle> {
     return this.#snapshots.track(this.#snapshot(options));
   }
@@ -154,6 +162,7 @@ export class LocalBackend implements Backend {
     const { shards, counts } = this.#keyspace;
     return {
       ...shards.stats(),
+      ...(this.#lazy?.stats() ?? NOTHING_REMOTE),
       ...counts,
       ...this.#counts,
       keysExpired: this.#registry.keysExpired,

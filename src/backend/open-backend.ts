@@ -4,6 +4,7 @@ import { typed } from '../base/errors.js';
 import { openWithChangelog } from '../changelog/plug-in.js';
 import type { CheckpointRecord } from '../checkpoint/checkpoint.js';
 import { claimDirectory } from '../files/local-directory.js';
+import { prepareForLazy } from '../restore/lazy.js';
 import { Meter } from '../restore/meter.js';
 import { LocalBackend } from './backend.js';
 import { type Opening, type OpenShards, openShards } from './open-shards.js';
@@ -32,6 +33,7 @@ export async function openBackend(options: BackendOptions): Promise<Backend> {
   };
   try {
     // 1. Find the checkpoint and the range to restore.
+    if (settings.lazy) prepareForLazy(settings.source);
     target = await meter.time('plan', () => findTarget(options, settings));
 
     // 2. Lock the directory.

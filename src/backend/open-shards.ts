@@ -3,6 +3,7 @@ import { hasCode } from '../base/errors.js';
 import { Keyspace } from '../buffer/keyspace.js';
 import type { CheckpointRecord } from '../checkpoint/checkpoint.js';
 import type { LocalDirectory } from '../files/local-directory.js';
+import { LazyRestore } from '../restore/lazy.js';
 import type { Meter } from '../restore/meter.js';
 import { restoreShards } from '../restore/restore.js';
 import type { RestorePlan } from '../restore/types.js';
@@ -21,6 +22,7 @@ export interface Opening extends Settings, Target {
 export interface OpenShards {
   readonly plan: RestorePlan;
   readonly keyspace: Keyspace;
+  readonly lazy: LazyRestore | undefined;
   /** Closes them ahead of the clean-up stack, so that another snapshot can be opened in their place. */
   close(): Promise<void>;
 }
@@ -37,17 +39,22 @@ export async function openShards(
     ...local,
     budgetOf: (range) => shardBudget(memoryBytes, range, plan.range, keyGroups),
   };
-  const shards = await fromSource(opening, snapshot, () =>
-    restoreShards({ ...opening, store: opening.source, checkpoint: snapshot, plan, site }),
-  ).catch((error: unknown) => {
-    if (hasCode(error, 'CORRUPT')) local.cache.distrust();
-    throw error;
-  });
+  const request = { ...opening, store: opening.source, checkpoint: snapshot, plan, site };
+  const lazy = opening.lazy ? await LazyRestore.open(request) : undefined;
+  const shards = await fromSource(opening, snapshot, () => restoreShards({ ...request, lazy })).catch(
+    async (error: unknown) => {
+      await lazy?.arrival.stop();
+      if (hasCode(error, 'CORRUPT')) local.cache.distrust();
+      throw error;
+    },
+  );
+  lazy?.start(shards, opening.signal);
   const close = cleanup.defer(async () => {
+    await lazy?.arrival.stop();
     await shards.close();
-    if (shards.damaged) local.cache.distrust();
+    if (shards.damaged || lazy?.foundDamage) local.cache.distrust();
   });
   const cacheBytes = rowCacheBytes(memoryBytes);
   const keyspace = new Keyspace(dir, keyGroups, shards, { cacheBytes, writeBackRows });
-  return { plan, keyspace, close };
+  return { plan, keyspace, lazy, close };
 }

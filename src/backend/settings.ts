@@ -4,6 +4,7 @@ import { checkInteger, checkOptional, checkSignal } from '../base/arguments.js';
 import { describe, invalid } from '../base/errors.js';
 import { type ChangelogSettings, checkChangelogOptions } from '../changelog/options.js';
 import { checkKeyGroups } from '../key-groups/range.js';
+import { type LazyTuning, obstacleToLazy } from '../restore/lazy.js';
 import { type PlanSettings, planSettings } from '../restore/plan.js';
 import { resolveStore } from '../store/location.js';
 import type { ObjectStore } from '../store/object-store.js';
@@ -26,6 +27,9 @@ export interface Settings extends PlanSettings {
   readonly upkeep: UpkeepLimits;
   readonly now: () => number;
   readonly signal: AbortSignal | undefined;
+  /** If `lazy` was asked for but is false here, why. */
+  readonly eagerBecause: string | undefined;
+  readonly lazyTuning: LazyTuning;
 }
 
 export function checkOptions(options: BackendOptions): Settings {
@@ -42,10 +46,15 @@ export function checkOptions(options: BackendOptions): Settings {
   const changelogs = checkChangelogOptions(options);
   checkSignal(signal);
   const store = resolveStore(options.store);
+  const source = fromStore === undefined ? store : resolveStore(fromStore);
+  const eagerBecause = planned.lazy ? obstacleToLazy(source, planned.strategy) : undefined;
   return {
     ...planned,
+    lazy: planned.lazy && eagerBecause === undefined,
+    eagerBecause,
+    lazyTuning: options.lazyTuning ?? {},
     store,
-    source: fromStore === undefined ? store : resolveStore(fromStore),
+    source,
     dir: resolve(dir),
     memoryBytes: checkInteger('memoryBytes', memoryBytes, MIN_MEMORY_BYTES, Number.MAX_SAFE_INTEGER),
     cleanStart,

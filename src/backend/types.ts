@@ -2,6 +2,7 @@ import type { ChangelogOptions } from '../changelog/options.js';
 import type { Checkpoint, Handle, Json, Offsets, StateKind } from '../checkpoint/types.js';
 import type { Key } from '../key-groups/hash.js';
 import type { KeyGroupRange } from '../key-groups/range.js';
+import type { LazyTuning } from '../restore/lazy.js';
 import type { PlanOptions, Progress, RestoreReport } from '../restore/types.js';
 import type { ListState, MapState, StateOptions, Timers, ValueState } from '../state/types.js';
 import type { StoreLocation } from '../store/object-store.js';
@@ -32,11 +33,13 @@ export interface BackendOptions extends PlanOptions, ChangelogOptions {
   workers?: number | undefined;
   /** The clock for `ttlMs`; it may be event time. Default `Date.now`. */
   now?: (() => number) | undefined;
-  /** Aborts the restore. It has no effect on the backend afterwards. */
+  /** Aborts the restore, which if it is lazy lasts until all files have arrived. It has no effect afterwards. */
   signal?: AbortSignal | undefined;
   onProgress?: ((progress: Progress) => void) | undefined;
   /** @internal For tests, which need rebuilds sooner. */
   upkeep?: Partial<UpkeepLimits> | undefined;
+  /** @internal */
+  lazyTuning?: LazyTuning | undefined;
 }
 
 export interface CheckpointOptions {
@@ -73,6 +76,11 @@ export interface Backend extends AsyncDisposable {
   states(): { name: string; kind: StateKind }[];
   /** Deletes a state's contents and frees its name. */
   drop(name: string): void;
+  /**
+   * After a lazy restore, fetches what these keys hold in every state, off the event loop, so that using them
+   * does not wait for the store. Without keys, resolves when all files are local.
+   */
+  ready(keys?: Iterable<Key>): Promise<void>;
   /** The cut is made before this returns its promise: later writes are not in the snapshot. */
   snapshot(options: SnapshotOptions): Promise<Handle>;
   /** Says a checkpoint was committed, so older local copies can go sooner. Optional. */
@@ -100,6 +108,12 @@ export interface BackendStats {
   readonly indexBytes: number;
   /** Native iterators held by unfinished iterations. Each keeps files on disk. */
   readonly openIterators: number;
+  /** Shards of a lazy restore whose files have yet to arrive, and the bytes that are still to come. */
+  readonly shardsRemote: number;
+  readonly bytesRemote: number;
+  /** Reads that held the event loop while they waited for the store, and their total time. */
+  readonly blockingReads: number;
+  readonly blockingReadMs: number;
   readonly reads: number;
   /** Reads that did not reach RocksDB. */
   readonly cacheHits: number;

@@ -24,6 +24,16 @@ export interface DiagnosticEvents {
     bytesReused: number;
     error?: unknown;
   };
+  /** A lazy restore has advanced. It is over when `shardsRemote` is 0, and has failed for good if `error` is there. */
+  'keygroups:arrival': {
+    dir: string;
+    shardsRemote: number;
+    bytesRemote: number;
+    bytesTotal: number;
+    error?: unknown;
+  };
+  /** A read held the event loop while it waited for the store. */
+  'keygroups:blocking-read': { dir: string; durationMs: number };
   /** A storage request failed and is about to be sent again. */
   'keygroups:retry': { store: string; action: string; attempt: number; delayMs: number; error: unknown };
   /** RocksDB held up a write, and with it the event loop. */

@@ -11,6 +11,8 @@ export interface LocalFile {
    * downloaded. Snapshots that overlap can each make one, and only the head says which has survived.
    */
   copies: (readonly StoredPart[])[];
+  /** There while a lazy restore has yet to bring it into the cache. */
+  arrived?: (() => Promise<void>) | undefined;
 }
 
 /** For each part of a local log, the writes that it is known to hold. */

@@ -6,6 +6,7 @@ import type { Liveness } from '../checkpoint/liveness.js';
 import { idInName, newDataName } from '../checkpoint/names.js';
 import { isBuiltIn } from '../store/guard.js';
 import type { ObjectStore } from '../store/object-store.js';
+import { untilAborted } from '../base/abort.js';
 import type { TaskGroup } from '../base/task-group.js';
 import { checkTable, damaged, writesInLog } from './check-local.js';
 import { withChunk } from './chunk-pool.js';
@@ -69,6 +70,7 @@ export class Upload {
     const start = sumOfSizes(parts.map(contentOf));
     if (start === size) return parts;
 
+    await untilAborted(file.arrived?.(), signal);
     // Bytes that go up again get a new checksum, which must not bless damage done to them since.
     const path = this.#cache.pathOf(file.cacheName);
     let offset = start;

@@ -9,6 +9,7 @@ import type { Meter } from './meter.js';
 
 /** Brings files into the local cache, and verifies every byte that it downloads or reuses. */
 export class Fetch {
+  readonly #bytes = { bytesDownloaded: 0, bytesReused: 0 };
   readonly #store: ObjectStore;
   readonly #cache: FileCache;
   readonly #group: TaskGroup;
@@ -22,6 +23,7 @@ export class Fetch {
     this.#cache = cache;
     this.#group = group;
     this.#meter = meter;
+    meter.include(this.#bytes);
   }
 
   /** Empties the cache of everything else, and starts on these files in order. */
@@ -62,12 +64,12 @@ export class Fetch {
   }
 
   #downloaded(bytes: number): void {
-    this.#meter.bytesDownloaded += bytes;
+    this.#bytes.bytesDownloaded += bytes;
     this.#advance(bytes);
   }
 
   #reused(bytes: number): void {
-    this.#meter.bytesReused += bytes;
+    this.#bytes.bytesReused += bytes;
     this.#advance(bytes);
   }
 }

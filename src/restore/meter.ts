@@ -4,13 +4,15 @@ import type { Progress, RestorePlan, RestoreReport } from './types.js';
 
 type Phase = 'plan' | 'fetch' | 'open' | 'clip' | 'merge';
 
+type FetchedBytes = Pick<RestoreReport, 'bytesDownloaded' | 'bytesReused'>;
+export type Laziness = Pick<RestoreReport, 'lazy' | 'eagerBecause'>;
+
 /** Counts and times a restore, and tells the caller how far it has come. */
 export class Meter {
-  bytesDownloaded = 0;
-  bytesReused = 0;
   keysMerged = 0;
   keysClipped = 0;
   readonly ms = { plan: 0, fetch: 0, open: 0, clip: 0, merge: 0, total: 0 };
+  readonly #fetches: FetchedBytes[] = [];
   readonly #running = new Map<Phase, { count: number; since: number }>();
   readonly #onProgress: ((progress: Progress) => void) | undefined;
 
@@ -18,20 +20,37 @@ export class Meter {
     this.#onProgress = onProgress;
   }
 
-  /** Call when the restore is over. Only background clipping counts on. */
-  report(checkpoint: Checkpoint | undefined, plan: RestorePlan): RestoreReport {
-    const { bytesDownloaded, bytesReused, keysMerged, ms } = this;
-    const keysClipped = (): number => this.keysClipped;
+  get bytesDownloaded(): number {
+    return this.#fetches.reduce((sum, fetch) => sum + fetch.bytesDownloaded, 0);
+  }
+
+  get bytesReused(): number {
+    return this.#fetches.reduce((sum, fetch) => sum + fetch.bytesReused, 0);
+  }
+
+  /** Counts its bytes, now and later. */
+  include(fetch: FetchedBytes): void {
+    this.#fetches.push(fetch);
+  }
+
+  /** Call when the backend opens. Arrival and background clipping count on. */
+  report(checkpoint: Checkpoint | undefined, plan: RestorePlan, laziness: Laziness): RestoreReport {
+    const meter = (): this => this;
     return {
       checkpoint: structuredClone(checkpoint),
       plan: structuredClone(plan),
-      bytesDownloaded,
-      bytesReused,
-      keysMerged,
-      get keysClipped() {
-        return keysClipped();
+      ...laziness,
+      get bytesDownloaded() {
+        return meter().bytesDownloaded;
       },
-      ms,
+      get bytesReused() {
+        return meter().bytesReused;
+      },
+      keysMerged: this.keysMerged,
+      get keysClipped() {
+        return meter().keysClipped;
+      },
+      ms: this.ms,
     };
   }
 

@@ -1,5 +1,5 @@
 // Decides what a restore does. Nothing here does I/O.
-import { checkInteger, checkName, checkObject, checkOneOf } from '../base/arguments.js';
+import { checkInteger, checkName, checkObject, checkOneOf, checkOptional } from '../base/arguments.js';
 import {
   filesOf,
   MAX_SHARDS,
@@ -37,6 +37,7 @@ export interface PlanSettings {
   readonly clip: RestorePlan['clip'];
   readonly overlapThreshold: number;
   readonly shards: number | undefined;
+  readonly lazy: boolean;
 }
 
 /** What `openBackend` would do to restore this range of a checkpoint. */
@@ -61,7 +62,9 @@ export function planSettings(options: PlanOptions): PlanSettings {
   if (typeof overlapThreshold !== 'number' || !(overlapThreshold >= 0 && overlapThreshold <= 1)) {
     throw invalid(`overlapThreshold must be a number from 0 to 1, not ${describe(overlapThreshold)}`);
   }
+  checkOptional('lazy', options.lazy, 'boolean');
   return {
+    lazy: options.lazy === true,
     operator: checkName('operator', operator),
     strategy: checkOneOf('strategy', strategy, ['auto', 'merge', 'copy']),
     clip: checkOneOf('clip', clip, ['point', 'range']),
@@ -101,7 +104,11 @@ export function makePlan(
   const opened = new Set(ranked.flatMap((pieces) => pieces.slice(0, 1)));
   if (strategy === 'auto') {
     const runnersUp = ranked.flatMap((pieces) => pieces.slice(1));
-    for (const piece of tooBigToMerge(checkpoint, runnersUp).slice(0, cells.length)) opened.add(piece);
+    // A merge has to wait for files, so a lazy restore opens small pieces too.
+    const worthOpening = settings.lazy
+      ? biggerThan(-1, checkpoint, runnersUp).slice(0, Math.max(cells.length, DEFAULT_CELLS))
+      : biggerThan(QUICK_MERGE_BYTES, checkpoint, runnersUp).slice(0, cells.length);
+    for (const piece of worthOpening) opened.add(piece);
   }
   const shards = cells.flatMap((cell, index) => shardsOf(checkpoint, cell, sources[index]!, opened));
   return {
@@ -149,7 +156,11 @@ function sourcesOf(checkpoint: CheckpointRecord, operator: string, cell: KeyGrou
 }
 
 /** Biggest first. A file's bytes are taken to be spread evenly over its key groups. */
-function tooBigToMerge(checkpoint: CheckpointRecord, pieces: readonly PlannedSource[]): PlannedSource[] {
+function biggerThan(
+  limit: number,
+  checkpoint: CheckpointRecord,
+  pieces: readonly PlannedSource[],
+): PlannedSource[] {
   const estimate = (piece: PlannedSource): number =>
     filesOf([neededOf(checkpoint, piece)]).reduce((sum, { size, range }) => {
       const shared = intersect(range, piece.overlap);
@@ -157,7 +168,7 @@ function tooBigToMerge(checkpoint: CheckpointRecord, pieces: readonly PlannedSou
     }, 0);
   return pieces
     .map((piece) => ({ piece, bytes: estimate(piece) }))
-    .filter(({ bytes }) => bytes > QUICK_MERGE_BYTES)
+    .filter(({ bytes }) => bytes > limit)
     .sort((a, b) => b.bytes - a.bytes)
     .map(({ piece }) => piece);
 }

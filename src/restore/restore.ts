@@ -13,6 +13,7 @@ import { Shards } from '../shard/shards.js';
 import { ShardWorkers } from '../shard/workers.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { Fetch } from './fetch.js';
+import { canBeRemote, type LazyRestore } from './lazy.js';
 import type { Meter } from './meter.js';
 import { filesToFetch, neededOf } from './plan.js';
 import type { PlannedSource, RestorePlan, ShardPlan } from './types.js';
@@ -30,6 +31,8 @@ export interface RestoreRequest {
   readonly workers: number;
   readonly meter: Meter;
   readonly signal: AbortSignal | undefined;
+  /** If it is there, the files come through it, and most shards serve before they have theirs. */
+  readonly lazy: LazyRestore | undefined;
 }
 
 /** Builds every shard of the plan, or fails with all of them closed and nothing left running. */
@@ -73,8 +76,8 @@ class Restore {
 
   /** Each shard is opened as soon as its own files are there, while later ones still download. */
   async run(): Promise<Shards> {
-    const { checkpoint, plan, cleanStart, site } = this.#request;
-    await this.#fetch.start(checkpoint ? filesToFetch(checkpoint, plan.shards) : [], cleanStart);
+    const { checkpoint, plan, cleanStart, site, lazy } = this.#request;
+    if (!lazy) await this.#fetch.start(checkpoint ? filesToFetch(checkpoint, plan.shards) : [], cleanStart);
     const shards = plan.shards.map((shard) => this.#group.run(() => this.#restoreShard(shard)));
     return new Shards(site, await Promise.all(shards));
   }
@@ -86,7 +89,7 @@ class Restore {
     const { range, open: best, clip: strays, merge: rest } = shardPlan;
 
     // 2. Open the best directly, on its own files. No key is read.
-    const shard = await this.#open(best, range);
+    const shard = this.#openRemote(shardPlan) ?? (await this.#open(best, range));
 
     // 3. Clip its strays with point deletes. Reads never leave the range, so under `auto` this can wait.
     const later = plan.strategy === 'auto' && plan.clip === 'point';
@@ -101,15 +104,24 @@ class Restore {
     return shard;
   }
 
+  #openRemote(shardPlan: ShardPlan): Shard | undefined {
+    const { checkpoint, lazy } = this.#request;
+    if (!lazy || !canBeRemote(shardPlan)) return undefined;
+    const shard = new Shard(lazy.arrival.engineFor(neededOf(checkpoint!, shardPlan.open!), shardPlan.range));
+    this.opened.push(shard);
+    return shard;
+  }
+
   /** Without a source, the shard is empty. */
   async #open(
     source: PlannedSource | undefined,
     range: KeyGroupRange,
     budget?: DatabaseBudget,
   ): Promise<Shard> {
-    const { checkpoint, site, meter } = this.#request;
+    const { checkpoint, site, meter, lazy } = this.#request;
     const stored = source && neededOf(checkpoint!, source);
-    if (stored) await this.#fetch.arrived(filesOf([stored]));
+    const files = stored ? filesOf([stored]) : [];
+    await (lazy ? lazy.fetch(files, this.#group.signal) : this.#fetch.arrived(files));
     return this.#openLimit(async () => {
       this.#group.signal.throwIfAborted();
       const cut = stored ? cutOf(stored, range) : emptyCut(range);

@@ -15,6 +15,8 @@ export interface PlanOptions {
   overlapThreshold?: number | undefined;
   /** Cells in the job-wide shard grid, up to 256. Default: the checkpoint's, else 16. */
   shards?: number | undefined;
+  /** Resolve before the files are here, and fetch what is read. Small pieces are then opened too. Default false. */
+  lazy?: boolean | undefined;
 }
 
 /** What a restore will do, as plain data. */
@@ -80,6 +82,11 @@ export interface RestoreReport {
   /** Undefined if the backend started empty. */
   readonly checkpoint: Checkpoint | undefined;
   readonly plan: RestorePlan;
+  /** Whether `openBackend` resolved without waiting for the files. */
+  readonly lazy: boolean;
+  /** Only if `lazy` was asked for and could not be had: why not. */
+  readonly eagerBecause?: string | undefined;
+  /** After a lazy restore, this and `bytesReused` rise until `ready()` resolves. */
   readonly bytesDownloaded: number;
   /** Found in the local directory. */
   readonly bytesReused: number;

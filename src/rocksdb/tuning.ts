@@ -17,6 +17,18 @@ const MIN_BLOCK_CACHE_BYTES = BLOCK_BYTES;
 /** Four of RocksDB's smallest write buffers. */
 const MIN_MEMTABLE_BYTES = 4 * 64 * 1024;
 
+const MAX_REPLAY_MEMTABLE_BYTES = 128 * 2 ** 20;
+
+/** Whether replaying logs of this size would make about as many tables as slow writes down. */
+export function overflows({ memtableBytes }: DatabaseBudget, logBytes: number): boolean {
+  return logBytes > 4 * Math.max(MIN_MEMTABLE_BYTES, memtableBytes);
+}
+
+/** Replays logs of this size into few tables. A replay holds a quarter of the budget at most. */
+export function replayBudget(logBytes: number): DatabaseBudget {
+  return { memtableBytes: Math.min(MAX_REPLAY_MEMTABLE_BYTES, 8 * logBytes), blockCacheBytes: 0 };
+}
+
 // RocksDB has one compaction pool for the process, and every open resizes it to this.
 const COMPACTION_THREADS = Math.min(8, Math.max(2, availableParallelism() >> 1));
 

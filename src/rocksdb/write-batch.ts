@@ -4,7 +4,6 @@
 //
 //   put: | 1 | key | value |      delete: | 0 | key |      delete a range: | 15 | first key | end |
 import type { Bounds } from './database.js';
-import { VarintReader } from './varint.js';
 
 const HEADER_BYTES = 12;
 const DELETE = 0;
@@ -13,25 +12,15 @@ const DELETE_RANGE = 15;
 const MAX_VARINT_BYTES = 5;
 const INITIAL_BYTES = 16 * 1024;
 
-/** Takes writes. Each counts as one in RocksDB's numbering. */
-export interface BatchVisitor {
-  put(key: Uint8Array, value: Uint8Array): void;
-  delete(key: Uint8Array): void;
-  deleteRange(bounds: Bounds): void;
-}
-
-/** Builds one record after another. */
-export class BatchEncoder implements BatchVisitor {
+/** Builds one record after another. A deleted range counts as one write. */
+export class BatchEncoder {
   count = 0;
   #bytes = Buffer.allocUnsafeSlow(INITIAL_BYTES);
   #end = HEADER_BYTES;
 
-  put(key: Uint8Array, value: Uint8Array): void {
-    this.#add(PUT, key, value);
-  }
-
-  delete(key: Uint8Array): void {
-    this.#add(DELETE, key, undefined);
+  /** Without a value, a delete. */
+  add(key: Uint8Array, value: Uint8Array | undefined): void {
+    this.#add(value ? PUT : DELETE, key, value);
   }
 
   deleteRange({ gte, lt }: Bounds): void {
@@ -68,16 +57,5 @@ export class BatchEncoder implements BatchVisitor {
     this.#bytes[this.#end++] = length;
     this.#bytes.set(slice, this.#end);
     this.#end += slice.length;
-  }
-}
-
-/** Visits the writes of a record that `BatchEncoder` made, in order. */
-export function decodeBatch(record: Buffer, visitor: BatchVisitor): void {
-  const reader = new VarintReader(record);
-  for (reader.at = HEADER_BYTES; reader.at < record.length;) {
-    const type = reader.varint();
-    if (type === PUT) visitor.put(reader.slice(), reader.slice());
-    else if (type === DELETE) visitor.delete(reader.slice());
-    else visitor.deleteRange({ gte: reader.slice(), lt: reader.slice() });
   }
 }

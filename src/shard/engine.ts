@@ -11,6 +11,24 @@ export interface EngineStats {
   readonly openIterators: number;
 }
 
+export interface Reads {
+  readonly keys: readonly Uint8Array[];
+  /** Each is read to its end, or for `rows` rows. */
+  readonly runs: readonly (Bounds & { readonly rows?: number })[];
+}
+
+/** What an engine offers while its files are in the store, and a read may block on the network. */
+export interface Remote {
+  /** Fetches what these reads need, off the event loop. */
+  load(reads: Reads): Promise<void>;
+  /** Like `load`, for a caller who is about to make the reads and would wait for each in turn. */
+  loadBlocking(reads: Reads): void;
+  /** Resolves once a local engine has replaced this one. */
+  arrived(): Promise<void>;
+  /** Throws if a download has failed for good, or since this time on the clock of `performance.now()`. */
+  assertDraining(since: number): void;
+}
+
 /** Holds a shard's rows until another engine replaces it. Its files may also hold strays. */
 export interface Engine {
   /** What `cut` last returned, and at first what the engine was opened from. */
@@ -19,6 +37,7 @@ export interface Engine {
   readonly damaged: boolean;
   /** Whether more writes would soon block. It is cheap to read, and throws if waiting cannot help. */
   readonly needsDrain: boolean;
+  readonly remote?: Remote | undefined;
 
   get(key: Uint8Array): Buffer | undefined;
   /** Stops early, with nulls, past `maxBytes`. */

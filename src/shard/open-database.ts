@@ -1,10 +1,11 @@
 import { linkSync, mkdirSync } from 'node:fs';
 import { writeFile } from 'node:fs/promises';
 import { KeyGroupsError } from '../base/errors.js';
+import { sumOfSizes } from '../checkpoint/handle.js';
 import { formatRange } from '../key-groups/range.js';
 import { Database } from '../rocksdb/database.js';
 import { databaseFile, writeManifest } from '../rocksdb/files.js';
-import type { DatabaseBudget } from '../rocksdb/tuning.js';
+import { type DatabaseBudget, overflows, replayBudget } from '../rocksdb/tuning.js';
 import { gapIn, LogReader, type Writes } from '../rocksdb/write-log.js';
 import { withChunk } from '../files/chunk-pool.js';
 import type { FileCache } from '../files/file-cache.js';
@@ -22,21 +23,30 @@ export async function openDatabase(
   for (const table of cut.tables) {
     linkSync(cache.pathOf(table.file.cacheName), databaseFile(dir, table.number, 'sst'));
   }
-  // Logs are copied: RocksDB truncates them, and a cached one may run on past its cut.
-  const logged: Writes[] = [];
-  for (const log of cut.logs)
-    logged.push(
-      ...(await copyLog(cache.pathOf(log.file.cacheName), log.size, databaseFile(dir, log.number, 'log'))),
-    );
-  const gap = gapIn(cut, logged);
-  if (gap) throw lacking(cut, gap);
+  await copyLogs(dir, cut, (log) => cache.pathOf(log.file.cacheName));
   writeManifest(dir, cut);
+  // A replay flushes each time the memtable is full, and dozens of small tables would stop all writes.
+  const logBytes = sumOfSizes(cut.logs);
+  if (overflows(budget, logBytes)) await (await Database.open(dir, replayBudget(logBytes), false)).close();
   const db = await Database.open(dir, budget, false);
   // RocksDB drops the rest of a log whose copy was damaged, without complaint.
   if (db.sequence >= cut.sequence) return db;
   const dropped = { first: db.sequence + 1, last: cut.sequence };
   await db.close();
   throw lacking(cut, dropped);
+}
+
+/** Logs are copied: RocksDB truncates them, and a cached one may run on past its cut. */
+export async function copyLogs<Log extends { readonly number: number; readonly size: number }>(
+  dir: string,
+  shard: Pick<Cut, 'range' | 'sequence' | 'tableSequence'> & { readonly logs: readonly Log[] },
+  pathOf: (log: Log) => string,
+): Promise<void> {
+  const logged: Writes[] = [];
+  for (const log of shard.logs)
+    logged.push(...(await copyLog(pathOf(log), log.size, databaseFile(dir, log.number, 'log'))));
+  const gap = gapIn(shard, logged);
+  if (gap) throw lacking(shard, gap);
 }
 
 /** Resolves to the writes that it copied. */
@@ -52,7 +62,7 @@ async function copyLog(from: string, size: number, to: string): Promise<Writes[]
   return reader.writes;
 }
 
-function lacking(cut: Cut, { first, last }: Writes): KeyGroupsError {
+export function lacking(cut: Pick<Cut, 'range'>, { first, last }: Writes): KeyGroupsError {
   return new KeyGroupsError(
     'CORRUPT',
     `The logs of shard ${formatRange(cut.range)} lack writes ${first} to ${last}; restore an earlier checkpoint`,

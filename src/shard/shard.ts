@@ -1,6 +1,6 @@
 import type { KeyGroupRange } from '../key-groups/range.js';
 import type { Cut } from './cut.js';
-import type { Bounds, Engine, Found, RowIterator, Rows } from './engine.js';
+import type { Bounds, Engine, Found, Remote, RowIterator, Rows } from './engine.js';
 import type { Journal } from './journal.js';
 
 /**
@@ -29,6 +29,11 @@ export class Shard {
 
   get needsDrain(): boolean {
     return this.engine.needsDrain;
+  }
+
+  /** Undefined if all its files are local. */
+  get remote(): Remote | undefined {
+    return this.engine.remote;
   }
 
   get(key: Uint8Array): Buffer | undefined {

@@ -1,7 +1,7 @@
 import { InFlight } from '../base/task-group.js';
 import { readKeyGroup } from '../key-groups/key-encoding.js';
 import { hull, type KeyGroupRange } from '../key-groups/range.js';
-import type { Engine, EngineStats } from './engine.js';
+import type { Engine, EngineStats, Reads, Remote } from './engine.js';
 import type { Site } from './local-engine.js';
 import type { Shard } from './shard.js';
 
@@ -41,6 +41,11 @@ export class Shards {
     return this.#all.some((shard) => shard.needsDrain);
   }
 
+  /** Whether any shard has files yet to arrive. */
+  get isRemote(): boolean {
+    return this.#all.some((shard) => shard.remote);
+  }
+
   of(keyGroup: number): Shard {
     return this.#owners[keyGroup - this.range.start]!;
   }
@@ -54,6 +59,25 @@ export class Shards {
       written.add(shard);
     }
     for (const shard of written) shard.write();
+  }
+
+  /** Throws if the files that `needsDrain` waits for have failed to download since then. */
+  assertDraining(since: number): void {
+    for (const { remote, needsDrain } of this.#all) if (needsDrain) remote?.assertDraining(since);
+  }
+
+  /** Resolves when every shard has all its files. */
+  async arrived(): Promise<void> {
+    await Promise.all(this.#all.flatMap((shard) => shard.remote?.arrived() ?? []));
+  }
+
+  /** Fetches what these reads need of remote shards, off the event loop. Each run is within one key group. */
+  async load(reads: Reads): Promise<void> {
+    await Promise.all(this.#byRemote(reads).map(([remote, share]) => remote.load(share)));
+  }
+
+  loadBlocking(reads: Reads): void {
+    for (const [remote, share] of this.#byRemote(reads)) remote.loadBlocking(share);
   }
 
   stats(): EngineStats & { shards: number } {
@@ -89,6 +113,18 @@ export class Shards {
   async close(): Promise<void> {
     clearTimeout(this.#retireTimer);
     await Promise.all([this.#closing.settled(), ...this.#engines().map((engine) => engine.close())]);
+  }
+
+  #byRemote({ keys, runs }: Reads): [Remote, Reads][] {
+    const shares = new Map<Remote, { keys: Uint8Array[]; runs: Reads['runs'][number][] }>();
+    const shareOf = (key: Uint8Array) => {
+      const { remote } = this.of(readKeyGroup(key));
+      if (remote && !shares.has(remote)) shares.set(remote, { keys: [], runs: [] });
+      return remote && shares.get(remote);
+    };
+    for (const key of keys) shareOf(key)?.keys.push(key);
+    for (const run of runs) shareOf(run.gte)?.runs.push(run);
+    return [...shares];
   }
 
   #engines(): Engine[] {

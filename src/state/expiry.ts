@@ -70,6 +70,8 @@ export class ExpirySweep {
     for (let tried = 0; tried < earliest.length; tried++) {
       this.#index = (this.#index + 1) % earliest.length;
       if (!hasPassed(earliest[this.#index]!, now)) continue;
+      // Reading a remote shard would hold the event loop for the store, and only to win disk space.
+      if (this.#keyspace.shards.of(this.#keyspace.range.start + this.#index).remote) continue;
       earliest[this.#index] = NEVER; // Reading the group lowers it again.
       return (this.#rest = this.#keys.inGroup(this.#keyspace.range.start + this.#index));
     }

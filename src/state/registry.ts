@@ -8,6 +8,7 @@ import type { Keyspace } from '../buffer/keyspace.js';
 import { type ListCounter, StoredLists } from './list-state.js';
 import { StoredMaps } from './map-state.js';
 import { NamedState, type StateHost } from './named-state.js';
+import { loadKeys } from './ready.js';
 import { Rows } from './rows.js';
 import { StoredTimers } from './timers.js';
 import type { ListState, MapState, StateOptions, ValueState } from './types.js';
@@ -78,6 +79,10 @@ export class StateRegistry implements StateHost, ListCounter {
     this.#listed.delete(name);
     for (const [id, dropped] of this.#dropped) if (!dropped.deref()) this.#dropped.delete(id);
     this.#dropped.set(`${state.kind} ${name}`, new WeakRef(state));
+  }
+
+  load(keys: Iterable<Key>): Promise<void> {
+    return loadKeys(this.keyspace, [...this.#listed.values()], keys);
   }
 
   /** With the states in order of name. */

@@ -1,4 +1,5 @@
 import { widthOf } from '../key-groups/range.js';
+import type { Reads } from '../shard/engine.js';
 import type { Keyspace } from '../buffer/keyspace.js';
 import { successorOf } from '../key-groups/key-encoding.js';
 import type { StateKeys } from './stored-key.js';
@@ -16,6 +17,9 @@ interface Window {
 /** How many timers of one state are held in memory, over all key groups. */
 const HELD_TIMERS = 16384;
 
+/** The states for which `loadTimers` is done. */
+const loaded = new WeakSet<StateKeys>();
+
 /**
  * The earliest timers of each key group, and a tournament between the groups. RocksDB holds them all;
  * the caller writes there and reports each change here.
@@ -32,7 +36,9 @@ export class TimerQueue {
     const groups = widthOf(keyspace.range);
     this.#keyspace = keyspace;
     this.#keys = keys;
-    this.#windowSize = Math.min(512, Math.max(4, Math.floor(HELD_TIMERS / groups)));
+    this.#windowSize = windowSizeFor(groups);
+    if (keyspace.shards.isRemote && !loaded.has(keys))
+      keyspace.shards.loadBlocking(firstReads(keyspace, keys));
     this.#windows = Array.from({ length: groups }, (_, index) => this.#read(index, ''));
     this.#winners = new Int32Array(2 * groups);
     for (let index = 0; index < groups; index++) this.#winners[groups + index] = index;
@@ -90,6 +96,25 @@ export class TimerQueue {
     const rightId = this.#windows[right]!.ids.at(-1);
     this.#winners[node] = leftId !== undefined && (rightId === undefined || leftId < rightId) ? left : right;
   }
+}
+
+function windowSizeFor(groups: number): number {
+  return Math.min(512, Math.max(4, Math.floor(HELD_TIMERS / groups)));
+}
+
+/** Fetches from remote shards what a new queue reads, off the event loop. */
+export async function loadTimers(keyspace: Keyspace, keys: StateKeys): Promise<void> {
+  if (!loaded.has(keys)) await keyspace.shards.load(firstReads(keyspace, keys));
+  loaded.add(keys);
+}
+
+function firstReads({ range }: Keyspace, keys: StateKeys): Reads {
+  const rows = windowSizeFor(widthOf(range));
+  const runs = Array.from({ length: widthOf(range) }, (_, index) => ({
+    ...keys.inGroup(range.start + index),
+    rows,
+  }));
+  return { keys: [], runs };
 }
 
 /** The first place in falling `ids` that holds nothing above `id`. */

@@ -116,6 +116,7 @@ export class Upkeep {
   }
 
   #tick(periods: number, ms: number): void {
+    if (this.#shards.isRemote) return this.#schedule(1); // A round would wait, and keep the process alive.
     this.#measuringMs = Math.min(MAX_MEASURING_MS, this.#measuringMs + MEASURING_SHARE * ms);
     const next = (): Chore | undefined => {
       const chore = this.#nextChore();
@@ -132,7 +133,8 @@ export class Upkeep {
   }
 
   /** Does chores until there is none. Writes made meanwhile wait for the next round, so each round ends. */
-  #round(signal: AbortSignal, quiet: boolean, next: () => Chore | undefined): Promise<void> {
+  async #round(signal: AbortSignal, quiet: boolean, next: () => Chore | undefined): Promise<void> {
+    await untilAborted(this.#shards.arrived(), signal); // Every chore reads all of a shard's files.
     const round = async (): Promise<void> => {
       let chore: Chore | undefined;
       try {

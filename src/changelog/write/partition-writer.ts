@@ -35,6 +35,8 @@ export interface WriterHost {
   readonly batchBytes: number;
   /** Aborts when nothing more is to be sent. */
   readonly stop: AbortSignal;
+  /** Spares `repair` a wait for the store for each key of a remote shard. */
+  load(keys: readonly Uint8Array[]): Promise<void>;
   /** Queues the key's present value. False if the backend is closed, so that the value cannot be read. */
   repair(key: Uint8Array): boolean;
   /** Compaction reached a gap before we repaired it, so a replay from offset 0 may no longer give the state. */

@@ -7,7 +7,11 @@ const REPAIRED_KEYS_BYTES = 16 * 2 ** 20;
 
 /** Calls `repair` once for each key that has a record in the span. */
 export async function repairSpan(
-  writer: { readonly connection: Connection; repair(key: Uint8Array): boolean },
+  writer: {
+    readonly connection: Connection;
+    load(keys: readonly Uint8Array[]): Promise<void>;
+    repair(key: Uint8Array): boolean;
+  },
   span: RecordSpan,
   signal: AbortSignal | undefined,
   advance?: (offsets: number) => void,
@@ -17,9 +21,9 @@ export async function repairSpan(
   let repairedBytes = 0;
   for await (const batch of writer.connection.read(span.partition, span, signal)) {
     found.compacted ||= batch.compacted;
-    for (const record of batch.records) {
-      if (!isIn(span.range, record)) continue;
-      const { key } = record;
+    const keys = batch.records.filter((record) => isIn(span.range, record)).map(({ key }) => key);
+    await writer.load(keys);
+    for (const key of keys) {
       const id = Buffer.from(key.buffer, key.byteOffset, key.length).toString('latin1');
       if (repaired.has(id)) continue;
       if ((repairedBytes += key.length + 48) > REPAIRED_KEYS_BYTES) {

@@ -103,7 +103,7 @@ export class ChangelogWriter implements WriterHost {
         keys += found.keys;
         if (found.compacted && !fromEmpty) this.lostCompleteness();
       } catch (error) {
-        if (!hasCode(error, 'CORRUPT')) throw error;
+        if (!hasCode(error, 'CORRUPT') || this.#keyspace.shards.damaged) throw error;
         this.lostCompleteness(); // Damage to what was never committed must not stop a restore.
       }
     }
@@ -165,6 +165,10 @@ export class ChangelogWriter implements WriterHost {
     );
     await Promise.all(this.#partitions.map((writer) => writer.close()));
     await this.#truncator?.close();
+  }
+
+  load(keys: readonly Uint8Array[]): Promise<void> {
+    return this.#keyspace.shards.load({ keys, runs: [] });
   }
 
   repair(key: Uint8Array): boolean {

@@ -1,0 +1,83 @@
+// What was written to a remote shard since its restore. It lies in a scratch database, which all the remote
+// shards of a backend share. A delete has to hide the base's row, so each value is led by a marker byte.
+import type { Bounds, Database, DatabaseIterator, Rows } from '../../rocksdb/database.js';
+import { ClearedRuns } from './cleared-runs.js';
+import { mergePages, type Pages, pagesOf } from './merged-rows.js';
+
+const PRESENT = Buffer.of(1);
+const DELETED = Buffer.of(0);
+
+/** What the overlay lies over. It never changes, so a scan needs no snapshot of it. */
+export interface Underlay {
+  get(key: Uint8Array): Buffer | undefined;
+  query(bounds: Bounds, limit: number, values: boolean): Rows;
+}
+
+function unmark(stored: Buffer): Buffer | null {
+  return stored[0] === PRESENT[0] ? stored.subarray(1) : null;
+}
+
+/** Reads and writes like a database that holds the base's rows and every write since. */
+export class Overlay {
+  readonly #scratch: Database;
+  readonly #base: Underlay;
+  #cleared = new ClearedRuns();
+
+  constructor(scratch: Database, base: Underlay) {
+    this.#scratch = scratch;
+    this.#base = base;
+  }
+
+  get(key: Uint8Array): Buffer | undefined {
+    const stored = this.#scratch.get(key);
+    if (stored) return unmark(stored) ?? undefined;
+    return this.#cleared.has(key) ? undefined : this.#base.get(key);
+  }
+
+  add(key: Uint8Array, value: Uint8Array | undefined): void {
+    this.#scratch.add(key, value ? Buffer.concat([PRESENT, value]) : DELETED);
+  }
+
+  write(): void {
+    this.#scratch.write();
+  }
+
+  deleteRange(bounds: Bounds): void {
+    this.#scratch.deleteRange(bounds);
+    this.#cleared = this.#cleared.with(bounds);
+  }
+
+  query(bounds: Bounds, limit: number, values: boolean): Rows {
+    const written = pagesOf((run, rows) => this.#scratch.query(run, rows), [bounds], bounds.reverse === true);
+    return this.#over(written, this.#cleared, bounds, values)(limit);
+  }
+
+  /** Only a forward iterator can seek. */
+  iterator(bounds: Bounds, values: boolean): DatabaseIterator {
+    const cleared = this.#cleared;
+    const written = this.#scratch.iterator(bounds);
+    const { lt, reverse } = bounds;
+    const from = (gte: Uint8Array): Pages =>
+      this.#over((rows) => written.next(rows), cleared, { gte: Buffer.from(gte), lt: end, reverse }, values);
+    const end = Buffer.from(lt);
+    let pages = from(bounds.gte);
+    return {
+      next: (count) => pages(count),
+      seek: (target) => {
+        written.seek(target);
+        pages = from(target);
+      },
+      close: () => written.close(),
+    };
+  }
+
+  #over(written: Pages, cleared: ClearedRuns, bounds: Bounds, values: boolean): Pages {
+    const reverse = bounds.reverse === true;
+    const below = pagesOf(
+      (run, rows) => this.#base.query(run, rows, values),
+      cleared.outside(bounds),
+      reverse,
+    );
+    return mergePages(written, below, reverse, unmark);
+  }
+}

@@ -1,0 +1,122 @@
+import { setTimeout } from 'node:timers/promises';
+import pLimit from 'p-limit';
+import { untilAborted } from '../../../base/abort.js';
+import { hasCode, KeyGroupsError } from '../../../base/errors.js';
+import { InFlight } from '../../../base/task-group.js';
+import { readHead } from '../../../checkpoint/head.js';
+import { Liveness } from '../../../checkpoint/liveness.js';
+import { LANES } from '../../../files/fetch-file.js';
+import type { Hole } from '../../../rocksdb/holes.js';
+import type { BasePlan, FetchCalls, FetchSetup } from '../protocol.js';
+import type { Reads } from '../../engine.js';
+import { Download, type Downloader } from './download.js';
+import { impatientStore } from './impatient-store.js';
+import { RightOfWay } from './right-of-way.js';
+import { SparseBase } from './sparse-base.js';
+
+/** A job reads as soon as it has its backend. That first read should not find every lane taken. */
+const HEAD_START_MS = 20;
+/** An open holds one of libuv's four threads while it replays its logs. */
+const CONCURRENT_BACKGROUND_OPENS = 2;
+const CONCURRENT_LOADS = 64;
+
+/** Does one restore's work on the fetch thread. */
+export class Fetcher implements FetchCalls {
+  readonly #stop = new AbortController();
+  readonly #downloader: Downloader;
+  readonly #downloads: ReadonlyMap<string, Download>;
+  readonly #bases = new Map<string, SparseBase>();
+  readonly #backgroundOpens = pLimit(CONCURRENT_BACKGROUND_OPENS);
+  readonly #loads = pLimit(CONCURRENT_LOADS);
+  readonly #patienceMs: number;
+  #hasStarted = false;
+
+  constructor({ recipe, files, patienceMs, tally }: FetchSetup) {
+    const { large, small } = LANES;
+    const downloader = (this.#downloader = {
+      store: impatientStore(recipe, patienceMs),
+      lanes: {
+        large: pLimit(large),
+        small: pLimit(small),
+        hurried: pLimit(large),
+        opening: pLimit(2 * small),
+      },
+      way: new RightOfWay(),
+      running: new InFlight(),
+      tally,
+      signal: this.#stop.signal,
+    });
+    this.#downloads = new Map(files.map((wanted) => [wanted.file.id, new Download(wanted, downloader)]));
+    this.#patienceMs = patienceMs;
+  }
+
+  async download(fileIds: readonly string[]): Promise<void> {
+    if (!this.#hasStarted) void this.#downloader.way.during(setTimeout(HEAD_START_MS));
+    this.#hasStarted = true;
+    await this.#explained(Promise.all(fileIds.map((id) => this.#downloads.get(id)!.fetch())));
+  }
+
+  async hurry(fileIds: readonly string[]): Promise<void> {
+    for (const id of fileIds) this.#downloads.get(id)!.hurry('hurried');
+  }
+
+  async open(plan: BasePlan, waiting: boolean): Promise<void> {
+    this.#stop.signal.throwIfAborted();
+    const { way } = this.#downloader;
+    const base =
+      this.#bases.get(plan.loan.path) ??
+      new SparseBase(plan, this.#downloader, ({ id }) => this.#downloads.get(id)!);
+    this.#bases.set(plan.loan.path, base);
+    if (waiting) return this.#explained(way.during(base.open()));
+    await this.#backgroundOpens(async () => {
+      await way.clear;
+      await base.open();
+    });
+  }
+
+  fill(dir: string, hole: Hole): Promise<void> {
+    return this.#explained(this.#bases.get(dir)!.fill(hole));
+  }
+
+  async load(dir: string, { keys, runs }: Reads): Promise<void> {
+    const base = this.#bases.get(dir)!;
+    const reads = [...keys.map((key) => () => base.get(key)), ...runs.map((run) => () => base.scan(run))];
+    // After the first failure, the reads that are still queued would each wait for the store in turn.
+    const failed = new AbortController();
+    const loads = reads.map((read) => this.#loads(() => (failed.signal.aborted ? undefined : read())));
+    await this.#explained(Promise.all(loads).finally(() => failed.abort()));
+  }
+
+  async release(dir: string): Promise<void> {
+    await this.#bases.get(dir)?.release();
+  }
+
+  async stop(): Promise<void> {
+    this.#stop.abort(new KeyGroupsError('CLOSED', 'The backend is closed; open a new one'));
+    await Promise.all([...this.#bases.values()].map((base) => base.release()));
+    await this.#downloader.running.settled();
+  }
+
+  /** Objects that no retained checkpoint needs are collected, and that is not damage. */
+  async #explained(work: Promise<unknown>): Promise<void> {
+    try {
+      await work;
+    } catch (error) {
+      if (!hasCode(error, 'CORRUPT') || !(await this.#hasExpired().catch(() => false))) throw error;
+      const what = `${this.#downloader.store.location} no longer retains the checkpoint that is being restored`;
+      throw new KeyGroupsError('NOT_FOUND', `${what}; reopen the backend from a retained one`);
+    }
+  }
+
+  async #hasExpired(): Promise<boolean> {
+    const { store } = this.#downloader;
+    const signal = AbortSignal.timeout(this.#patienceMs);
+    const head = await untilAborted(readHead(store, signal), this.#stop.signal);
+    const liveness =
+      head && (await untilAborted(Liveness.read(store, head, undefined, signal), this.#stop.signal));
+    const missing = [...this.#downloads.values()].filter((download) => !download.hasArrived);
+    return missing.some(({ file }) =>
+      file.parts.some(({ object }) => !liveness || liveness.isGarbage(object)),
+    );
+  }
+}

@@ -1,0 +1,4 @@
+import { parentPort, workerData } from 'node:worker_threads';
+import { serve } from '../src/shard/remote/thread/serve.js';
+
+serve(parentPort!, workerData);
