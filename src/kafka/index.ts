@@ -25,5 +25,7 @@ export {
   type TestMessage,
 } from './test-consumer.js';
 export type { Partitioner } from './partitioners.js';
+export type { RepartitionOptions } from './repartition/options.js';
+export { repartition } from './repartition/repartition.js';
 export { runConsumer, startConsumer } from './runtime/start-consumer.js';
 export type { Consumer, ConsumerOptions, EmittedRecord, PartitionContext } from './runtime/types.js';

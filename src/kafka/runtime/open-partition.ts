@@ -7,6 +7,7 @@ import { findCheckpoint } from '../../checkpoint/read.js';
 import { type Backend, type Job, openBackend, openJob } from '../../index.js';
 import type { ObjectStore } from '../../store/object-store.js';
 import { type Ownership, taskOf, tolerate } from './ownership.js';
+import { assertNoStateExpected } from './partition-stores.js';
 import { checkSource, NO_EPOCH, type Progress, storedPosition, storedSource } from './source-record.js';
 
 export interface OpenPartition {
@@ -38,7 +39,7 @@ export async function openPartition(owned: Ownership, signal: AbortSignal): Prom
     };
     // 3. Restore.
     const { checkpoint } = await findCheckpoint(store, undefined, signal);
-    if (!checkpoint) await checkNewPartition(owned, signal);
+    if (!checkpoint) await checkNewPartition(owned, store, signal);
     const restored = await restore(owned, store, checkpoint, signal).catch((error: unknown) => {
       if (!hasCode(error, 'INEXACT') || settings.changelog?.onInexact !== 'snapshot') throw error;
       return rewind(owned, store, error as KeyGroupsError, signal);
@@ -52,9 +53,11 @@ export async function openPartition(owned: Ownership, signal: AbortSignal): Prom
 
 type Restored = Pick<OpenPartition, 'backend' | 'progress' | 'isStored'>;
 
-/** A partition that was added to the topic has no checkpoint to tell it so, but the first one has. */
-async function checkNewPartition(owned: Ownership, signal: AbortSignal): Promise<void> {
+/** Throws unless a partition that has no checkpoint may start empty. */
+async function checkNewPartition(owned: Ownership, store: ObjectStore, signal: AbortSignal): Promise<void> {
+  await assertNoStateExpected(store, signal);
   if (owned.partition === 0) return;
+  // A partition that was added to the topic has no checkpoint to tell it so, but the first one has.
   const witness = await findCheckpoint(await owned.settings.stores.find(0, signal), undefined, signal);
   if (witness.checkpoint) checkSource(owned, witness.checkpoint);
 }

@@ -8,6 +8,18 @@ import type { ConsumerOptions } from './types.js';
 
 /** Holds the name of the topic whose store has the state. */
 const POINTER = 'kafka/state-is-in';
+/** Says that the store is not a new job's, even while it has no checkpoint. */
+const STATE_EXPECTED = 'kafka/state-is-expected';
+
+export async function expectState(store: ObjectStore, signal: AbortSignal | undefined): Promise<void> {
+  await store.create(STATE_EXPECTED, Buffer.from('repartition'), { signal });
+}
+
+/** For a store without a checkpoint. */
+export async function assertNoStateExpected(store: ObjectStore, signal: AbortSignal): Promise<void> {
+  if (await readObject(store, STATE_EXPECTED, { maxBytes: 255, signal }))
+    throw invalid(`repartition() has not finished filling ${store.location}; run it again, into a new store`);
+}
 
 /**
  * Says where a partition's state is. A store is named `<topic>-<partition>`, and with several topics the state

@@ -1,0 +1,153 @@
+import { readdirSync } from 'node:fs';
+import { type Backend, KeyGroupsError, readCheckpoint } from 'keygroups';
+import { type ConsumerOptions, repartition, type RepartitionOptions } from 'keygroups/kafka';
+import { expect, it } from 'vitest';
+import { javaPartition } from '../../../src/kafka/partitioners.js';
+import { coded } from '../../support/coded.js';
+import { count, freshJob, patchedClient } from '../../support/kafka-consumer.js';
+import { tempDir } from '../../support/temp-dir.js';
+import { clusterClient, clusterTopic, eventually } from '../../support/test-cluster.js';
+
+const KEYS = 'abcdefghijkl'.split('');
+const partitionOf = (key: string, partitionCount: number) => javaPartition(Buffer.from(key), partitionCount);
+const MOVER = KEYS.find((key) => partitionOf(key, 2) !== partitionOf(key, 3))!;
+const STAYER = KEYS.find((key) => partitionOf(key, 2) === partitionOf(key, 3))!;
+const messages = (keys: string[], value = '') => keys.map((key) => ({ key, value, timestamp: 1000 }));
+const filesIn = (dir: string) => readdirSync(dir, { recursive: true }).map(String).toSorted();
+
+/** A job on two partitions that has handled each key once, and has stopped. */
+async function stoppedJob(options: Partial<ConsumerOptions> = {}) {
+  const job = await freshJob(2);
+  await job.send(messages(KEYS, 'first'));
+  const member = job.start(options);
+  await member.until(() => expect(member.handled).toHaveLength(KEYS.length));
+  await member.stop();
+  const { group, topic, store } = job;
+  const to = tempDir();
+  const move = (more: Partial<RepartitionOptions> = {}) =>
+    repartition({ client: clusterClient(), group, topic, store, to: { store: to }, ...more });
+  return { job, to, move };
+}
+
+it('moves every kind of state with its key when a topic grows, and leaves the old store alone', async () => {
+  const clock = { now: 0 };
+  const expiring = (backend: Backend) => backend.value('expiring', { ttlMs: 100 });
+  const handler: ConsumerOptions['handler'] = (message, backend) => {
+    const [key, value] = [String(message.key), String(message.value)];
+    count(message, backend);
+    backend.list('list').push(key, value);
+    backend.map('map').set(message.key!, value, 1);
+    if (value !== 'first') return;
+    backend.timers('timers').set(key, 5);
+    expiring(backend).set(key, 1);
+  };
+  const options = { handler, now: () => clock.now };
+  const { job, to, move } = await stoppedJob(options);
+  await job.send(messages([STAYER], 'unread'));
+  await job.grow(3);
+  await job.send(messages(KEYS, 'second'));
+  const before = filesIn(job.store);
+  await move();
+  expect(filesIn(job.store)).toEqual(before);
+  expect((await readCheckpoint(`${to}/${job.topic}-2`))!.handles[0]!.meta).toMatchObject({
+    kafka: { partitionCount: 3, streamTime: 1000 },
+  });
+
+  const member = job.start({ ...options, store: to });
+  await member.until(() => expect(member.handled).toHaveLength(KEYS.length + 1));
+  for (const key of KEYS) {
+    const values = key === STAYER ? ['first', 'unread', 'second'] : ['first', 'second'];
+    const found = await member.query(key, (backend) => ({
+      count: backend.value('counts').get(key),
+      list: [...backend.list('list').values(key)],
+      fields: [...backend.map('map').entries(Buffer.from(key))].length,
+      timers: [...backend.timers('timers').entries()].filter((timer) => timer.key === key),
+      expiring: expiring(backend).get(key),
+    }));
+    const { length } = values;
+    expect(found).toEqual({
+      count: length,
+      list: values,
+      fields: length,
+      timers: [{ key, time: 5 }],
+      expiring: 1,
+    });
+  }
+  clock.now = 200;
+  expect(await member.query(MOVER, (backend) => expiring(backend).get(MOVER))).toBeUndefined();
+});
+
+it('moves to another topic, once the old one has been read to its end', async () => {
+  const { job, to, move } = await stoppedJob();
+  const wide = await clusterTopic(3);
+  const options = { to: { store: to, topic: wide.topic } };
+  await job.send(messages([STAYER]));
+  await expect(move(options)).rejects.toThrow(coded('INEXACT', /has not been handled/));
+  const catchingUp = job.start();
+  await catchingUp.until(() => expect(catchingUp.handled).toHaveLength(1));
+  await expect(move(options)).rejects.toThrow(coded('BUSY', /1 members/));
+  await catchingUp.stop();
+
+  await wide.send(messages([MOVER]));
+  await move(options);
+  const member = job.start(options.to);
+  await member.until(() => expect(member.handled).toHaveLength(1));
+  expect(await member.query(MOVER, (backend) => backend.value('counts').get(MOVER))).toBe(2);
+});
+
+it('refuses whatever would not be exact', async () => {
+  const { job, to, move } = await stoppedJob();
+  await expect(move()).rejects.toThrow(coded('INVALID', /2 partitions already/));
+  await job.grow(3);
+  await expect(move({ to: { store: job.store } })).rejects.toThrow(coded('INVALID', /not an empty store/));
+  await expect(move({ store: tempDir() })).rejects.toThrow(coded('NOT_FOUND'));
+  await expect(move({ group: 'other' })).rejects.toThrow(coded('INVALID', /belongs to the group/));
+  const basic = patchedClient(() => ({ memberCount: undefined as never }));
+  await expect(move({ client: basic })).rejects.toThrow(coded('UNSUPPORTED'));
+  await expect(move({ partitioner: 'librdkafka' })).rejects.toThrow(coded('INEXACT', /check partitioner/));
+
+  // A producer that has not heard of the new partition writes while the state is being copied.
+  let surveys = 0;
+  const client = patchedClient((real) => ({
+    async memberCount(request) {
+      if (++surveys === 2) await job.send([{ key: MOVER, partition: partitionOf(MOVER, 2) }]);
+      return real.memberCount(request);
+    },
+  }));
+  await expect(move({ client })).rejects.toThrow(coded('INEXACT', /the state of its key would go/));
+  await expect(job.start({ store: to }).done).rejects.toThrow(coded('INVALID', /has not finished/));
+});
+
+it("needs messageKeyOf for state that is not keyed by the message's key", async () => {
+  const { job, to, move } = await stoppedJob({
+    handler({ key }, backend) {
+      backend.value('codes').set(key![0]!, true);
+      backend.value('local').set('total', 1);
+    },
+  });
+  await job.grow(3);
+  await expect(move()).rejects.toThrow(coded('INVALID', /messageKeyOf/));
+  await move({ messageKeyOf: (key, state) => (state === 'local' ? null : Uint8Array.of(key as number)) });
+  const read = (backend: Backend) => [
+    backend.value('codes').get(MOVER.charCodeAt(0)),
+    backend.value('local').get('total'),
+  ];
+  expect(await job.start({ store: to }).query(MOVER, read)).toEqual([true, undefined]);
+});
+
+it('refuses a job whose output is not all sent', async () => {
+  const { job, move } = await stoppedJob();
+  await job.send(messages([STAYER]));
+  const client = patchedClient(() => ({
+    producer: () => Promise.reject(new KeyGroupsError('INVALID', 'crash')),
+  }));
+  const crashing = job.start({
+    client,
+    checkpointIntervalMs: 10,
+    handler: (_, __, { emit }) => emit({ topic: 'out', value: '' }),
+  });
+  await expect(crashing.done).rejects.toThrow('crash');
+  await eventually(async () => expect(await job.memberCount()).toBe(0));
+  await job.grow(3);
+  await expect(move()).rejects.toThrow(coded('INEXACT', /output/));
+});
