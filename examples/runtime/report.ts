@@ -1,13 +1,13 @@
 import type { Checkpoint, RestoreReport } from 'keygroups';
 
 export function checkpointLine({ id, bytes, bytesUploaded }: Checkpoint, position: string): string {
-  return `  checkpoint ${id} at ${position}: uploaded ${size(bytesUploaded)} of ${size(bytes)}`;
+  return `  checkpoint ${id} at ${position}: uploaded ${size(bytesUploaded)} of its ${size(bytes)}`;
 }
 
 export function restoreLine({ plan, keysClipped, keysMerged, bytesDownloaded }: RestoreReport): string {
   const { operator, range, shards } = plan;
   return (
-    `  restored ${operator} ${`[${range.start}, ${range.end}):`.padEnd(11)} ` +
+    `  restored ${operator}, groups ${`${range.start}-${range.end - 1}:`.padEnd(8)} ` +
     `opened ${count(shards.filter((shard) => shard.open).length, 'shard')}, ` +
     `clipped ${count(keysClipped, 'key')}, merged ${count(keysMerged, 'key')}, downloaded ${size(bytesDownloaded)}`
   );

@@ -13,32 +13,50 @@ Counts the words in text files with 2, then 5, then 3 processes, which are kille
 from the latest checkpoint. The result is compared with a plain in-memory count. Files are UTF-8, or
 UTF-16 with a byte order mark. Without any, it reads a few MB of documentation from node_modules.`;
 
-/** Positions are percentages of the input. */
+const INTRODUCTION = `
+Each word's count is kept on disk, as state. Words are hashed into 128 key groups, and each process owns a
+range of them. A checkpoint saves all the counts together with the position in the input, and uploads only
+what the last one lacked. We kill the processes twice, and restart with a different number of them.`;
+
+/** One run of the job. Positions are percentages of the input. */
 interface Life {
   readonly parallelism: number;
   readonly checkpointsAt: number[];
   readonly killedAt?: number;
+  /** Printed before the lines that it explains. */
+  readonly explanation?: string;
 }
 
 const LIVES: Life[] = [
   { parallelism: 2, checkpointsAt: [15, 30], killedAt: 40 },
-  { parallelism: 5, checkpointsAt: [45, 60], killedAt: 70 },
-  { parallelism: 3, checkpointsAt: [80, 100] },
+  {
+    parallelism: 5,
+    checkpointsAt: [45, 60],
+    killedAt: 70,
+    explanation: `Scaling out. Each process downloads the databases (shards) that hold its key groups, unless they are on its
+disk, and opens them as they are. Where a shard is split, it deletes the others' keys (clipped).`,
+  },
+  {
+    parallelism: 3,
+    checkpointsAt: [80, 100],
+    explanation: `Scaling in works the same way. Where small pieces of a shard meet again, their keys are copied (merged).`,
+  },
 ];
 
 const COUNTER = new URL('counter.js', import.meta.url);
 
 /** Resolves to the counts, unless this life ends in a kill. */
 function live(place: Place, files: TextFile[], life: Life): Promise<[string, number][]> {
-  const { parallelism, checkpointsAt, killedAt } = life;
+  const { parallelism, checkpointsAt, killedAt, explanation } = life;
   return runJob(place, ['count'], console.log, async (job) => {
     const source = new WordSource(files, job.restored?.offsets);
     const total = sizeOf(files);
     const position = (): string => `${total ? Math.round((100 * source.bytesRead) / total) : 100}%`;
     const start = job.restored
-      ? `resuming from checkpoint ${job.restored.id} at ${position()}`
+      ? `resuming from checkpoint ${job.restored.id} at ${position()} of the input`
       : 'starting empty';
-    console.log(`\nParallelism ${parallelism}, ${start}`);
+    console.log(`\nParallelism ${parallelism}: ${parallelism} processes, ${start}`);
+    if (explanation) console.log(explanation);
     const counters = await job.start<Counter>('count', COUNTER, parallelism);
 
     async function countTo(percent: number): Promise<number> {
@@ -60,7 +78,9 @@ function live(place: Place, files: TextFile[], life: Life): Promise<[string, num
 
     const lost = await countTo(killedAt);
     await job.kill();
-    console.log(`  killed with SIGKILL at ${position()}, ${count(lost, 'word')} after the checkpoint`);
+    console.log(
+      `  killed with SIGKILL at ${position()}, ${count(lost, 'word')} after the checkpoint; those will be read again`,
+    );
     return [];
   });
 }
@@ -74,6 +94,7 @@ async function run(place: Place, paths: string[]): Promise<void> {
   for (const path of paths.length > 0 ? paths : await samplePaths()) files.push(await inspect(path));
   const what = paths.length > 0 ? '' : " of Node's and S3's API documentation";
   console.log(`Counting the words in ${count(files.length, 'file')}${what} (${size(sizeOf(files))})`);
+  console.log(INTRODUCTION);
   const expected = await plainCount(files, place.signal);
 
   let counts: [string, number][] = [];
@@ -85,7 +106,8 @@ async function run(place: Place, paths: string[]): Promise<void> {
   counts.sort(([a, m], [b, n]) => n - m || (a < b ? -1 : 1));
   const top = counts.slice(0, 5).map(([word, times]) => `${word} ${times.toLocaleString('en-US')}`);
   const words = counts.reduce((sum, [, times]) => sum + times, 0);
-  console.log(`\nMost frequent: ${top.join(', ') || 'none'}`);
+  console.log('\nDespite the kills, no word was lost and none was counted twice.');
+  console.log(`Most frequent: ${top.join(', ') || 'none'}`);
   console.log(
     `OK: the counts match a plain in-memory count (${count(words, 'word')}, ${count(counts.length, 'key')})`,
   );
