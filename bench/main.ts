@@ -11,7 +11,10 @@ import {
   withCommonFlags,
 } from './flags.js';
 import { hardware, scratchFolder } from './measure.js';
+import { benchChurn } from './suites/churn.js';
+import { CHURN_WORKLOADS } from './suites/churn-workloads.js';
 import { benchCollections } from './suites/collections.js';
+import { benchExpiry, type ExpiryFlags } from './suites/expiry.js';
 import { benchGrowth } from './suites/growth.js';
 import { benchIncremental } from './suites/incremental.js';
 import { benchMinio } from './suites/minio.js';
@@ -82,6 +85,20 @@ suite<{ items: number; timers: number }>(
 )
   .option('--items <n>', 'items under one key', count, 1_000_000)
   .option('--timers <n>', 'pending timers', count, 10_000_000);
+
+const workloads = Object.keys(CHURN_WORKLOADS);
+
+suite<{ rows: number; workload: string[] }>(
+  'churn',
+  'queues, windows, timers and scans, after many rows have come and gone',
+  (flags, scratch) => benchChurn(flags.workload, flags.rows, scratch),
+)
+  .option('--rows <n>', 'rows that pass', count, 1_000_000)
+  .option('--workload <list>', 'workloads to run', listOf(oneOf(...workloads)), workloads);
+
+suite<ExpiryFlags>('expiry', 'how soon expired rows are deleted, and the event-loop delay', benchExpiry)
+  .option('--keys <n>', 'rows that expire', count, 600_000)
+  .option('--states <n>', 'states with a ttlMs', count, 3000);
 
 suite<{ keys: number; rescale: Rescale[] }>('minio', 'cold restores beside plain SDK downloads', benchMinio)
   .option('--keys <n>', 'number of keys', count, 5_000_000)

@@ -6,9 +6,10 @@ import type { Keyspace } from '../buffer/keyspace.js';
 import type { StoredState } from '../checkpoint/handle.js';
 import type { Key } from '../key-groups/hash.js';
 import { readInteger, readKey, skipKey, writeInteger, writeKey } from '../key-groups/key-encoding.js';
-import type { Cursor } from '../state/cursor.js';
+import type { Cursor } from '../buffer/cursor.js';
+import { startingWith } from '../buffer/runs.js';
 import { scanRun, scanState, SKIP } from '../state/scan.js';
-import { copyScratch, scratch, startingWith, StateKeys } from '../state/stored-key.js';
+import { copyScratch, scratch, StateKeys } from '../state/stored-key.js';
 import { deadlineOf, payloadAt } from '../buffer/stored-value.js';
 
 const TIME_BYTES = 8;

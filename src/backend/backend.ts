@@ -148,7 +148,8 @@ export class LocalBackend implements Backend {
   async compact(options: { signal?: AbortSignal | undefined } = {}): Promise<void> {
     const { signal } = checkObject('options', options);
     checkSignal(signal);
-    this.#keyspace.flush();
+    this.#keyspace.assertUsable();
+    await this.#registry.expireAll(signal);
     await this.#upkeep.compact(signal);
   }
 
@@ -159,9 +160,11 @@ export class LocalBackend implements Backend {
 
   stats(): BackendStats {
     this.#keyspace.assertUsable();
-    const { shards, counts } = this.#keyspace;
+    const { shards, counts, watchedScans } = this.#keyspace;
+    const shardStats = shards.stats();
     return {
-      ...shards.stats(),
+      ...shardStats,
+      openIterators: shardStats.openIterators + watchedScans,
       ...(this.#lazy?.stats() ?? NOTHING_REMOTE),
       ...counts,
       ...this.#counts,

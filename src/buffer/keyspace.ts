@@ -1,19 +1,22 @@
 import { publish } from '../base/diagnostics.js';
 import { KeyGroupsError } from '../base/errors.js';
-import { readKeyGroup, successorOf } from '../key-groups/key-encoding.js';
+import { readKeyGroup } from '../key-groups/key-encoding.js';
 import { type KeyGroupRange, widthOf } from '../key-groups/range.js';
-import type { Bounds } from '../shard/engine.js';
 import type { Shard } from '../shard/shard.js';
 import type { Shards } from '../shard/shards.js';
 import { type Located, RowCache } from './row-cache.js';
 import { RowQueue } from './row-queue.js';
 import { ABSENT, UNKNOWN } from './row-table.js';
+import { RunIndexes } from './run-indexes.js';
+import type { Run } from './runs.js';
+import { ShardScans } from './shard-scans.js';
 import { storedLength, writeValue } from './stored-value.js';
 
 /** The writes that wait for one shard. */
 interface Lane {
   /** Its first key group. */
   readonly start: number;
+  readonly scans: ShardScans;
   /** Written as soon as there is a batch. */
   readonly batch: RowQueue;
   /** Rows that are written again and again. They wait for a barrier or a scan, absorbing writes meanwhile. */
@@ -31,8 +34,8 @@ const MIN_BATCH_ROWS = 64;
 const PENDING_BYTES = 2 ** 20;
 /** Of one write to RocksDB. */
 const BATCH_BYTES = 128 * 1024;
-/** A run with more keys than this is removed with a range tombstone. */
-const POINT_DELETE_LIMIT = 512;
+/** What the indexes of runs may take, beside the row cache and as a share of its size. */
+const INDEX_SHARE = 0.25;
 const STALL_MS = 50;
 
 /**
@@ -53,6 +56,7 @@ export class Keyspace {
    * during the call, which must not throw or use the keyspace.
    */
   onWrite: ((storedKey: Uint8Array, storedValue: Uint8Array | undefined) => void) | undefined;
+  readonly #indexes: RunIndexes;
   readonly #lanes: readonly Lane[];
   /** By key group, from the start of the range. */
   readonly #laneOf: Lane[] = [];
@@ -64,10 +68,12 @@ export class Keyspace {
     this.shards = shards;
     this.range = shards.range;
     this.cache = new RowCache(budget.cacheBytes, () => this.flush());
+    this.#indexes = new RunIndexes(INDEX_SHARE * budget.cacheBytes);
     this.#lanes = shards.all.map(({ range }) => {
       const rows = Math.max(MIN_BATCH_ROWS, Math.floor((PENDING_ROWS * widthOf(range)) / keyGroups));
       const heldRows = Math.floor((budget.writeBackRows * widthOf(range)) / widthOf(this.range));
-      const lane = { start: range.start, batch: new RowQueue(rows), held: new RowQueue(heldRows) };
+      const scans = new ShardScans(shards, range, this.cache, this.#indexes);
+      const lane = { start: range.start, scans, batch: new RowQueue(rows), held: new RowQueue(heldRows) };
       for (let group = range.start; group < range.end; group++) this.#laneOf.push(lane);
       return lane;
     });
@@ -112,19 +118,32 @@ export class Keyspace {
     this.#enqueue(key, this.cache.reserve(key, keyLength, ABSENT), keyLength);
   }
 
-  /** Deletes a run of keys within one key group. */
-  deleteRun(bounds: Bounds): void {
-    const shard = this.settled(bounds.gte);
-    for (let { gte } = bounds; ;) {
-      const { rows, finished } = shard.query({ gte, lt: bounds.lt }, POINT_DELETE_LIMIT, false);
-      // A listener has to hear of each key.
-      if (!finished && !this.onWrite) break;
-      for (let at = 0; at < rows.length; at += 2) this.delete(rows[at]!, rows[at]!.length);
-      if (finished) return;
-      gte = successorOf(rows.at(-2)!);
+  /** Deletes each run with a range tombstone. No two are in the same key group, and there is no `onWrite`. */
+  deleteRanges(runs: readonly Run[]): void {
+    for (const run of runs) {
+      this.scansOf(run.prefix).beforeDeletingRange(run);
+      this.#write(() => this.shardOf(run.prefix).deleteRange(run));
     }
-    this.cache.clear(); // It cannot find rows by prefix.
-    this.#write(() => shard.deleteRange(bounds));
+    const byGroup = new Map(runs.map((run) => [readKeyGroup(run.prefix), run]));
+    this.#indexes.cleared(byGroup);
+    this.cache.cleared(byGroup);
+  }
+
+  /** The range reads for the key's group, which from now on see every write made so far. */
+  scansOf(storedKey: Uint8Array): ShardScans {
+    this.settled(storedKey);
+    return this.#lane(storedKey).scans;
+  }
+
+  /** The same for all key groups, in order. */
+  allScans(): ShardScans[] {
+    this.flush();
+    return this.#lanes.map(({ scans }) => scans);
+  }
+
+  /** How many scans have more to read, not counting those that hold a native iterator. */
+  get watchedScans(): number {
+    return this.#lanes.reduce((sum, { scans }) => sum + scans.watched, 0);
   }
 
   /** The key's shard, with all its writes in its database, ready to be scanned. */
@@ -144,6 +163,7 @@ export class Keyspace {
   close(): void {
     this.#unusable = new KeyGroupsError('CLOSED', `The backend in ${this.dir} is closed; open a new one`);
     this.cache.release();
+    this.#indexes.clear();
   }
 
   #lane(storedKey: Uint8Array): Lane {
@@ -198,6 +218,7 @@ export class Keyspace {
   }
 
   #addToBatch(shard: Shard, key: Uint8Array, value: Uint8Array | undefined): void {
+    this.#lane(key).scans.beforeWrite(key, !value);
     shard.add(key, value);
     this.onWrite?.(key, value);
   }

@@ -1,5 +1,6 @@
 import { randomInt } from 'node:crypto';
-import { ABSENT, RowTable, UNKNOWN } from './row-table.js';
+import type { Bounds } from '../shard/engine.js';
+import { ABSENT, hashBytes, RowTable, UNKNOWN } from './row-table.js';
 
 /** A stored value at `[start, end)` of a buffer that the next call may overwrite. */
 export interface Located {
@@ -23,7 +24,7 @@ export class RowCache {
   generation = 0;
   readonly #tableBytes: number;
   readonly #beforeForgetting: () => void;
-  readonly #seed = randomInt(2 ** 31); // So that nobody can pick keys that collide.
+  readonly #seed = randomInt(2 ** 31);
   readonly #located: Located = { bytes: Buffer.alloc(0), start: 0, end: 0 };
   #young: RowTable | undefined;
   #old: RowTable | undefined;
@@ -56,6 +57,20 @@ export class RowCache {
       if (length > 0) old.bytes.copy(young.bytes, young.valueAt(copy), start, start + length);
     }
     return this.#locate(old, oldRow);
+  }
+
+  /** A copy of the key's value, if the cache holds it and RocksDB holds the same. */
+  copyOfWritten(key: Buffer): Buffer | undefined {
+    const hash = this.#hash(key, key.length);
+    for (const table of [this.#young, this.#old]) {
+      const row = table?.rowIn(table.slotOf(key, key.length, hash));
+      if (!table || !row) continue;
+      if (table.isPending(row) || table.valueLength(row) < 0) return undefined;
+      const copy = Buffer.allocUnsafe(table.valueLength(row));
+      table.bytes.copy(copy, 0, table.valueAt(row), table.valueAt(row) + copy.length);
+      return copy;
+    }
+    return undefined;
   }
 
   /** Whether there is any row for the key, even one that only says that its value is too large to keep. */
@@ -93,10 +108,20 @@ export class RowCache {
     if (length > 0) this.young.bytes.set(value!, this.young.valueAt(row));
   }
 
-  clear(): void {
-    this.#beforeForgetting();
-    this.#young?.clear();
-    this.#old?.clear();
+  /**
+   * Call after range deletes, given by key group, when no row in them is pending. A hash table cannot find
+   * keys by range, so it looks at every row.
+   */
+  cleared(ranges: ReadonlyMap<number, Bounds>): void {
+    for (const table of [this.#young, this.#old]) {
+      table?.forEachRow((row) => {
+        const { bytes } = table;
+        const keyAt = table.keyAt(row);
+        const range = ranges.get(bytes.readUInt16BE(keyAt));
+        if (range && isWithin(range, bytes, keyAt, table.valueAt(row))) table.setValueLength(row, ABSENT);
+      });
+    }
+    // A prefetch that is in flight may have read rows that are now gone. This makes it drop what it read.
     this.generation += 2;
   }
 
@@ -125,11 +150,12 @@ export class RowCache {
   }
 
   #hash(key: Uint8Array, keyLength: number): number {
-    let hash = this.#seed;
-    for (let at = 0; at < keyLength; at++) {
-      hash = Math.imul(hash ^ key[at]!, 0x9e3779b1);
-      hash ^= hash >>> 15;
-    }
-    return hash;
+    return hashBytes(this.#seed, key, keyLength);
   }
+}
+
+function isWithin({ gte, lt }: Bounds, bytes: Buffer, start: number, end: number): boolean {
+  return (
+    bytes.compare(gte, 0, gte.length, start, end) >= 0 && bytes.compare(lt, 0, lt.length, start, end) < 0
+  );
 }

@@ -106,6 +106,14 @@ export class RowTable {
     this.#words[row >> 2]! &= ~PENDING;
   }
 
+  /** Visits the current row of every key. */
+  forEachRow(visit: (row: number) => void): void {
+    const slots = this.#slots;
+    for (let slot = 0; this.#rows > 0 && slot < slots.length; slot += 2) {
+      if (slots[slot + 1] !== 0) visit(slots[slot + 1]!);
+    }
+  }
+
   clear(): void {
     if (this.#rows > 0) this.#slots.fill(0);
     this.#rows = 0;
@@ -115,4 +123,14 @@ export class RowTable {
 
 function sizeOf(keyLength: number, valueLength: number): number {
   return (HEADER_BYTES + keyLength + Math.max(valueLength, 0) + 3) & ~3;
+}
+
+/** Of the first `length` bytes. A secret `seed` stops anyone from picking keys that collide. */
+export function hashBytes(seed: number, bytes: Uint8Array, length: number): number {
+  let hash = seed;
+  for (let at = 0; at < length; at++) {
+    hash = Math.imul(hash ^ bytes[at]!, 0x9e3779b1);
+    hash ^= hash >>> 15;
+  }
+  return hash;
 }

@@ -70,7 +70,7 @@ function tooLong(bytes: number): Error {
 }
 
 /** Where the key that starts at `at` ends. */
-export function skipKey(source: Buffer, at: number): number {
+export function skipKey(source: Uint8Array, at: number): number {
   if (source[at] === INTEGER) return at + 10;
   let end = at + 1;
   while (source[end]) end++;

@@ -242,7 +242,8 @@ function readOptions({ gte, lt, reverse = false }: Bounds, values: boolean, limi
     keyEncoding: 'buffer',
     valueEncoding: 'buffer',
     highWaterMarkBytes: READ_BYTES,
-    fillCache: limit > 0,
+    // A long scan reads in large batches, and would push everything else out of the block cache.
+    fillCache: limit > 0 && limit < 1024,
     asyncIO: false,
   };
 }

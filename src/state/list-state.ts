@@ -1,9 +1,10 @@
 import { checkIterable } from '../base/arguments.js';
+import { clearRuns } from '../buffer/clear.js';
+import { type Run, startingWith } from '../buffer/runs.js';
 import type { Key } from '../key-groups/hash.js';
 import { writeInteger } from '../key-groups/key-encoding.js';
-import type { Bounds } from '../shard/engine.js';
 import type { Rows } from './rows.js';
-import { copyScratch, scratch, startingWith } from './stored-key.js';
+import { copyScratch, scratch } from './stored-key.js';
 import type { ListState } from './types.js';
 
 /**
@@ -42,17 +43,11 @@ export class StoredLists<V, K extends Key> implements ListState<V, K> {
   }
 
   values(key: K): Iterable<V> {
-    const rows = this.#rows;
-    return rows.run(this.#bounds(rows.keys.write(key)), (value) => value);
+    return this.#rows.scan(this.#run(key), (value) => value);
   }
 
   clear(key: K): void {
-    const { keyspace, keys } = this.#rows;
-    const length = keys.write(key);
-    keyspace.deleteRun(this.#bounds(length));
-    const floor = Buffer.allocUnsafe(8);
-    writeInteger(floor, 0, this.#counter.listSequence);
-    keyspace.cache.remember(scratch, length, floor);
+    clearRuns(this.#rows.keyspace, [this.#run(key)]);
   }
 
   keys(): Iterable<K> {
@@ -64,18 +59,7 @@ export class StoredLists<V, K extends Key> implements ListState<V, K> {
     rows.put(writeInteger(scratch, rows.keys.write(key), this.#counter.listSequence++), payload, now);
   }
 
-  /**
-   * A list that is filled and cleared again and again leaves a tombstone for every item it ever had. So
-   * `clear` notes in the cache, under the bare key, where later items will start, and reads skip to
-   * there. Losing the note costs time only.
-   */
-  #bounds(keyLength: number): Bounds {
-    const { keyspace } = this.#rows;
-    keyspace.assertUsable();
-    const all = startingWith(copyScratch(keyLength));
-    const floor = keyspace.cache.get(scratch, keyLength);
-    return floor
-      ? { gte: Buffer.concat([all.gte, floor.bytes.subarray(floor.start, floor.end)]), lt: all.lt }
-      : all;
+  #run(key: K): Run {
+    return startingWith(copyScratch(this.#rows.keys.write(key)));
   }
 }

@@ -1,9 +1,10 @@
 import { checkObject, checkOptional } from '../base/arguments.js';
+import { clearRuns } from '../buffer/clear.js';
+import { type Run, startingWith } from '../buffer/runs.js';
 import type { Key } from '../key-groups/hash.js';
 import { readKey, writeKey } from '../key-groups/key-encoding.js';
-import type { Bounds } from '../shard/engine.js';
 import type { Rows } from './rows.js';
-import { copyScratch, scratch, startingWith } from './stored-key.js';
+import { copyScratch, scratch } from './stored-key.js';
 import type { FieldRange, MapState } from './types.js';
 
 export class StoredMaps<F extends Key, V, K extends Key> implements MapState<F, V, K> {
@@ -32,8 +33,8 @@ export class StoredMaps<F extends Key, V, K extends Key> implements MapState<F, 
     const { start, end, reverse } = checkObject('range', range);
     checkOptional('reverse', reverse, 'boolean');
     const fieldAt = this.#rows.keys.write(key);
-    const { gte, lt } = fieldBounds(fieldAt, start, end);
-    return this.#rows.run({ gte, lt, reverse }, (value, storedKey) => [
+    const { prefix, gte, lt } = fieldRun(fieldAt, start, end);
+    return this.#rows.scan({ prefix, gte, lt, reverse }, (value, storedKey) => [
       readKey(storedKey, fieldAt) as F,
       value,
     ]);
@@ -42,9 +43,7 @@ export class StoredMaps<F extends Key, V, K extends Key> implements MapState<F, 
   clear(key: K, range: FieldRange<F> = {}): void {
     const { start, end } = checkObject('range', range);
     const { keyspace, keys } = this.#rows;
-    keyspace.assertUsable();
-    const bounds = fieldBounds(keys.write(key), start, end);
-    if (Buffer.compare(bounds.gte, bounds.lt) < 0) keyspace.deleteRun(bounds);
+    clearRuns(keyspace, [fieldRun(keys.write(key), start, end)]);
   }
 
   keys(): Iterable<K> {
@@ -57,9 +56,10 @@ export class StoredMaps<F extends Key, V, K extends Key> implements MapState<F, 
 }
 
 /** The stored keys of a range of fields, in the map whose key ends at `fieldAt` in `scratch`. */
-function fieldBounds(fieldAt: number, start: Key | undefined, end: Key | undefined): Bounds {
+function fieldRun(fieldAt: number, start: Key | undefined, end: Key | undefined): Run {
   const all = startingWith(copyScratch(fieldAt));
   return {
+    prefix: all.prefix,
     gte: start === undefined ? all.gte : copyScratch(writeKey(scratch, fieldAt, start)),
     lt: end === undefined ? all.lt : copyScratch(writeKey(scratch, fieldAt, end)),
   };

@@ -1,5 +1,7 @@
 import { mergeStates, type StoredState } from '../checkpoint/handle.js';
 import type { StateKind } from '../checkpoint/types.js';
+import { NEVER } from '../buffer/stored-value.js';
+import type { BackgroundSweep } from './background-sweep.js';
 import { ExpirySweep } from './expiry.js';
 import type { Keyspace } from '../buffer/keyspace.js';
 import { StateKeys } from './stored-key.js';
@@ -11,7 +13,7 @@ export interface StateHost {
   now(): number;
   /** Lists the state, or throws INVALID if its name is taken by another kind. */
   register(state: NamedState): void;
-  sweepInBackground(): void;
+  readonly background: BackgroundSweep;
 }
 
 /** One name and kind, shared by every object that was opened for it. */
@@ -24,8 +26,8 @@ export class NamedState {
   stored: StoredState;
   /** False before it is registered and after it is dropped. */
   listed = false;
-  /** Only a state that was opened here is swept: the clock may mean nothing to the others. */
-  sweep: ExpirySweep | undefined;
+  /** Only a state that was opened here is swept: this backend's clock may not be the one that others use. */
+  #sweep: ExpirySweep | undefined;
   readonly #host: StateHost;
 
   constructor(host: StateHost, name: string, kind: StateKind) {
@@ -49,7 +51,9 @@ export class NamedState {
   /** With its rows gone, the state is free to take any codec. */
   dropped(): void {
     this.listed = false;
-    this.stored = { name: this.name, kind: this.kind, expiring: this.stored.expiring };
+    this.stored = { name: this.name, kind: this.kind, expiring: false };
+    if (this.#sweep) this.#host.background.delete(this.#sweep);
+    this.#sweep = undefined;
   }
 
   /** Writing to a dropped state starts it anew. */
@@ -59,11 +63,13 @@ export class NamedState {
 
   /** Marks the state as holding deadlines, and starts reclaiming what expires. */
   expire(): ExpirySweep {
-    if (!this.sweep) {
+    if (!this.#sweep) {
+      // Restored rows may have any deadline. A state that never had a `ttlMs` need not be read to find out.
+      const earliest = this.stored.expiring ? -Infinity : NEVER;
       this.note({ expiring: true });
-      this.sweep = new ExpirySweep(this.keyspace, this.keys, this.#host);
-      this.#host.sweepInBackground();
+      this.#sweep = new ExpirySweep(this.keyspace, this.keys, this.#host, earliest);
+      this.#host.background.add(this.#sweep);
     }
-    return this.sweep;
+    return this.#sweep;
   }
 }

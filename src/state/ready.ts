@@ -1,10 +1,11 @@
 import { setImmediate } from 'node:timers/promises';
 import { describe, invalid } from '../base/errors.js';
 import type { Keyspace } from '../buffer/keyspace.js';
+import { startingWith } from '../buffer/runs.js';
 import type { Key } from '../key-groups/hash.js';
 import type { Bounds } from '../shard/engine.js';
 import type { NamedState } from './named-state.js';
-import { copyScratch, startingWith, StateKeys } from './stored-key.js';
+import { copyScratch, StateKeys } from './stored-key.js';
 import { loadTimers } from './timer-queue.js';
 
 /** Reads per round. It bounds the memory in flight and each turn of the event loop. */

@@ -1,10 +1,12 @@
+import { untilAborted } from '../base/abort.js';
 import { checkName, checkObject } from '../base/arguments.js';
 import type { StoredState } from '../checkpoint/handle.js';
 import type { StateKind } from '../checkpoint/types.js';
-import { publish } from '../base/diagnostics.js';
 import { describe, invalid, KeyGroupsError, messageOf } from '../base/errors.js';
 import type { Key } from '../key-groups/hash.js';
 import type { Keyspace } from '../buffer/keyspace.js';
+import { clearRuns } from '../buffer/clear.js';
+import { BackgroundSweep } from './background-sweep.js';
 import { type ListCounter, StoredLists } from './list-state.js';
 import { StoredMaps } from './map-state.js';
 import { NamedState, type StateHost } from './named-state.js';
@@ -13,10 +15,6 @@ import { Rows } from './rows.js';
 import { StoredTimers } from './timers.js';
 import type { ListState, MapState, StateOptions, ValueState } from './types.js';
 import { StoredValues } from './value-state.js';
-
-/** Pauses between background steps of the expiry sweep, while it finds work and while it finds none. */
-const SWEEP_BUSY_MS = 20;
-const SWEEP_IDLE_MS = 1000;
 
 /** What a handle records about its states. */
 export interface StateCatalog {
@@ -27,6 +25,7 @@ export interface StateCatalog {
 /** A backend's named states, opened or not. */
 export class StateRegistry implements StateHost, ListCounter {
   readonly keyspace: Keyspace;
+  readonly background: BackgroundSweep;
   listSequence = 0;
   keysExpired = 0;
   readonly #clock: () => number;
@@ -34,11 +33,11 @@ export class StateRegistry implements StateHost, ListCounter {
   /** Dropped states, by kind and name, for as long as a caller holds an object of theirs. */
   readonly #dropped = new Map<string, WeakRef<NamedState>>();
   readonly #timers = new WeakMap<NamedState, StoredTimers<Key>>();
-  #sweepTimer: NodeJS.Timeout | undefined;
 
   constructor(keyspace: Keyspace, clock: () => number, restored: readonly StateCatalog[]) {
     this.keyspace = keyspace;
     this.#clock = clock;
+    this.background = new BackgroundSweep(keyspace.dir, () => this.now());
     for (const catalog of restored) {
       this.listSequence = Math.max(this.listSequence, catalog.listSequence);
       for (const stored of catalog.states) {
@@ -74,7 +73,8 @@ export class StateRegistry implements StateHost, ListCounter {
     if (!state) return;
     this.#timers.get(state)?.reset();
     const { start, end } = this.keyspace.range;
-    for (let group = start; group < end; group++) this.keyspace.deleteRun(state.keys.inGroup(group));
+    const runs = Array.from({ length: end - start }, (_, index) => state.keys.inGroup(start + index));
+    clearRuns(this.keyspace, runs);
     state.dropped();
     this.#listed.delete(name);
     for (const [id, dropped] of this.#dropped) if (!dropped.deref()) this.#dropped.delete(id);
@@ -117,12 +117,15 @@ export class StateRegistry implements StateHost, ListCounter {
     state.listed = true;
   }
 
-  sweepInBackground(): void {
-    this.#sweepTimer ??= this.#sweepIn(SWEEP_BUSY_MS);
+  /** Deletes every expired row of the states that were opened here, in short steps. */
+  async expireAll(signal?: AbortSignal): Promise<void> {
+    await untilAborted(this.keyspace.shards.arrived(), signal); // The sweep passes over remote shards.
+    await this.background.finish(signal);
+    this.keyspace.flush();
   }
 
   close(): void {
-    clearTimeout(this.#sweepTimer);
+    this.background.close();
   }
 
   #find(name: string, kind: StateKind): NamedState {
@@ -138,20 +141,5 @@ export class StateRegistry implements StateHost, ListCounter {
     rows.claim();
     if (state.stored.expiring || options.ttlMs !== undefined) state.expire();
     return rows;
-  }
-
-  #sweepIn(delayMs: number): NodeJS.Timeout {
-    return setTimeout(() => {
-      let busy = false;
-      try {
-        const now = this.now();
-        for (const { sweep } of this.#listed.values()) busy = sweep?.step(now) === true || busy;
-      } catch (error) {
-        queueMicrotask(() =>
-          publish('keygroups:background-error', { task: 'expire', where: this.keyspace.dir, error }),
-        );
-      }
-      this.#sweepTimer = this.#sweepIn(busy ? SWEEP_BUSY_MS : SWEEP_IDLE_MS);
-    }, delayMs).unref();
   }
 }

@@ -4,13 +4,13 @@ import { describe, invalid } from '../base/errors.js';
 import type { Key } from '../key-groups/hash.js';
 import { readKey, readKeyGroup, skipKey } from '../key-groups/key-encoding.js';
 import { StateCodec } from './codec.js';
-import type { Cursor } from './cursor.js';
+import type { Cursor } from '../buffer/cursor.js';
+import { type Run, startingWith } from '../buffer/runs.js';
 import { hasPassed } from './expiry.js';
 import type { Keyspace } from '../buffer/keyspace.js';
 import type { NamedState } from './named-state.js';
-import type { Bounds } from '../shard/engine.js';
 import { scanRun, scanState, SKIP } from './scan.js';
-import { copyScratch, scratch, startingWith, type StateKeys } from './stored-key.js';
+import { copyScratch, scratch, type StateKeys } from './stored-key.js';
 import { deadlineOf, NEVER, payloadAt } from '../buffer/stored-value.js';
 import type { StateOptions } from './types.js';
 
@@ -107,9 +107,9 @@ export class Rows<V> {
   }
 
   /** An item for each live row of one key's map or list. Reaching a row counts as a `get` of it. */
-  run<T>(bounds: Bounds, item: (value: V, storedKey: Buffer) => T): Iterable<T> {
+  scan<T>(run: Run, item: (value: V, storedKey: Buffer) => T): Iterable<T> {
     this.assertReadable();
-    return scanRun(this.keyspace, bounds, (cursor) => {
+    return scanRun(this.keyspace, run, (cursor) => {
       const storedKey = cursor.key;
       const value = this.#take(cursor);
       if (value === SKIP) return SKIP;

@@ -1,7 +1,6 @@
-import { readKeyGroup } from '../key-groups/key-encoding.js';
-import type { Bounds } from '../shard/engine.js';
-import { Cursor } from './cursor.js';
+import { Cursor } from '../buffer/cursor.js';
 import type { Keyspace } from '../buffer/keyspace.js';
+import type { Run } from '../buffer/runs.js';
 import type { StateKeys } from './stored-key.js';
 
 export const SKIP: unique symbol = Symbol('skip');
@@ -9,52 +8,41 @@ export const SKIP: unique symbol = Symbol('skip');
 /** Turns the cursor's row into an item, or into SKIP, and moves the cursor forward. */
 export type Step<T> = (cursor: Cursor) => T | typeof SKIP;
 
-/** The items in a run of keys within one key group, as they are now. */
-export function scanRun<T>(keyspace: Keyspace, bounds: Bounds, step: Step<T>): Iterable<T> {
-  const shard = keyspace.settled(bounds.gte);
-  const empty = Buffer.compare(bounds.gte, bounds.lt) >= 0;
-  return new Scan(keyspace, empty ? [] : [new Cursor(shard, bounds, 32)], step);
+/** The items in one run, as they are now. */
+export function scanRun<T>(keyspace: Keyspace, run: Run, step: Step<T>): Iterable<T> {
+  return new Scan(keyspace, [new Cursor(keyspace.scansOf(run.prefix), run)], step);
 }
 
-/** The items of one state over every owned key group, as they are now. */
+/**
+ * The items of one state over every owned key group, as they are now. Each key group is read by itself, so
+ * the scan never steps through the rows or tombstones of the states that lie between.
+ */
 export function scanState<T>(keyspace: Keyspace, keys: StateKeys, step: Step<T>): Iterable<T> {
-  keyspace.flush();
-  const cursors: Cursor[] = [];
-  try {
-    for (const shard of keyspace.shards.all) {
-      const { range } = shard;
-      const bounds = { gte: keys.inGroup(range.start).gte, lt: keys.inGroup(range.end - 1).lt };
-      cursors.push(new Cursor(shard, bounds, 8));
-    }
-  } catch (error) {
-    closeAll(cursors);
-    throw error;
-  }
-  return new Scan(keyspace, cursors, (cursor) => {
-    const side = keys.compare(cursor.key);
-    if (side === 0) return step(cursor);
-    cursor.seek(keys.inGroup(readKeyGroup(cursor.key) + (side < 0 ? 0 : 1)).gte);
-    return SKIP;
-  });
+  const cursors = keyspace
+    .allScans()
+    .map((scans) => new Cursor(scans, keys.inGroup(scans.range.start), scans.range.end - 1));
+  return new Scan(keyspace, cursors, step);
 }
 
 function closeAll(cursors: Cursor[]): void {
   for (const cursor of cursors.splice(0)) cursor.close();
 }
 
-/** Releases the iterators of a scan that was dropped without being finished or broken off. */
+/** Closes the cursors of a scan that was dropped without being finished or broken off. */
 const abandoned = new FinalizationRegistry(closeAll);
 
 class Scan<T> implements IterableIterator<T> {
   readonly #keyspace: Keyspace;
   readonly #cursors: Cursor[];
   readonly #step: Step<T>;
+  readonly #registered: boolean;
 
   constructor(keyspace: Keyspace, cursors: Cursor[], step: Step<T>) {
     this.#keyspace = keyspace;
     this.#cursors = cursors;
     this.#step = step;
-    if (cursors.some((cursor) => cursor.holdsIterator)) abandoned.register(this, cursors);
+    this.#registered = cursors.some((cursor) => cursor.isOpen);
+    if (this.#registered) abandoned.register(this, cursors, this);
   }
 
   [Symbol.iterator](): this {
@@ -71,14 +59,16 @@ class Scan<T> implements IterableIterator<T> {
         }
       }
     } catch (error) {
-      closeAll(this.#cursors);
+      this.return();
       throw error;
     }
-    return { done: true, value: undefined };
+    return this.return();
   }
 
   return(): IteratorResult<T> {
     closeAll(this.#cursors);
+    // The registry only lets go between turns of the event loop, so a long loop of scans would fill memory.
+    if (this.#registered) abandoned.unregister(this);
     return { done: true, value: undefined };
   }
 }

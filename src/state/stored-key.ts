@@ -9,14 +9,12 @@
 //
 // The group leads, so a range is one run of keys. The name is spelled out, so it means the same in every
 // backend. key-encoding.ts gives the form of keys, fields and integers.
+import { KIND_BYTES, type Run, startingWith } from '../buffer/runs.js';
 import type { StateKind } from '../checkpoint/types.js';
 import { describe, invalid } from '../base/errors.js';
 import { hashKey, type Key } from '../key-groups/hash.js';
 import { keyGroupPrefix, MAX_ENCODED_KEY_BYTES, writeKey } from '../key-groups/key-encoding.js';
 import { formatRange, type KeyGroupRange } from '../key-groups/range.js';
-import type { Bounds } from '../shard/engine.js';
-
-const KIND_BYTES: Record<StateKind, number> = { value: 1, map: 2, list: 3, timers: 4 };
 
 /** Where every stored key is built. Access is synchronous, and no caller's code runs while it is in use. */
 export const scratch: Buffer = Buffer.allocUnsafeSlow(2 * MAX_ENCODED_KEY_BYTES + 512);
@@ -57,18 +55,8 @@ export class StateKeys {
   }
 
   /** All of this state's keys in one key group. */
-  inGroup(group: number): Bounds {
+  inGroup(group: number): Run {
     return startingWith(Buffer.concat([keyGroupPrefix(group), this.#tag]));
-  }
-
-  /** Zero if the stored key is this state's, else the side of this state's keys that it is on in its group. */
-  compare(storedKey: Buffer): number {
-    const tag = this.#tag;
-    for (let at = 0; at < tag.length; at++) {
-      const difference = storedKey[2 + at]! - tag[at]!;
-      if (difference !== 0) return difference;
-    }
-    return 0;
   }
 }
 
@@ -77,11 +65,4 @@ export function copyScratch(length: number): Buffer {
   const copy = Buffer.allocUnsafe(length);
   for (let at = 0; at < length; at++) copy[at] = scratch[at]!;
   return copy;
-}
-
-export function startingWith(prefix: Buffer): Bounds {
-  // A prefix ends in a name or a key, and neither ends in 0xff.
-  const lt = Buffer.from(prefix);
-  lt[lt.length - 1]!++;
-  return { gte: prefix, lt };
 }

@@ -1,7 +1,7 @@
 import { widthOf } from '../key-groups/range.js';
 import type { Reads } from '../shard/engine.js';
 import type { Keyspace } from '../buffer/keyspace.js';
-import { successorOf } from '../key-groups/key-encoding.js';
+import { restAfter } from '../buffer/runs.js';
 import type { StateKeys } from './stored-key.js';
 
 /** The `rest` of a timer's stored key, a character per byte. These sort by time, then by key. */
@@ -76,9 +76,9 @@ export class TimerQueue {
   }
 
   #read(index: number, after: TimerId): Window {
-    const { gte, lt } = this.#keys.inGroup(this.#keyspace.range.start + index);
-    const bounds = { gte: successorOf(Buffer.concat([gte, Buffer.from(after, 'latin1')])), lt };
-    const { rows, finished } = this.#keyspace.settled(gte).query(bounds, this.#windowSize, false);
+    const group = this.#keys.inGroup(this.#keyspace.range.start + index);
+    const run = restAfter(group, Buffer.concat([group.prefix, Buffer.from(after, 'latin1')]));
+    const { rows, finished } = this.#keyspace.scansOf(run.prefix).read(run, this.#windowSize, false);
     const ids: TimerId[] = [];
     for (let at = rows.length - 2; at >= 0; at -= 2)
       ids.push(rows[at]!.toString('latin1', this.#keys.restAt));

@@ -88,6 +88,16 @@ describe('ttlMs', () => {
     expect(backend.stats().keysExpired).toBe(900);
   });
 
+  it('deletes all that has expired when the backend is compacted', async () => {
+    let now = 0;
+    const backend = await emptyBackend({ now: () => now, shards: 1 });
+    for (let key = 0; key < 3000; key++) backend.value('v', { ttlMs: key < 2990 ? 10 : 20 }).set(key, key);
+    now = 10;
+    await backend.compact();
+    now = 0; // What was only hidden would come back.
+    expect([...backend.value('v').entries()]).toHaveLength(10);
+  });
+
   it('works with a clock that uses state itself', async () => {
     let tick = (): void => {};
     const backend = await emptyBackend({ memoryBytes: 2 ** 16, now: () => (tick(), 0) });
