@@ -44,6 +44,8 @@ export class Cluster {
       while (subtaskOf(keyOf(probe), parallelism) !== subtask) probe++;
       const start = performance.now();
       const backend = await openBackend({ ...options, ...placeOf(dir, subtask, parallelism) });
+      if (options.lazy && !backend.restored.lazy)
+        throw new Error(`The restore was not lazy: ${backend.restored.eagerBecause}`);
       const state = backend.value<Buffer, string>('v');
       state.get(keyOf(probe));
       cluster.restoreMs.push(performance.now() - start);
@@ -91,6 +93,7 @@ export class Cluster {
       if (!value?.equals(valueOf(workload, index, roundOf(index))))
         throw new Error(`${keyOf(index)} has a wrong value`);
     };
+    await Promise.all(this.backends.map((backend) => backend.ready()));
     if (stride > 1) {
       for (let index = 0; index < workload.keys; index += stride)
         check(index, this.stateOf(keyOf(index)).get(keyOf(index)));

@@ -62,6 +62,13 @@ export function ratiosOf(scenarios: readonly Scenario[]): Ratio[] {
   );
   const rewrites = { read: (run: PeerReport) => run.readModifyWrite.opsPerSecond, better: 'higher' } as const;
   const measures: Measure[] = [
+    ...rescales.map((rescale): Measure => ({
+      ...rescale,
+      measure: `Lazy restore ${rescale.name}, ms`,
+      readOurs: (report) => report.lazyRestores[rescale.to]!.maxMs,
+      against: 'forst',
+      target: 1,
+    })),
     ...rescales.map((rescale) => ({
       ...rescale,
       measure: `Eager restore ${rescale.name}, ms`,

@@ -46,7 +46,9 @@ export interface PeerReport {
   checkpointAfterRescale: CheckpointReport;
 }
 
-export type TwinReport = PeerReport;
+export interface TwinReport extends PeerReport {
+  lazyRestores: Restores;
+}
 
 export async function runTwin(settings: TwinSettings): Promise<TwinReport> {
   await measure({ ...settings, keys: Math.min(settings.keys, REHEARSAL_KEYS), runs: 1, idle: false });
@@ -95,6 +97,7 @@ async function measure(settings: TwinSettings): Promise<TwinReport> {
     checkpoint1,
     checkpoint2,
     checkpointWhenIdle: settings.idle ? await cluster.idle().then(checkpoint) : undefined,
+    lazyRestores: await restore(from, { lazy: true }),
     restores: await restore(from, {}),
     checkpointAfterRescale: await checkpoint(),
   };

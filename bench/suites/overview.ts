@@ -6,6 +6,10 @@ import { formatNumber, plainTable } from '../table.js';
 import { type RescaleSettings, timeRestore, withStoredJob } from './rescale.js';
 
 const METHODS = {
+  lazy: {
+    options: { lazy: true },
+    legend: 'lazy: true. Fetches only what it reads, and downloads the rest in the background.',
+  },
   eager: {
     options: {},
     legend: 'The default. Downloads the files that its keys are in, and opens them as they are.',
@@ -93,8 +97,8 @@ function conclusions(rows: readonly OverviewRow[]): string[] {
       const runs = rows.filter((row) => row.method === method && directionOf(row) === direction);
       return { method, ms: Math.max(...runs.map((row) => row.firstReadMs)) };
     }).sort((a, b) => a.ms - b.ms);
-    const slower = others.map(({ method, ms }) => `${method} takes ${(ms / fastest!.ms).toFixed(1)} times`);
+    const slower = others.map(({ method, ms }) => `${method} ${(ms / fastest!.ms).toFixed(1)}×`);
     const best = `${fastest!.method} is fastest (${formatNumber(fastest!.ms)} ms at worst)`;
-    return `For a ${direction}, ${best}; ${slower.join(' and ')} as long.`;
+    return `For a ${direction}, ${best}. The others take longer: ${slower.join(', ')}.`;
   });
 }

@@ -1,6 +1,15 @@
 // A small job runtime: it starts subtasks in processes, routes records to them and takes checkpoints.
 import { join } from 'node:path';
-import { type Checkpoint, type Job, type Key, type Offsets, openJob, rangeOf, subtaskOf } from 'keygroups';
+import {
+  type BackendOptions,
+  type Checkpoint,
+  type Job,
+  type Key,
+  type Offsets,
+  openJob,
+  rangeOf,
+  subtaskOf,
+} from 'keygroups';
 import type { Place } from './command.js';
 import { checkpointLine, restoreLine } from './report.js';
 import { SubtaskProcess } from './subtask-process.js';
@@ -41,7 +50,12 @@ export class Coordinator {
   }
 
   /** Starts an operator's subtasks, each with its own range of key groups. */
-  async start<T>(operator: string, module: URL, parallelism: number): Promise<SubtaskProcess<T>[]> {
+  async start<T>(
+    operator: string,
+    module: URL,
+    parallelism: number,
+    options: Pick<BackendOptions, 'lazy'> = {},
+  ): Promise<SubtaskProcess<T>[]> {
     const { store, tempDir, signal } = this.#place;
     signal.throwIfAborted();
     const subtasks = Array.from({ length: parallelism }, () => new SubtaskProcess<unknown>(module, signal));
@@ -49,6 +63,7 @@ export class Coordinator {
     const reports = await Promise.all(
       subtasks.map((subtask, index) =>
         subtask.call('open', {
+          ...options,
           store,
           operator,
           dir: join(tempDir, `${operator}-${index}`),

@@ -4,11 +4,14 @@ export function checkpointLine({ id, bytes, bytesUploaded }: Checkpoint, positio
   return `  checkpoint ${id} at ${position}: uploaded ${size(bytesUploaded)} of its ${size(bytes)}`;
 }
 
-export function restoreLine({ plan, keysClipped, keysMerged, bytesDownloaded }: RestoreReport): string {
+export function restoreLine(report: RestoreReport): string {
+  const { plan, lazy, keysClipped, keysMerged, bytesDownloaded } = report;
   const { operator, range, shards } = plan;
+  const restored = `  restored ${operator}, groups ${`${range.start}-${range.end - 1}:`.padEnd(8)}`;
+  if (lazy)
+    return `${restored} started after downloading ${size(bytesDownloaded)} of its ${size(plan.bytes)}`;
   return (
-    `  restored ${operator}, groups ${`${range.start}-${range.end - 1}:`.padEnd(8)} ` +
-    `opened ${count(shards.filter((shard) => shard.open).length, 'shard')}, ` +
+    `${restored} opened ${count(shards.filter((shard) => shard.open).length, 'shard')}, ` +
     `clipped ${count(keysClipped, 'key')}, merged ${count(keysMerged, 'key')}, downloaded ${size(bytesDownloaded)}`
   );
 }

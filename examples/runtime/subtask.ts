@@ -37,7 +37,8 @@ export function serve(OperatorClass: new (backend: Backend) => object): void {
     async open(options) {
       backend = await openBackend(options);
       operator = new OperatorClass(backend);
-      await backend.idle(); // Only so that the report counts every clipped key. A real job starts at once.
+      // Only so that the report counts every clipped key. A real job starts at once.
+      if (!backend.restored.lazy) await backend.idle();
       return backend.restored;
     },
     snapshot: (options) => backend.snapshot({ ...options, meta: operator.meta?.() }),

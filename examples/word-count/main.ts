@@ -23,6 +23,7 @@ interface Life {
   readonly parallelism: number;
   readonly checkpointsAt: number[];
   readonly killedAt?: number;
+  readonly lazy?: boolean;
   /** Printed before the lines that it explains. */
   readonly explanation?: string;
 }
@@ -33,13 +34,15 @@ const LIVES: Life[] = [
     parallelism: 5,
     checkpointsAt: [45, 60],
     killedAt: 70,
-    explanation: `Scaling out. Each process downloads the databases (shards) that hold its key groups, unless they are on its
-disk, and opens them as they are. Where a shard is split, it deletes the others' keys (clipped).`,
+    lazy: true,
+    explanation: `Scaling out, lazily. Key groups are stored in small databases (shards). Each process starts before it has its
+shards, fetches the blocks that it reads, and downloads the rest in the background.`,
   },
   {
     parallelism: 3,
     checkpointsAt: [80, 100],
-    explanation: `Scaling in works the same way. Where small pieces of a shard meet again, their keys are copied (merged).`,
+    explanation: `Scaling in, eagerly. Each process first downloads the shards that are not on its disk. Where a shard is
+split, it deletes the others' keys (clipped). Where small pieces meet again, it copies their keys (merged).`,
   },
 ];
 
@@ -47,7 +50,7 @@ const COUNTER = new URL('counter.js', import.meta.url);
 
 /** Resolves to the counts, unless this life ends in a kill. */
 function live(place: Place, files: TextFile[], life: Life): Promise<[string, number][]> {
-  const { parallelism, checkpointsAt, killedAt, explanation } = life;
+  const { parallelism, checkpointsAt, killedAt, lazy, explanation } = life;
   return runJob(place, ['count'], console.log, async (job) => {
     const source = new WordSource(files, job.restored?.offsets);
     const total = sizeOf(files);
@@ -57,7 +60,7 @@ function live(place: Place, files: TextFile[], life: Life): Promise<[string, num
       : 'starting empty';
     console.log(`\nParallelism ${parallelism}: ${parallelism} processes, ${start}`);
     if (explanation) console.log(explanation);
-    const counters = await job.start<Counter>('count', COUNTER, parallelism);
+    const counters = await job.start<Counter>('count', COUNTER, parallelism, { lazy });
 
     async function countTo(percent: number): Promise<number> {
       let counted = 0;

@@ -15,7 +15,7 @@ function report(restoreMs: number, putsPerSecond: number): PeerReport {
 }
 
 function rowOf(measure: string, peers: Scenario['peers']) {
-  const ours = report(300, 110);
+  const ours = { ...report(300, 110), lazyRestores: { 1: { maxMs: 50 } } };
   return ratiosOf([{ from: 4, to: [1], prefetch: true, ours, peers }]).find((row) => row.measure === measure);
 }
 
@@ -29,6 +29,10 @@ it("holds each figure against the better of the RocksDB backend's modes", () => 
   });
   expect(rowOf('Puts per second', peers)).toMatchObject({ rocksdb: { ratio: 1.1 }, met: false });
   expect(rowOf('Puts per second', { ingest: peers.ingest })).toMatchObject({ met: true });
+});
+
+it('holds a lazy restore against ForSt', () => {
+  expect(rowOf('Lazy restore 4→1, ms', peers)).toMatchObject({ ours: 50, forst: { ratio: 0.5 }, met: true });
 });
 
 it('gives no verdict without the peer that the target names', () => {

@@ -19,7 +19,14 @@ describe('the word count', () => {
     expect(ending).toEqual({ status: 0, stderr: '' });
     expect(stdout.match(/(?<=^Parallelism )\d/gm)).toEqual(['2', '5', '3']);
     expect(stdout.match(/killed with SIGKILL at \d+%, [1-9]/g)).toHaveLength(2);
-    for (const line of [/\([2-9]\.\d MB\)/, /uploaded [1-9]/, /clipped [1-9]/, /merged [1-9]/, /^OK: /m])
+    for (const line of [
+      /\([2-9]\.\d MB\)/,
+      /uploaded [1-9]/,
+      /started after downloading/,
+      /clipped [1-9]/,
+      /merged [1-9]/,
+      /^OK: /m,
+    ])
       expect(stdout).toMatch(line);
     expect(readdirSync(TMPDIR)).toEqual([]);
   });
