@@ -17,9 +17,11 @@ import { benchCollections } from './suites/collections.js';
 import { benchExpiry, type ExpiryFlags } from './suites/expiry.js';
 import { benchGrowth } from './suites/growth.js';
 import { benchIncremental } from './suites/incremental.js';
+import { benchLives, type LivesFlags } from './suites/lives.js';
 import { benchMinio } from './suites/minio.js';
 import { benchOverview, describeOverview } from './suites/overview.js';
 import { benchMatrix, type Matrix, type RescaleSettings } from './suites/rescale.js';
+import { benchSpace, REMOVALS, type SpaceFlags } from './suites/space.js';
 import { markdownTable, type Row } from './table.js';
 
 const program = new Command('npm run bench --').description(
@@ -103,5 +105,14 @@ suite<ExpiryFlags>('expiry', 'how soon expired rows are deleted, and the event-l
 suite<{ keys: number; rescale: Rescale[] }>('minio', 'cold restores beside plain SDK downloads', benchMinio)
   .option('--keys <n>', 'number of keys', count, 5_000_000)
   .addOption(rescalesOption('1:4,1:8,4:1,2:3,3:2'));
+
+suite<SpaceFlags>('space', 'how soon the space of removed state comes back', benchSpace)
+  .option('--megabytes <list>', 'sizes of the values removed', listOf(count), [60, 600])
+  .option('--removal <list>', REMOVALS.join(', '), listOf(oneOf(...REMOVALS)), [...REMOVALS]);
+
+suite<LivesFlags>('lives', 'checkpoint size and shard count over many uneven rescales', benchLives)
+  .option('--keys <n>', 'number of keys', count, 600_000)
+  .option('--rescales <n>', 'number of rescales', count, 100)
+  .option('--no-wait', 'end each life without awaiting idle()');
 
 await runProgram(program);

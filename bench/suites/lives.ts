@@ -23,7 +23,9 @@ export async function benchLives(flags: LivesFlags, scratch: string): Promise<Ro
   let firstBytes = 0;
   let worst = 0;
   for (let life = 0; life <= flags.rescales; life++) {
-    const cluster = await Cluster.open(scratch, PARALLELISMS.at((life % PARALLELISMS.length) - 1)!, { store });
+    const cluster = await Cluster.open(scratch, PARALLELISMS.at((life % PARALLELISMS.length) - 1)!, {
+      store,
+    });
     if (life === 0) cluster.write(flags, 0);
     else cluster.write(flags, life, life % 100, 100);
     if (flags.wait) await Promise.all(cluster.backends.map((backend) => backend.idle()));
@@ -42,7 +44,7 @@ export async function benchLives(flags: LivesFlags, scratch: string): Promise<Ro
       });
       worst = 0;
     }
-    const lastWrite = (index: number): number => Math.max(0, life - ((life - index) % 100 + 100) % 100);
+    const lastWrite = (index: number): number => Math.max(0, life - ((((life - index) % 100) + 100) % 100));
     if (life === flags.rescales) await cluster.verify(flags, lastWrite);
     await cluster.discard();
   }

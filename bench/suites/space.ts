@@ -33,7 +33,12 @@ export async function benchSpace(flags: SpaceFlags, scratch: string): Promise<Ro
   return rows;
 }
 
-async function measureRemoval(megabytes: number, removal: Removal, valueBytes: number, scratch: string): Promise<Row> {
+async function measureRemoval(
+  megabytes: number,
+  removal: Removal,
+  valueBytes: number,
+  scratch: string,
+): Promise<Row> {
   const [store, dir] = [join(scratch, 'store'), join(scratch, 'local')];
   const workload = { keys: Math.round((megabytes * 1e6) / valueBytes), valueBytes };
   let now = 0;

@@ -118,9 +118,12 @@ export class Upkeep {
   #tick(periods: number, ms: number): void {
     if (this.#shards.isRemote) return this.#schedule(1); // A round would wait, and keep the process alive.
     this.#measuringMs = Math.min(MAX_MEASURING_MS, this.#measuringMs + MEASURING_SHARE * ms);
+    let measuringSince: number | undefined;
     const next = (): Chore | undefined => {
       const chore = this.#nextChore();
-      return chore?.kind === 'measure' && this.#measuringMs <= 0 ? undefined : chore;
+      if (measuringSince && chore?.kind !== 'rebuild') this.#measuringMs -= performance.now() - measuringSince;
+      measuringSince = chore?.kind === 'measure' ? performance.now() : undefined;
+      return measuringSince && this.#measuringMs <= 0 ? undefined : chore;
     };
     this.#round(this.#stop.signal, false, next).then(
       () => this.#schedule(1),
@@ -176,10 +179,8 @@ export class Upkeep {
   }
 
   async #measure(shard: Shard, workers: ShardWorkers, signal: AbortSignal): Promise<void> {
-    const start = performance.now();
     const storedBytes = localEngineOf(shard).storedBytes();
     this.#ledger.measured(shard, Math.max(0, storedBytes - (await workers.measure(shard, signal))));
-    if (this.#nextChore()?.kind !== 'rebuild') this.#measuringMs -= performance.now() - start;
   }
 
   async #rebuild(
