@@ -8,7 +8,7 @@ import {
   type NativeIterator,
   type Rows,
 } from './binding.js';
-import { trimManifest } from './trim-manifest.js';
+import { trimLogs, trimManifest } from './reserved-space.js';
 import { type DatabaseBudget, makeCompactionsYield, openOptions } from './tuning.js';
 import { WriteGate } from './write-gate.js';
 
@@ -174,6 +174,15 @@ export class Database {
     };
   }
 
+  /** Call only before the first write. */
+  trimManifest(): Promise<void> {
+    return trimManifest(this.path, (name) => this.property(name));
+  }
+
+  trimLogs(): void {
+    this.gate.hold(() => trimLogs(this.path));
+  }
+
   get openIterators(): number {
     return this.#iterators.size;
   }
@@ -196,7 +205,7 @@ export class Database {
       );
     });
     makeCompactionsYield();
-    await trimManifest(this.path, (name) => this.property(name));
+    await this.trimManifest();
   }
 
   #open(): NativeDatabase {

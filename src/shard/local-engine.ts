@@ -70,6 +70,7 @@ export class LocalEngine implements Engine {
         db.write(); // A database that has stopped says why.
         throw new KeyGroupsError('UNAVAILABLE', `A compaction failed in ${db.path}; check the local disk`);
       }
+      await db.trimManifest();
       engine.cutLiveFiles();
       return engine;
     } catch (error) {
@@ -151,6 +152,11 @@ export class LocalEngine implements Engine {
     this.#cutter.forgetBase();
     this.#changed = true;
     return this.cut();
+  }
+
+  /** Gives back the disk that is reserved for coming writes, which a quiet shard can do without. */
+  trim(): void {
+    this.db.trimLogs();
   }
 
   stats(): EngineStats {

@@ -1,3 +1,4 @@
+import { setImmediate } from 'node:timers/promises';
 import type { KeyGroupRange } from '../key-groups/range.js';
 import type { Engine } from '../shard/engine.js';
 import { localEngineOf } from '../shard/local-engine.js';
@@ -5,13 +6,21 @@ import type { Shard } from '../shard/shard.js';
 import type { Shards } from '../shard/shards.js';
 import type { ShardFacts } from './policy.js';
 
+/** Looking at a shard lists its files, so 256 at once would hold the event loop. */
+const SHARDS_PER_TURN = 16;
+/** A shard that took less than this in a period has no use for the disk that is reserved for its log. */
+const QUIET_BYTES = 64 * 1024;
+
 interface Entry {
+  readonly cell: number;
+  storedBytes: number;
   garbageBytes: number;
   recentBytes: number;
   /** The engine's count of bytes written, when this period began. */
   written: number;
   measuredIn: number;
   outdated: boolean;
+  rebuilt: boolean;
 }
 
 /** Keeps the facts that the policy decides on. They belong to an engine, so a new one starts afresh. */
@@ -33,52 +42,67 @@ export class Ledger {
     );
   }
 
-  /** With `quiet`, recent writes are no reason to put a rebuild off. */
-  beginPeriod(quiet: boolean): void {
+  /** With `atOnce`, recent writes are no reason to put a rebuild off. */
+  async beginPeriod(atOnce: boolean): Promise<void> {
     this.#period++;
-    for (const shard of this.#shards.all) {
-      const entry = this.#entryOf(shard);
-      const written = localEngineOf(shard).bytesWritten;
-      entry.outdated ||= written > entry.written;
-      entry.recentBytes = quiet ? 0 : written - entry.written;
-      entry.written = written;
+    for (const [index, shard] of this.#shards.all.entries()) {
+      if (index % SHARDS_PER_TURN === SHARDS_PER_TURN - 1) await setImmediate();
+      const [entry, engine] = [this.#entryOf(shard), localEngineOf(shard)];
+      const recentBytes = engine.bytesWritten - entry.written;
+      if ((recentBytes > 0 || entry.recentBytes > 0) && (atOnce || recentBytes < QUIET_BYTES)) engine.trim();
+      if (recentBytes > 0) Object.assign(entry, { outdated: true, storedBytes: engine.storedBytes() });
+      entry.recentBytes = atOnce ? 0 : recentBytes;
+      entry.written = engine.bytesWritten;
     }
   }
 
   /** Writes made since the period began may be missing from the measurement, and outdate it in the next. */
-  measured(shard: Shard, garbageBytes: number): void {
-    Object.assign(this.#entryOf(shard), { garbageBytes, measuredIn: this.#period, outdated: false });
+  measured(shard: Shard, storedBytes: number, liveBytes: number): void {
+    const garbageBytes = Math.max(0, storedBytes - liveBytes);
+    Object.assign(this.#entryOf(shard), {
+      storedBytes,
+      garbageBytes,
+      measuredIn: this.#period,
+      outdated: false,
+    });
   }
 
-  /** Whether the shard is known to hold nothing but live rows. */
+  /** Returns the bytes that the shard now stores. */
+  rebuilt(shard: Shard): number {
+    const entry = Object.assign(this.#entryOf(shard), {
+      measuredIn: this.#period,
+      outdated: false,
+      rebuilt: true,
+    });
+    return entry.storedBytes;
+  }
+
+  /** Whether the shard is sure to hold nothing but live rows. A measurement is not that exact. */
   isClean(shard: Shard): boolean {
-    const { outdated, garbageBytes, written } = this.#entryOf(shard);
-    return !outdated && garbageBytes === 0 && written === localEngineOf(shard).bytesWritten;
+    const { rebuilt, storedBytes } = this.#entryOf(shard);
+    return (rebuilt || storedBytes === 0) && localEngineOf(shard).bytesWritten === 0;
   }
 
   facts(): ShardFacts[] {
     return this.#shards.all.map((shard) => {
-      const { garbageBytes, recentBytes, measuredIn, outdated } = this.#entryOf(shard);
-      return {
-        cell: this.#grid.findIndex((cell) => shard.range.start < cell.end),
-        hasStrays: shard.strays.length > 0,
-        storedBytes: localEngineOf(shard).storedBytes(),
-        garbageBytes,
-        recentBytes,
-        outdatedSince: outdated ? measuredIn : undefined,
-      };
+      const { cell, storedBytes, garbageBytes, recentBytes, measuredIn, outdated } = this.#entryOf(shard);
+      const [hasStrays, outdatedSince] = [shard.strays.length > 0, outdated ? measuredIn : undefined];
+      return { cell, hasStrays, storedBytes, garbageBytes, recentBytes, outdatedSince };
     });
   }
 
-  #entryOf({ engine }: Shard): Entry {
-    if (!this.#entries.has(engine))
-      this.#entries.set(engine, {
-        garbageBytes: 0,
-        recentBytes: 0,
-        written: 0,
-        measuredIn: 0,
-        outdated: true,
-      });
-    return this.#entries.get(engine)!;
+  #entryOf(shard: Shard): Entry {
+    const entry = this.#entries.get(shard.engine) ?? {
+      cell: this.#grid.findIndex((cell) => shard.range.start < cell.end),
+      storedBytes: localEngineOf(shard).storedBytes(),
+      garbageBytes: 0,
+      recentBytes: 0,
+      written: 0,
+      measuredIn: 0,
+      outdated: true,
+      rebuilt: false,
+    };
+    this.#entries.set(shard.engine, entry);
+    return entry;
   }
 }

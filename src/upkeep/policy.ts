@@ -53,7 +53,7 @@ export function nextChore(shards: readonly ShardFacts[], limits: UpkeepLimits): 
   if (split) return { kind: 'rebuild', shards: piecesOf(shards, split.cell), reason: 'pieces' };
 
   const [worst] = all
-    .filter((shard) => worthRebuilding(shard, shard.garbageBytes))
+    .filter((shard) => shard.outdatedSince === undefined && worthRebuilding(shard, shard.garbageBytes))
     .sort((a, b) => b.garbageBytes - a.garbageBytes);
   if (worst) return { kind: 'rebuild', shards: [worst.index], reason: 'garbage' };
 

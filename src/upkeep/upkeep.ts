@@ -3,16 +3,11 @@ import { untilAborted } from '../base/abort.js';
 import { publish } from '../base/diagnostics.js';
 import { hasCode, KeyGroupsError, typed } from '../base/errors.js';
 import { withLinkedAbort } from '../base/linked-abort.js';
-import { hull, type KeyGroupRange } from '../key-groups/range.js';
-import type { Meter } from '../restore/meter.js';
-import { localEngineOf } from '../shard/local-engine.js';
-import type { Shard } from '../shard/shard.js';
+import type { KeyGroupRange } from '../key-groups/range.js';
 import type { Shards } from '../shard/shards.js';
-import type { ShardWorkers } from '../shard/workers.js';
+import { type ChoreOptions, Chores } from './chores.js';
 import { Ledger } from './ledger.js';
-import { type Chore, nextChore, piecesOf, type RebuildReason, type UpkeepLimits } from './policy.js';
-import { rebuild } from './rebuild.js';
-import { inWorkerSlot } from './worker-slots.js';
+import { type Chore, nextChore, piecesOf, type UpkeepLimits } from './policy.js';
 
 /** Measuring that leads to no rebuild may take this share of the time, saved up for at most a minute. */
 const MEASURING_SHARE = 0.02;
@@ -20,26 +15,21 @@ const MAX_MEASURING_MS = MEASURING_SHARE * 60_000;
 /** After each failure in a row the wait doubles, up to this many periods. A rebuild is too dear to retry soon. */
 const MAX_PERIODS_AFTER_FAILURE = 64;
 
-export interface UpkeepOptions {
-  readonly dir: string;
+export interface UpkeepOptions extends ChoreOptions {
   /** The cells of the job-wide grid. */
   readonly grid: readonly KeyGroupRange[];
   readonly limits: UpkeepLimits;
-  /** Of the restore, which counts the clipping that it left to us. */
-  readonly meter: Meter;
-  /** Lets go of the cached files that only a replaced engine needed. */
-  pruneCache(): Promise<void>;
 }
 
-/** A backend's background work: it clips strays, measures garbage and rebuilds shards, one at a time. */
+/** Decides when a backend's background work runs: clipping strays, measuring garbage and rebuilding shards. */
 export class Upkeep {
   readonly #shards: Shards;
   readonly #options: UpkeepOptions;
   readonly #ledger: Ledger;
+  readonly #chores: Chores;
   /** Rounds of chores take turns, so no shard is clipped while it is being rebuilt. */
   readonly #inTurn = pLimit(1);
   readonly #stop = new AbortController();
-  readonly #counts = { rebuilding: false, rebuilds: 0, bytesReclaimed: 0 };
   #measuringMs = MAX_MEASURING_MS;
   #timer: NodeJS.Timeout | undefined;
 
@@ -47,18 +37,13 @@ export class Upkeep {
     this.#shards = shards;
     this.#options = options;
     this.#ledger = new Ledger(shards, options.grid);
+    this.#chores = new Chores(shards, this.#ledger, options);
     this.#schedule(1); // The first moments after a restore belong to the job, which has input to catch up on.
   }
 
-  stats(): {
-    clipping: boolean;
-    garbageBytes: number;
-    rebuilding: boolean;
-    rebuilds: number;
-    bytesReclaimed: number;
-  } {
+  stats(): Chores['counts'] & { clipping: boolean; garbageBytes: number } {
     const clipping = this.#shards.all.some(({ strays }) => strays.length > 0);
-    return { clipping, garbageBytes: this.#ledger.garbageBytes, ...this.#counts };
+    return { clipping, garbageBytes: this.#ledger.garbageBytes, ...this.#chores.counts };
   }
 
   /** Does now all that is due. A close ends it early, without an error. */
@@ -77,10 +62,9 @@ export class Upkeep {
       const facts = this.#ledger.facts();
       while (cell < this.#options.grid.length) {
         const shards = piecesOf(facts, cell++);
-        const isDue = (index: number): boolean =>
-          shards.length > 1 ||
-          (facts[index]!.storedBytes > 0 && !this.#ledger.isClean(this.#shards.all[index]!));
-        if (shards.some(isDue)) return { kind: 'rebuild', shards, reason: 'requested' };
+        const isClean =
+          shards.length < 2 && shards.every((at) => this.#ledger.isClean(this.#shards.all[at]!));
+        if (!isClean) return { kind: 'rebuild', shards, reason: 'requested' };
       }
       return undefined;
     };
@@ -121,7 +105,8 @@ export class Upkeep {
     let measuringSince: number | undefined;
     const next = (): Chore | undefined => {
       const chore = this.#nextChore();
-      if (measuringSince && chore?.kind !== 'rebuild') this.#measuringMs -= performance.now() - measuringSince;
+      if (measuringSince && chore?.kind !== 'rebuild')
+        this.#measuringMs -= performance.now() - measuringSince;
       measuringSince = chore?.kind === 'measure' ? performance.now() : undefined;
       return measuringSince && this.#measuringMs <= 0 ? undefined : chore;
     };
@@ -136,15 +121,15 @@ export class Upkeep {
   }
 
   /** Does chores until there is none. Writes made meanwhile wait for the next round, so each round ends. */
-  async #round(signal: AbortSignal, quiet: boolean, next: () => Chore | undefined): Promise<void> {
+  async #round(signal: AbortSignal, atOnce: boolean, next: () => Chore | undefined): Promise<void> {
     await untilAborted(this.#shards.arrived(), signal); // Every chore reads all of a shard's files.
     const round = async (): Promise<void> => {
       let chore: Chore | undefined;
       try {
         signal.throwIfAborted();
-        this.#ledger.beginPeriod(quiet);
+        await this.#ledger.beginPeriod(atOnce);
         while ((chore = next())) {
-          await inWorkerSlot(signal, (workers) => this.#do(chore!, workers, signal));
+          await this.#chores.run(chore, signal);
           signal.throwIfAborted();
         }
       } catch (cause) {
@@ -157,57 +142,5 @@ export class Upkeep {
       }
     };
     return untilAborted(this.#inTurn(round), signal);
-  }
-
-  #do(chore: Chore, workers: ShardWorkers, signal: AbortSignal): Promise<void> {
-    const { all } = this.#shards;
-    if (chore.kind === 'rebuild') {
-      const pieces = chore.shards.map((index) => all[index]!);
-      return this.#rebuild(pieces, chore.reason, workers, signal);
-    }
-    const shard = all[chore.shard]!;
-    return chore.kind === 'clip' ? this.#clip(shard, workers, signal) : this.#measure(shard, workers, signal);
-  }
-
-  async #clip(shard: Shard, workers: ShardWorkers, signal: AbortSignal): Promise<void> {
-    const { meter } = this.#options;
-    for (const range of shard.strays) {
-      const keys = await meter.time('clip', () => workers.clip(shard, range, signal));
-      meter.keysClipped += keys;
-    }
-    shard.strays = [];
-  }
-
-  async #measure(shard: Shard, workers: ShardWorkers, signal: AbortSignal): Promise<void> {
-    const storedBytes = localEngineOf(shard).storedBytes();
-    this.#ledger.measured(shard, Math.max(0, storedBytes - (await workers.measure(shard, signal))));
-  }
-
-  async #rebuild(
-    pieces: readonly Shard[],
-    reason: RebuildReason,
-    workers: ShardWorkers,
-    signal: AbortSignal,
-  ): Promise<void> {
-    const start = performance.now();
-    const bytesOf = (shards: readonly Shard[]): number =>
-      shards.reduce((sum, shard) => sum + localEngineOf(shard).storedBytes(), 0);
-    const bytesBefore = bytesOf(pieces);
-    const range = hull(pieces.map((piece) => piece.range));
-    this.#counts.rebuilding = true;
-    try {
-      await rebuild(this.#shards, pieces, workers, signal);
-      await this.#shards.retired();
-    } finally {
-      this.#counts.rebuilding = false;
-      await this.#options.pruneCache();
-    }
-    const shard = this.#shards.of(range.start);
-    this.#ledger.measured(shard, 0);
-    const bytesReclaimed = Math.max(0, bytesBefore - bytesOf([shard]));
-    this.#counts.rebuilds++;
-    this.#counts.bytesReclaimed += bytesReclaimed;
-    const durationMs = performance.now() - start;
-    publish('keygroups:rebuild', { dir: this.#options.dir, range, reason, bytesReclaimed, durationMs });
   }
 }

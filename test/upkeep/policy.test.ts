@@ -25,6 +25,10 @@ it('clips first, then joins pieces, then rebuilds the worst, then measures the s
   expect(choreFor(...stale)).toEqual({ kind: 'measure', shard: 1 });
 });
 
+it('measures again before it rebuilds a shard that RocksDB may have compacted since', () => {
+  expect(choreFor({ garbageBytes: 9 * MB, outdatedSince: 1 })).toEqual({ kind: 'measure', shard: 0 });
+});
+
 it.each<[string, Partial<ShardFacts>]>([
   ['is at rest', {}],
   ['has a small share of garbage', { garbageBytes: 2.9 * MB }],

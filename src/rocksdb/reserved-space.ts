@@ -1,10 +1,11 @@
-import { readFileSync, statSync } from 'node:fs';
+// RocksDB reserves disk past the end of the files that it appends to. The binding has no option for that, but
+// truncating a file to its own length frees the space.
+import { readdirSync, readFileSync, statSync, truncateSync } from 'node:fs';
 import { truncate } from 'node:fs/promises';
 import { join } from 'node:path';
 
 /**
- * Gives back the 4 MiB of disk that RocksDB reserves past the end of each MANIFEST, which is 1 GiB for 256
- * empty shards. The binding has no option for it, but truncating a file to its own length frees the space.
+ * Gives back the MANIFEST's 4 MiB, which is 1 GiB for 256 empty shards.
  *
  * An append between measuring and truncating would be cut off. So call this only before the database's first
  * write, when nothing but a compaction can append. If one is due, the space stays reserved.
@@ -20,5 +21,17 @@ export async function trimManifest(dir: string, property: (name: string) => numb
       await truncate(path, size);
   } catch {
     // Only disk space depends on this.
+  }
+}
+
+/** Gives back the write buffer's worth that each log has. Call it with the write gate held. */
+export function trimLogs(dir: string): void {
+  try {
+    for (const name of readdirSync(dir).filter((name) => name.endsWith('.log'))) {
+      const { size, blocks, blksize } = statSync(join(dir, name));
+      if (blocks * 512 > size + 16 * blksize) truncateSync(join(dir, name), size);
+    }
+  } catch {
+    // A flush has removed the log. Only disk space depends on this.
   }
 }

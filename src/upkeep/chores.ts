@@ -1,0 +1,81 @@
+import { publish } from '../base/diagnostics.js';
+import { hull } from '../key-groups/range.js';
+import type { Meter } from '../restore/meter.js';
+import { localEngineOf } from '../shard/local-engine.js';
+import type { Shard } from '../shard/shard.js';
+import type { Shards } from '../shard/shards.js';
+import type { ShardWorkers } from '../shard/workers.js';
+import type { Ledger } from './ledger.js';
+import type { Chore, RebuildReason } from './policy.js';
+import { rebuild } from './rebuild.js';
+import { inWorkerSlot } from './worker-slots.js';
+
+export interface ChoreOptions {
+  readonly dir: string;
+  /** Of the restore, which counts the clipping that it left for later. */
+  readonly meter: Meter;
+  /** Lets go of the cached files that only a replaced engine needed. */
+  pruneCache(): Promise<void>;
+}
+
+/** Carries out what the policy has chosen, and records the outcome. */
+export class Chores {
+  readonly counts = { rebuilding: false, rebuilds: 0, bytesReclaimed: 0 };
+  readonly #shards: Shards;
+  readonly #ledger: Ledger;
+  readonly #options: ChoreOptions;
+
+  constructor(shards: Shards, ledger: Ledger, options: ChoreOptions) {
+    this.#shards = shards;
+    this.#ledger = ledger;
+    this.#options = options;
+  }
+
+  run(chore: Chore, signal: AbortSignal): Promise<void> {
+    const shardAt = (index: number): Shard => this.#shards.all[index]!;
+    return inWorkerSlot(signal, (workers) => {
+      if (chore.kind === 'rebuild')
+        return this.#rebuild(chore.shards.map(shardAt), chore.reason, workers, signal);
+      if (chore.kind === 'clip') return this.#clip(shardAt(chore.shard), workers, signal);
+      return this.#measure(shardAt(chore.shard), workers, signal);
+    });
+  }
+
+  async #clip(shard: Shard, workers: ShardWorkers, signal: AbortSignal): Promise<void> {
+    const { meter } = this.#options;
+    for (const range of shard.strays) {
+      const keys = await meter.time('clip', () => workers.clip(shard, range, signal));
+      meter.keysClipped += keys;
+    }
+    shard.strays = [];
+  }
+
+  async #measure(shard: Shard, workers: ShardWorkers, signal: AbortSignal): Promise<void> {
+    const storedBytes = localEngineOf(shard).storedBytes();
+    this.#ledger.measured(shard, storedBytes, await workers.measure(shard, signal));
+  }
+
+  async #rebuild(
+    pieces: readonly Shard[],
+    reason: RebuildReason,
+    workers: ShardWorkers,
+    signal: AbortSignal,
+  ): Promise<void> {
+    const start = performance.now();
+    const bytesBefore = pieces.reduce((sum, piece) => sum + localEngineOf(piece).storedBytes(), 0);
+    const range = hull(pieces.map((piece) => piece.range));
+    this.counts.rebuilding = true;
+    try {
+      await rebuild(this.#shards, pieces, workers, signal);
+      await this.#shards.retired();
+    } finally {
+      this.counts.rebuilding = false;
+      await this.#options.pruneCache();
+    }
+    const bytesReclaimed = Math.max(0, bytesBefore - this.#ledger.rebuilt(this.#shards.of(range.start)));
+    this.counts.rebuilds++;
+    this.counts.bytesReclaimed += bytesReclaimed;
+    const durationMs = performance.now() - start;
+    publish('keygroups:rebuild', { dir: this.#options.dir, range, reason, bytesReclaimed, durationMs });
+  }
+}
