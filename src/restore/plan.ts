@@ -1,4 +1,4 @@
-// Decides what a restore does. Nothing here does I/O.
+// Decides what a restore does, and restore.ts carries it out. Nothing here does I/O.
 import { checkInteger, checkName, checkObject, checkOneOf, checkOptional } from '../base/arguments.js';
 import {
   filesOf,
@@ -83,6 +83,7 @@ export function cellsOf(
   return Math.min(keyGroups, settings.shards ?? recorded ?? DEFAULT_CELLS);
 }
 
+/** For each cell of the grid within the range, chooses which stored shards to open and which to merge. */
 export function makePlan(
   checkpoint: CheckpointRecord | undefined,
   keyGroups: number,
@@ -95,12 +96,15 @@ export function makePlan(
   if (!checkpoint) return { operator, range, strategy, clip, bytes: 0, shards: cells.map(emptyShard) };
   assertSnapshot(checkpoint);
 
+  // 1. Score each stored shard that overlaps a cell: the key groups that the cell takes, over those it owned.
   const sources = cells.map((cell) => sourcesOf(checkpoint, operator, cell));
   const ranked = sources.map((pieces) =>
     pieces
       .filter((piece) => strategy !== 'copy' && piece.score >= overlapThreshold)
       .sort((a, b) => b.score - a.score || widthOf(b.overlap) - widthOf(a.overlap)),
   );
+  // 2. Open the best of each cell. Under `auto`, also open the runners-up that would take long to merge, as
+  //    shards of their own. They are joined in the background later, and at most double the number of shards.
   const opened = new Set(ranked.flatMap((pieces) => pieces.slice(0, 1)));
   if (strategy === 'auto') {
     const runnersUp = ranked.flatMap((pieces) => pieces.slice(1));
@@ -110,6 +114,7 @@ export function makePlan(
       : biggerThan(QUICK_MERGE_BYTES, checkpoint, runnersUp).slice(0, cells.length);
     for (const piece of worthOpening) opened.add(piece);
   }
+  // 3. What an opened shard's files hold beyond its new range is to be clipped, and every other piece merged.
   const shards = cells.flatMap((cell, index) => shardsOf(checkpoint, cell, sources[index]!, opened));
   return {
     operator,
