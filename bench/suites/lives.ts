@@ -26,8 +26,8 @@ export async function benchLives(flags: LivesFlags, scratch: string): Promise<Ro
     const cluster = await Cluster.open(scratch, PARALLELISMS.at((life % PARALLELISMS.length) - 1)!, {
       store,
     });
-    if (life === 0) cluster.write(flags, 0);
-    else cluster.write(flags, life, life % 100, 100);
+    if (life === 0) await cluster.write(flags, 0);
+    else await cluster.write(flags, life, life % 100, 100);
     if (flags.wait) await Promise.all(cluster.backends.map((backend) => backend.idle()));
     const { bytes } = await job.checkpoint(cluster.backends);
     firstBytes ||= bytes;
