@@ -2,15 +2,46 @@
 import { randomUUID } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
 import kafkajs, { type Message } from 'kafkajs';
-import { type ConsumerOptions, runConsumer } from 'keygroups/kafka';
+import {
+  type ClientOptions,
+  type ConsumerOptions,
+  type KafkaClient,
+  kafkajsClient,
+  platformaticClient,
+  runConsumer,
+} from 'keygroups/kafka';
 
 const SEND_BATCH = 2000;
 
-export function kafka(clientId = 'bench'): kafkajs.Kafka {
+export interface KafkaBench {
+  readonly client: 'platformatic' | 'kafkajs';
+  readonly messages: number;
+  readonly keys: number;
+  readonly stateKeys: number;
+  readonly runs: number;
+  readonly store: string;
+  readonly dir: string;
+}
+
+function brokerAddress(): string {
   const broker = process.env.KEYGROUPS_TEST_KAFKA;
   if (!broker) throw new Error('There is no broker; run `npm run bench:kafka`');
+  return broker;
+}
+
+export function clientOf(
+  { client }: KafkaBench,
+  options: ClientOptions = {},
+  clientId = 'bench',
+): KafkaClient {
+  return client === 'kafkajs'
+    ? kafkajsClient(kafka(clientId), options)
+    : platformaticClient({ bootstrapBrokers: [brokerAddress()], clientId }, options);
+}
+
+export function kafka(clientId = 'bench'): kafkajs.Kafka {
   const logLevel = kafkajs.logLevel.NOTHING;
-  return new kafkajs.Kafka({ clientId, brokers: [broker], logLevel, connectionTimeout: 30_000 });
+  return new kafkajs.Kafka({ clientId, brokers: [brokerAddress()], logLevel, connectionTimeout: 30_000 });
 }
 
 export async function createTopic(numPartitions: number): Promise<string> {
@@ -44,15 +75,11 @@ export function startMember(options: ConsumerOptions): Member {
   const done = runConsumer({ ...options, signal: stopping.signal });
   return {
     async until(condition) {
-      while (!condition()) await Promise.race([sleep(50), done]);
+      while (!condition()) await Promise.race([sleep(5), done]);
     },
     stop() {
       stopping.abort();
       return done;
     },
   };
-}
-
-export function median(values: readonly number[]): number {
-  return values.toSorted((a, b) => a - b)[values.length >> 1]!;
 }

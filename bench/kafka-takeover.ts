@@ -2,12 +2,9 @@ import { randomBytes, randomUUID } from 'node:crypto';
 import { subscribe } from 'node:diagnostics_channel';
 import { join } from 'node:path';
 import { openBackend, openJob } from 'keygroups';
-import { type ConsumerOptions, type KafkaClient, kafkajsClient } from 'keygroups/kafka';
-import { createTopic, kafka, median, send, startMember } from './kafka-setup.js';
-
-const KEYS = 1_000_000;
-const CHANGED_KEYS = KEYS / 100;
-const ROUNDS = 3;
+import type { ConsumerOptions, KafkaClient } from 'keygroups/kafka';
+import { clientOf, createTopic, type KafkaBench, send, startMember } from './kafka-setup.js';
+import { median, progress } from './measure.js';
 
 export interface Takeover {
   ms: number;
@@ -15,7 +12,11 @@ export interface Takeover {
 }
 export type Takeovers = Record<'cold' | 'local' | 'standby', Takeover>;
 
-type Job = Record<'group' | 'topic' | 'store', string>;
+interface Job {
+  readonly bench: KafkaBench;
+  readonly group: string;
+  readonly topic: string;
+}
 
 /** When each event last happened, by `<dir> <event>`. */
 const eventTimes = new Map<string, number>();
@@ -24,19 +25,20 @@ subscribe('keygroups:partition', (message) => {
   eventTimes.set(`${dir} ${event}`, performance.now());
 });
 
-/** Round robin gives the one partition to the member whose client id sorts first. */
-const client = (clientId: string): KafkaClient =>
-  kafkajsClient(kafka(clientId), { heartbeatIntervalMs: 100 });
-const update = (topic: string, count: number): Promise<void> =>
+/** The one partition stays with the member that has it. */
+const client = ({ bench }: Job): KafkaClient => clientOf(bench, { heartbeatIntervalMs: 100 });
+const update = ({ bench, topic }: Job, count: number): Promise<void> =>
   send(topic, count, (index) => ({
-    key: `user-${index * Math.floor(KEYS / count)}`,
+    key: `user-${index * Math.floor(bench.stateKeys / count)}`,
     value: randomBytes(50),
   }));
 
 function start(job: Job, dir: string, options: Pick<ConsumerOptions, 'client' | 'standby'>) {
-  const progress: { handled: number; takeover?: Takeover } = { handled: 0 };
+  const seen: { handled: number; takeover?: Takeover } = { handled: 0 };
   const member = startMember({
-    ...job,
+    group: job.group,
+    topic: job.topic,
+    store: job.bench.store,
     ...options,
     dir,
     checkpointIntervalMs: 3_600_000,
@@ -44,38 +46,39 @@ function start(job: Job, dir: string, options: Pick<ConsumerOptions, 'client' | 
       const state = backend.value<{ count: number; last: Buffer }>('users');
       const user = key!.toString();
       state.set(user, { count: (state.get(user)?.count ?? 0) + 1, last: value! });
-      if (progress.handled++ > 0) return;
+      if (seen.handled++ > 0) return;
       const ms = performance.now() - eventTimes.get(`${dir} assigned`)!;
-      progress.takeover = { ms, bytesDownloaded: backend.restored.bytesDownloaded };
+      seen.takeover = { ms, bytesDownloaded: backend.restored.bytesDownloaded };
     },
   });
   return {
     ...member,
     /** Resolves to how its first message came about, once it has handled `count` and stopped. */
     async finish(count: number): Promise<Takeover> {
-      await member.until(() => progress.handled === count);
+      await member.until(() => seen.handled === count);
       await member.stop();
-      return progress.takeover!;
+      return seen.takeover!;
     },
   };
 }
 
-export async function measureTakeovers(store: string, dir: string): Promise<Takeovers> {
-  const job = { group: randomUUID(), topic: await createTopic(1), store };
-  const newDir = (): string => join(dir, randomUUID());
+export async function measureTakeovers(bench: KafkaBench): Promise<Takeovers> {
+  const job = { group: randomUUID(), topic: await createTopic(1), bench };
+  const newDir = (): string => join(bench.dir, randomUUID());
   const runAlone = async (where: string, count: number): Promise<Takeover> => {
-    await update(job.topic, count);
-    return start(job, where, { client: client('a') }).finish(count);
+    await update(job, count);
+    return start(job, where, { client: client(job) }).finish(count);
   };
   await seed(job, newDir());
   const rounds: Takeovers[] = [];
-  for (let round = 0; round < ROUNDS; round++) {
-    console.error(`Takeover, round ${round + 1} of ${ROUNDS}`);
+  for (let round = 0; round <= bench.runs; round++) {
+    progress(round === 0 ? 'Takeover, rehearsing' : `Takeover, run ${round} of ${bench.runs}`);
     const ownerDir = newDir();
     const cold = await runAlone(ownerDir, 1);
     const local = await runAlone(ownerDir, 1);
     rounds.push({ cold, local, standby: await failOver(job, ownerDir, newDir()) });
   }
+  rounds.shift();
   const column = (kind: keyof Takeovers): Takeover => ({
     ms: median(rounds.map((round) => round[kind].ms)),
     bytesDownloaded: median(rounds.map((round) => round[kind].bytesDownloaded)),
@@ -84,12 +87,13 @@ export async function measureTakeovers(store: string, dir: string): Promise<Take
 }
 
 /** Writes the state directly, which is much quicker than sending a message for each key. */
-async function seed({ store: prefix, topic }: Job, dir: string): Promise<void> {
-  const store = `${prefix}/${topic}-0`;
+async function seed({ bench, topic }: Job, dir: string): Promise<void> {
+  const store = `${bench.store}/${topic}-0`;
   const job = await openJob({ store });
   const backend = await openBackend({ store, dir, shards: 1 });
   const users = backend.value('users');
-  for (let user = 0; user < KEYS; user++) users.set(`user-${user}`, { count: 1, last: randomBytes(50) });
+  for (let user = 0; user < bench.stateKeys; user++)
+    users.set(`user-${user}`, { count: 1, last: randomBytes(50) });
   await job.checkpoint([backend], { offsets: { [`${topic}/0`]: '0' } });
   await backend.close();
   await job.close();
@@ -99,16 +103,17 @@ async function seed({ store: prefix, topic }: Job, dir: string): Promise<void> {
 async function failOver(job: Job, ownerDir: string, standbyDir: string): Promise<Takeover> {
   const leavesOneMessage: KafkaClient = {
     async connect() {
-      const connection = await client('a').connect();
-      return { ...connection, close: () => update(job.topic, 1).then(() => connection.close()) };
+      const connection = await client(job).connect();
+      return { ...connection, close: () => update(job, 1).then(() => connection.close()) };
     },
   };
   eventTimes.clear();
   const owner = start(job, ownerDir, { client: leavesOneMessage });
   await owner.until(() => eventTimes.has(`${ownerDir} restored`));
-  const standby = start(job, standbyDir, { client: client('b'), standby: [0] });
+  const standby = start(job, standbyDir, { client: client(job), standby: [0] });
   await standby.until(() => eventTimes.has(`${standbyDir} warmed`));
-  await update(job.topic, CHANGED_KEYS);
-  await owner.finish(CHANGED_KEYS);
+  const changedKeys = Math.ceil(job.bench.stateKeys / 100);
+  await update(job, changedKeys);
+  await owner.finish(changedKeys);
   return standby.finish(1);
 }

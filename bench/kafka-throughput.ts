@@ -1,54 +1,84 @@
+import assert from 'node:assert/strict';
 import { randomUUID } from 'node:crypto';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { kafkajsClient } from 'keygroups/kafka';
-import { createTopic, kafka, median, send, startMember } from './kafka-setup.js';
+import { openBackend, readCheckpoint } from 'keygroups';
+import { clientOf, createTopic, kafka, type KafkaBench, send, startMember } from './kafka-setup.js';
+import { median, progress } from './measure.js';
 
 const PARTITIONS = 12;
-const KEYS = 100_000;
-const MESSAGES = 1_000_000;
-const ROUNDS = 3;
 const MAX_BYTES_PER_PARTITION = 256 * 1024;
+const KEY_PREFIX = 'user-';
 
-export interface Throughput {
-  kafkajsPerSecond: number;
-  statelessPerSecond: number;
-  countingPerSecond: number;
+/** Messages a second. */
+export type Throughput = Record<
+  | 'kafkajs'
+  | 'stateless'
+  | 'counting'
+  /** Until the last message is handled, which is when Kafka Streams' clock stops. */
+  | 'withOutputHandled'
+  /** Until the last output is committed. Output waits for a checkpoint, so some of it is sent after the last message. */
+  | 'withOutputSent',
+  number
+>;
+
+interface Backlog {
+  readonly bench: KafkaBench;
+  readonly topic: string;
+  /** By user. */
+  readonly counts: Uint32Array;
 }
 
-/** Times a run from its first message to its last. */
+/** Times a run from its first message. */
 class Meter {
+  readonly #messages: number;
   #seen = 0;
   #startMs = 0;
+  /** Up to the last message. Zero until then. */
   perSecond = 0;
+
+  constructor(messages: number) {
+    this.#messages = messages;
+  }
 
   tick(key: Buffer | null): string {
     if (this.#seen++ === 0) this.#startMs = performance.now();
-    if (this.#seen === MESSAGES) this.perSecond = (MESSAGES * 1000) / (performance.now() - this.#startMs);
+    if (this.#seen === this.#messages) this.perSecond = this.perSecondUntilNow();
     return key!.toString();
   }
-}
 
-export async function measureThroughput(store: string, dir: string): Promise<Throughput> {
-  const topic = await createTopic(PARTITIONS);
-  const value = Buffer.alloc(100, 'v');
-  await send(topic, MESSAGES, () => ({ key: `user-${Math.floor(Math.random() * KEYS)}`, value }));
-  const rounds: [number, number, number][] = [];
-  // The contenders take turns, so that a noisy moment does not fall on one of them alone.
-  for (let round = 0; round < ROUNDS; round++) {
-    console.error(`Throughput, round ${round + 1} of ${ROUNDS}`);
-    rounds.push([
-      await plainKafkajs(topic),
-      await keygroups(topic, store, dir, 'stateless'),
-      await keygroups(topic, store, dir, 'counting'),
-    ]);
+  perSecondUntilNow(): number {
+    return (this.#messages * 1000) / (performance.now() - this.#startMs);
   }
-  const column = (index: number): number => median(rounds.map((round) => round[index]!));
-  return { kafkajsPerSecond: column(0), statelessPerSecond: column(1), countingPerSecond: column(2) };
 }
 
-async function plainKafkajs(topic: string): Promise<number> {
-  const meter = new Meter();
+export async function measureThroughput(bench: KafkaBench): Promise<Throughput> {
+  const backlog = { bench, topic: await createTopic(PARTITIONS), counts: new Uint32Array(bench.keys) };
+  const value = Buffer.alloc(100, 'v');
+  await send(backlog.topic, bench.messages, () => {
+    const user = Math.floor(Math.random() * bench.keys);
+    backlog.counts[user]!++;
+    return { key: KEY_PREFIX + user, value };
+  });
+  const rounds: Throughput[] = [];
+  // The contenders take turns, so that a noisy moment does not fall on one of them alone.
+  for (let round = 0; round <= bench.runs; round++) {
+    progress(round === 0 ? 'Throughput, rehearsing' : `Throughput, run ${round} of ${bench.runs}`);
+    const kafkajs = await plainKafkajs(backlog);
+    const stateless = (await keygroups(backlog, 'stateless')).handled;
+    const counting = (await keygroups(backlog, 'counting')).handled;
+    const { handled, stopped } = await keygroups(backlog, 'with output');
+    if (round > 0)
+      rounds.push({ kafkajs, stateless, counting, withOutputHandled: handled, withOutputSent: stopped });
+  }
+  const names = Object.keys(rounds[0]!) as (keyof Throughput)[];
+  return Object.fromEntries(
+    names.map((name) => [name, median(rounds.map((round) => round[name]))]),
+  ) as Throughput;
+}
+
+async function plainKafkajs({ bench, topic }: Backlog): Promise<number> {
+  const meter = new Meter(bench.messages);
   const consumer = kafka().consumer({
     groupId: randomUUID(),
     maxWaitTimeInMs: 100,
@@ -67,28 +97,75 @@ async function plainKafkajs(topic: string): Promise<number> {
 }
 
 async function keygroups(
-  topic: string,
-  store: string,
-  dir: string,
-  work: 'stateless' | 'counting',
-): Promise<number> {
-  const meter = new Meter();
+  backlog: Backlog,
+  work: 'stateless' | 'counting' | 'with output',
+): Promise<{ handled: number; stopped: number }> {
+  const { bench, topic } = backlog;
+  const meter = new Meter(bench.messages);
   const group = randomUUID();
+  const store = `${bench.store}/${group}`;
+  const output = work === 'with output' ? await createTopic(PARTITIONS) : undefined;
   const member = startMember({
-    client: kafkajsClient(kafka(), { maxBytesPerPartition: MAX_BYTES_PER_PARTITION }),
+    client: clientOf(bench, { maxBytesPerPartition: MAX_BYTES_PER_PARTITION }),
     group,
     topic,
-    store: `${store}/${group}`,
-    dir: join(dir, group),
+    store,
+    dir: join(bench.dir, group),
     checkpointIntervalMs: 3000,
-    handler(message, backend) {
+    handler(message, backend, { emit }) {
       const key = meter.tick(message.key);
       if (work === 'stateless') return;
       const counts = backend.value<number>('counts');
-      counts.set(key, (counts.get(key) ?? 0) + 1);
+      const count = (counts.get(key) ?? 0) + 1;
+      counts.set(key, count);
+      if (!output) return;
+      const value = Buffer.allocUnsafe(8);
+      value.writeDoubleBE(count);
+      emit({ topic: output, key: message.key, value });
     },
   });
   await member.until(() => meter.perSecond > 0);
-  await member.stop();
-  return meter.perSecond;
+  await member.stop(); // It checkpoints, and sends what is left.
+  const stopped = meter.perSecondUntilNow();
+  if (work !== 'stateless') await checkState(backlog, store);
+  if (output) await checkOutput(backlog, output);
+  return { handled: meter.perSecond, stopped };
+}
+
+async function checkState({ bench, topic, counts }: Backlog, prefix: string): Promise<void> {
+  const stored = new Uint32Array(counts.length);
+  for (let partition = 0; partition < PARTITIONS; partition++) {
+    const store = `${prefix}/${topic}-${partition}`;
+    const backend = await openBackend({
+      store,
+      from: await readCheckpoint(store),
+      dir: join(bench.dir, randomUUID()),
+    });
+    for (const [key, count] of backend.value<number>('counts').entries()) stored[userOf(key)]! += count;
+    await backend.close();
+  }
+  assert.deepEqual(stored, counts, 'wrong counts in the store');
+}
+
+/** Each user's committed output must count 1, 2, 3 and so on. */
+async function checkOutput({ bench, counts }: Backlog, topic: string): Promise<void> {
+  const connection = await clientOf(bench).connect();
+  const sent = new Uint32Array(counts.length);
+  await sleep(200); // A commit reaches the logs just after it is acknowledged.
+  for (let partition = 0; partition < PARTITIONS; partition++) {
+    const { end } = await connection.bounds({ topic, partition });
+    for (let offset = 0n; offset < end;) {
+      const batch = (await connection.read({ topic, partition, offset }))!;
+      for (const { key, value } of batch.messages) {
+        assert.equal(value!.readDoubleBE(), ++sent[userOf(key)]!, 'an output record is missing or repeated');
+      }
+      offset = batch.nextOffset;
+    }
+  }
+  await connection.close();
+  assert.deepEqual(sent, counts, 'wrong counts in the output');
+}
+
+function userOf(key: unknown): number {
+  return Number(String(key).slice(KEY_PREFIX.length));
 }

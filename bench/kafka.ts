@@ -1,12 +1,30 @@
-// The Kafka runtime on a real broker, with checkpoints in MinIO. docs/kafka.md describes the method.
+// `npm run bench:kafka`: the Kafka runtime and Kafka Streams on one broker. docs/kafka-performance.md has the method.
 import { randomUUID } from 'node:crypto';
-import { mkdtemp, rm } from 'node:fs/promises';
-import { availableParallelism, cpus, tmpdir } from 'node:os';
-import { join } from 'node:path';
-import { parseArgs } from 'node:util';
+import { tmpdir } from 'node:os';
+import { fileURLToPath } from 'node:url';
 import { CreateBucketCommand, S3Client } from '@aws-sdk/client-s3';
-import { measureTakeovers, type Takeover } from './kafka-takeover.js';
-import { measureThroughput } from './kafka-throughput.js';
+import { Command } from 'commander';
+import { count, listOf, oneOf, runProgram } from './flags.js';
+import { measureLatencies } from './kafka-latency.js';
+import type { KafkaBench } from './kafka-setup.js';
+import { measureTakeovers, type Takeovers } from './kafka-takeover.js';
+import { measureThroughput, type Throughput } from './kafka-throughput.js';
+import { hardware, progress, runForJson, scratchFolder } from './measure.js';
+import { markdownTable, type Row } from './table.js';
+
+const PEER = fileURLToPath(new URL('../../bench/kafka-streams-peer/run', import.meta.url));
+const PARTS = ['throughput', 'takeover', 'latency'] as const;
+
+interface Flags extends Omit<KafkaBench, 'store'> {
+  readonly only: readonly (typeof PARTS)[number][];
+  readonly peer: boolean;
+  readonly json?: true;
+}
+
+interface PeerReport {
+  readonly throughput?: Record<'atLeastOnce' | 'exactlyOnceWithOutput', { perSecond: number }>;
+  readonly takeover?: { ms: number };
+}
 
 async function createBucket(): Promise<string> {
   const { KEYGROUPS_TEST_S3_ENDPOINT: endpoint, AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY } = process.env;
@@ -21,33 +39,78 @@ async function createBucket(): Promise<string> {
   return `s3://${bucket}`;
 }
 
-const { json } = parseArgs({ options: { json: { type: 'boolean' } } }).values;
-const store = await createBucket();
-const dir = await mkdtemp(join(tmpdir(), 'keygroups-bench-'));
-try {
-  const throughput = await measureThroughput(store, dir);
-  const takeover = await measureTakeovers(store, dir);
-  const machine = `${availableParallelism()} cores of ${cpus()[0]?.model}, Node ${process.version}`;
-  const ratio = throughput.countingPerSecond / throughput.kafkajsPerSecond;
-
-  const whole = (value: number): string => Math.round(value).toLocaleString('en-US');
-  const rate = (perSecond: number): string =>
-    `${whole(perSecond)} messages/s | ${(perSecond / throughput.kafkajsPerSecond).toFixed(2)} of kafkajs`;
-  const time = ({ ms, bytesDownloaded }: Takeover): string =>
-    `${whole(ms)} ms | ${(bytesDownloaded / 1e6).toFixed(1)} MB downloaded`;
-  const table = `| Measurement | Result | Detail |
-| --- | --- | --- |
-| kafkajs \`eachBatch\`, no state | ${rate(throughput.kafkajsPerSecond)} |
-| \`runConsumer\`, no state | ${rate(throughput.statelessPerSecond)} |
-| \`runConsumer\`, counting 100,000 keys | ${rate(throughput.countingPerSecond)} |
-| Assignment to first message, 1 million keys: cold | ${time(takeover.cold)} |
-| Assignment to first message, 1 million keys: local | ${time(takeover.local)} |
-| Assignment to first message, 1 million keys: standby | ${time(takeover.standby)} |
-
-Measured on ${machine}.`;
-  console.log(
-    json ? JSON.stringify({ machine, throughput: { ...throughput, ratio }, takeover }, null, 2) : table,
+function runPeer({ messages, keys, stateKeys, runs, dir }: KafkaBench, only: string): Promise<PeerReport> {
+  progress(`Kafka Streams, ${only}`);
+  const flags = { only, messages, keys, 'state-keys': stateKeys, runs, dir };
+  return runForJson(
+    PEER,
+    Object.entries(flags).flatMap(([flag, value]) => [`--${flag}`, String(value)]),
   );
-} finally {
-  await rm(dir, { recursive: true, force: true });
 }
+
+function row(measure: string, ours: number, theirs?: number, target?: `${'≥' | '≤'} ${number}`): Row {
+  const ratio = ours / (theirs ?? NaN);
+  const bound = Number(target?.slice(2));
+  const isMet = target?.startsWith('≥') ? ratio >= bound : ratio <= bound;
+  const met = target && theirs ? (isMet ? 'yes' : 'no') : '';
+  return { measure, keygroups: ours, 'Kafka Streams': theirs ?? NaN, ratio, target: target ?? '', met };
+}
+
+function throughputRows(ours: Throughput, theirs: PeerReport['throughput']): Row[] {
+  const exact = theirs?.exactlyOnceWithOutput.perSecond;
+  return [
+    row("kafkajs's own `eachBatch`, no state, messages/s", ours.kafkajs),
+    row('No state, messages/s', ours.stateless),
+    row('Counting, messages/s', ours.counting, theirs?.atLeastOnce.perSecond, '≥ 1.3'),
+    row('Exactly-once output, to the last message, messages/s', ours.withOutputHandled, exact),
+    row('Exactly-once output, until all is sent, messages/s', ours.withOutputSent, exact, '≥ 1'),
+  ];
+}
+
+function takeoverRows(ours: Takeovers, theirs: PeerReport['takeover']): Row[] {
+  return Object.entries(ours).map(([kind, { ms, bytesDownloaded }]) =>
+    row(
+      `Takeover, ${kind} (${(bytesDownloaded / 1e6).toFixed(1)} MB downloaded), ms`,
+      ms,
+      kind === 'local' || kind === 'standby' ? undefined : theirs?.ms,
+      kind === 'lazy' ? '≤ 0.15' : undefined,
+    ),
+  );
+}
+
+async function run(flags: Flags): Promise<void> {
+  const bench = { ...flags, store: await createBucket(), dir: scratchFolder(flags.dir) };
+  const peer = async (part: string): Promise<PeerReport> => (flags.peer ? runPeer(bench, part) : {});
+  const rows: Row[] = [];
+  if (flags.only.includes('throughput')) {
+    rows.push(...throughputRows(await measureThroughput(bench), (await peer('throughput')).throughput));
+  }
+  if (flags.only.includes('takeover')) {
+    rows.push(...takeoverRows(await measureTakeovers(bench), (await peer('takeover')).takeover));
+  }
+  const latencies = flags.only.includes('latency') ? await measureLatencies(bench) : [];
+  if (flags.json)
+    return console.log(JSON.stringify({ hardware: hardware(), flags, rows, latencies }, null, 2));
+  const latencyRows = latencies.map(({ setting, medianMs, p99Ms }) => ({
+    'from `emit` to a reader': setting,
+    'median, ms': medianMs,
+    '99th percentile, ms': p99Ms,
+  }));
+  for (const table of [rows, latencyRows]) if (table.length > 0) console.log(`${markdownTable(table)}\n`);
+  console.log(`Measured with ${flags.client}Client on ${hardware()}.`);
+}
+
+await runProgram(
+  new Command('npm run bench:kafka --')
+    .description('Compares with Kafka Streams. It needs a JDK, Maven and micromamba.')
+    .option('--only <list>', `some of ${PARTS.join(', ')}`, listOf(oneOf(...PARTS)), [...PARTS])
+    .option('--client <name>', 'platformatic or kafkajs', oneOf('platformatic', 'kafkajs'), 'platformatic')
+    .option('--messages <n>', 'throughput: size of the backlog', count, 1_000_000)
+    .option('--keys <n>', 'throughput: number of keys', count, 100_000)
+    .option('--state-keys <n>', 'takeover: number of keys', count, 1_000_000)
+    .option('--runs <n>', 'timed runs, after an untimed one', count, 3)
+    .option('--no-peer', 'leave Kafka Streams out')
+    .option('--dir <path>', 'parent of the scratch folder', tmpdir())
+    .option('--json', 'print JSON instead of tables')
+    .action(run),
+);

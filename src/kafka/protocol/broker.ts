@@ -5,6 +5,9 @@ import { BrokerError } from './failure.js';
 
 const MAX_SOCKETS = 8;
 
+/** A broker enforces a byte quota by ignoring a socket for a while, which must not hold up a heartbeat. */
+export type Traffic = 'records' | 'control';
+
 /**
  * The sockets to one broker. A broker answers a socket's requests in turn, and it may hold a join for
  * minutes or a fetch until data arrives. So each request has a socket to itself while it runs.
@@ -13,7 +16,7 @@ export class Broker {
   readonly #driver: Driver;
   readonly #address: Address;
   readonly #limit = pLimit(MAX_SOCKETS);
-  readonly #idle: Link[] = [];
+  readonly #idle: Record<Traffic, Link[]> = { records: [], control: [] };
   readonly #closed = new AbortController();
 
   constructor(driver: Driver, address: Address) {
@@ -21,11 +24,11 @@ export class Broker {
     this.#address = address;
   }
 
-  ask<T>(request: (link: Link) => Promise<T>): Promise<T> {
+  ask<T>(request: (link: Link) => Promise<T>, traffic: Traffic = 'control'): Promise<T> {
     const { signal } = this.#closed;
     return this.#limit(async () => {
       signal.throwIfAborted();
-      const link = this.#takeIdle() ?? (await untilAborted(this.#dial(signal), signal));
+      const link = this.#takeIdle(traffic) ?? (await untilAborted(this.#dial(signal), signal));
       let reusable = true;
       try {
         return await untilAborted(request(link), signal);
@@ -33,7 +36,7 @@ export class Broker {
         reusable = error instanceof BrokerError;
         throw error;
       } finally {
-        if (reusable && !signal.aborted) this.#idle.push(link);
+        if (reusable && !signal.aborted) this.#idle[traffic].push(link);
         else link.close();
       }
     });
@@ -42,7 +45,7 @@ export class Broker {
   /** The requests in progress reject with `reason`. */
   close(reason: Error): void {
     this.#closed.abort(reason);
-    for (const link of this.#idle.splice(0)) link.close();
+    for (const link of Object.values(this.#idle).flatMap((idle) => idle.splice(0))) link.close();
   }
 
   async #dial(signal: AbortSignal): Promise<Link> {
@@ -51,8 +54,8 @@ export class Broker {
     return link;
   }
 
-  #takeIdle(): Link | undefined {
-    for (let link; (link = this.#idle.pop()); link.close()) {
+  #takeIdle(traffic: Traffic): Link | undefined {
+    for (let link; (link = this.#idle[traffic].pop()); link.close()) {
       if (link.isOpen()) return link;
     }
     return undefined;

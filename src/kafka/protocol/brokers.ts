@@ -1,5 +1,5 @@
 import { KeyGroupsError } from '../../base/errors.js';
-import { Broker } from './broker.js';
+import { Broker, type Traffic } from './broker.js';
 import type { Address, Driver, Link, Metadata } from './driver.js';
 import { BrokerError } from './failure.js';
 
@@ -28,10 +28,10 @@ export class Brokers {
     this.#driver = driver;
   }
 
-  async ask<T>(address: Address, request: (link: Link) => Promise<T>): Promise<T> {
+  async ask<T>(address: Address, request: (link: Link) => Promise<T>, traffic?: Traffic): Promise<T> {
     const watch = setInterval(() => this.#checkList(), SUSPICION_MS);
     try {
-      return await this.#broker(address).ask(request);
+      return await this.#broker(address).ask(request, traffic);
     } finally {
       clearInterval(watch);
     }

@@ -1,6 +1,7 @@
 import { backoffMs, pause } from '../../base/backoff.js';
 import { KeyGroupsError } from '../../base/errors.js';
 import type { KafkaPartition } from '../client.js';
+import type { Traffic } from './broker.js';
 import type { Brokers } from './brokers.js';
 import type { Address, Coordinated, Link } from './driver.js';
 import { type Answer, answered, BrokerError, CODES } from './failure.js';
@@ -53,10 +54,10 @@ export class Cluster {
     if (leaders?.[partition]) leaders[partition] = undefined;
   }
 
-  async askLeader<T>(at: KafkaPartition, request: (link: Link) => Promise<T>): Promise<T> {
+  async askLeader<T>(at: KafkaPartition, request: (link: Link) => Promise<T>, traffic?: Traffic): Promise<T> {
     const leader = await this.leaderOf(at);
     try {
-      return await this.brokers.ask(leader, request);
+      return await this.brokers.ask(leader, request, traffic);
     } catch (error) {
       this.forgetLeader(at);
       throw error;

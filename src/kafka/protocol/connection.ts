@@ -5,15 +5,13 @@ import type { KafkaConnection } from '../client.js';
 import { type Assignor, stickyAssignor } from './assignor.js';
 import { Brokers } from './brokers.js';
 import { Cluster } from './cluster.js';
-import type { Driver } from './driver.js';
+import { type Driver, LOG_END, LOG_START } from './driver.js';
 import { typedFailure } from './failure.js';
 import { Fetcher } from './fetcher.js';
 import { type Call, Membership } from './membership.js';
 import type { ClientSettings } from './options.js';
 import { BatchLimit, Transactions } from './transactions.js';
 
-const LOG_START = -2;
-const LOG_END = -1;
 /** How long `close` waits for the broker to take the member's leave, and then for other calls. */
 const LEAVE_TIMEOUT_MS = 5000;
 const DRAIN_TIMEOUT_MS = 1000;
@@ -72,7 +70,7 @@ export async function connectThrough(
     // One request holds one record batch, which the broker appends whole. Nothing is sent twice from here.
     append: (batch) =>
       call(`append to ${batch.topic}-${batch.partition}`, () =>
-        cluster.askLeader(batch, (link) => link.produce([{ ...batch, firstSequence: 0 }])),
+        cluster.askLeader(batch, (link) => link.produce([{ ...batch, firstSequence: 0 }]), 'records'),
       ),
     describe: ({ topic }) =>
       call(`describe ${topic}`, async () => ({

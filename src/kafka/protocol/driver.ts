@@ -34,7 +34,7 @@ export interface Link {
   findCoordinator(coordinated: Coordinated): Promise<Address>;
 
   fetch(reads: readonly FetchRequest[], maxWaitMs: number): Promise<FetchedPartition[]>;
-  /** `timestamp` is -2 for the log's start and -1 for its end. */
+  /** `timestamp` is `LOG_START` or `LOG_END`. */
   listOffset(at: KafkaPartition, timestamp: number): Promise<bigint>;
   /** The latest epoch up to `leaderEpoch` that the log knows, and where it ends. Both are -1 if there is none. */
   endOfEpoch(at: KafkaPartition, leaderEpoch: number): Promise<{ leaderEpoch: number; endOffset: bigint }>;
@@ -128,6 +128,8 @@ export interface ConsumerProtocol {
   decodeAssignment(bytes: Buffer): { partitions: Record<string, number[]>; userData: Buffer | null };
 }
 
+export const LOG_START = -2;
+export const LOG_END = -1;
 export const READ_COMMITTED = 1;
 export const ALL_IN_SYNC_REPLICAS = -1;
 export const TOPIC_RESOURCE = 2;

@@ -2,7 +2,7 @@ import { setImmediate as nextTurn } from 'node:timers/promises';
 import type { KafkaBatch, KafkaRead } from '../client.js';
 import { nameOf } from './brokers.js';
 import type { Cluster } from './cluster.js';
-import type { Address, Driver, FetchRequest } from './driver.js';
+import { type Address, type Driver, type FetchRequest, LOG_END } from './driver.js';
 import { BrokerError, CODES } from './failure.js';
 import type { FetchedPartition } from './fetch-response.js';
 import { committedMessages, damaged } from './record-batches.js';
@@ -41,10 +41,13 @@ export class Fetcher {
     // A throttled reply leaves partitions out.
     const batch = fetched ? await committedMessages(fetched, offset, this.#decompress) : nothing;
     const { messages, nextOffset, leaderEpoch = known } = batch;
-    const end = fetched?.lastStableOffset;
-    if (end !== undefined && nextOffset < end) this.#busyUntil = performance.now() + BUSY_FOR_MS;
+    if (fetched && nextOffset < fetched.lastStableOffset) this.#busyUntil = performance.now() + BUSY_FOR_MS;
     if (known === undefined) return { messages, nextOffset };
 
+    // Without the end, a throttled reader would think that it had caught up.
+    const end =
+      fetched?.lastStableOffset ??
+      (await this.#cluster.askLeader(request, (link) => link.listOffset(request, LOG_END)));
     // Within one epoch there is one leader and one history. Only a change of epoch can hide a truncation.
     const truncatedAt =
       known < 0 || leaderEpoch === known ? undefined : await this.#truncation(request, known);
@@ -96,7 +99,11 @@ export class Fetcher {
       reads.push(...reads.splice(0, Math.floor(Math.random() * reads.length)));
       const maxWaitMs = performance.now() < this.#busyUntil ? BUSY_WAIT_MS : IDLE_WAIT_MS;
       try {
-        const fetched = await this.#cluster.brokers.ask(leader, (link) => link.fetch(reads, maxWaitMs));
+        const fetched = await this.#cluster.brokers.ask(
+          leader,
+          (link) => link.fetch(reads, maxWaitMs),
+          'records',
+        );
         for (const { topic, partition, resolve } of reads) {
           resolve(fetched.find((one) => one.partition === partition && one.topic === topic));
         }

@@ -160,7 +160,9 @@ export class Transactions {
   async #produceTo(leader: Address, batches: readonly OutgoingBatch[]): Promise<void> {
     try {
       // The broker knows a repeated batch by its sequence number.
-      await whileBusy(() => this.#cluster.brokers.ask(leader, (link) => link.produce(batches, this.#id)));
+      await whileBusy(() =>
+        this.#cluster.brokers.ask(leader, (link) => link.produce(batches, this.#id), 'records'),
+      );
     } catch (error) {
       for (const batch of batches) this.#cluster.forgetLeader(batch);
       const tooLarge = answered(error, 'MESSAGE_TOO_LARGE', 'RECORD_LIST_TOO_LARGE');
