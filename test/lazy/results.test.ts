@@ -9,8 +9,7 @@ describe('a lazy restore', () => {
     [1, 3],
     [3, 1],
   ])('gives what an eager one does from %i to %i, before and after its files arrive', async (from, to) => {
-    const rig = new LazyRig('directory');
-    await rig.filled({}, from);
+    const rig = await LazyRig.filled(from);
     for (let subtask = 0; subtask < to; subtask++) {
       const range = rangeOf(subtask, to);
       const eager = await rig.backend({ range });
@@ -33,8 +32,9 @@ describe('a lazy restore', () => {
   });
 
   it('takes checkpoints before its files arrive, which keep those files and restore lazily too', async () => {
-    const rig = new LazyRig('directory');
-    const { job, checkpoint } = await rig.filled({ retain: 1 });
+    const rig = await LazyRig.filled();
+    const { checkpoint } = rig;
+    const job = await rig.job({ retain: 1 });
     const eager = await rig.backend();
     let { backend, arrive } = await rig.held();
     for (let round = 0; round < 4; round++) {
@@ -56,8 +56,9 @@ describe('a lazy restore', () => {
   });
 
   it('finishes a scan as it began, after the swap and after its files have been collected', async () => {
-    const rig = new LazyRig('directory');
-    const { job, checkpoint } = await rig.filled({ retain: 1 });
+    const rig = await LazyRig.filled();
+    const { checkpoint } = rig;
+    const job = await rig.job({ retain: 1 });
     const { backend, arrive } = await rig.held();
     const scan = backend.value<string, string>('v').entries()[Symbol.iterator]();
     const seen = [scan.next().value];
@@ -74,8 +75,7 @@ describe('a lazy restore', () => {
   });
 
   it('fetches blocks, and none for keys that are ready', async () => {
-    const rig = new LazyRig('directory');
-    await rig.filled();
+    const rig = await LazyRig.filled();
     const blocked = recorded('keygroups:blocking-read');
     const { backend } = await rig.held();
     const { plan } = backend.restored;
@@ -101,8 +101,7 @@ describe('a lazy restore', () => {
   });
 
   it('refuses wrong keys in ready, whether or not anything is remote', async () => {
-    const rig = new LazyRig('directory');
-    await rig.filled();
+    const rig = await LazyRig.filled();
     const range = rangeOf(0, 128);
     for (const backend of [await rig.backend({ range }), (await rig.held({ range })).backend]) {
       for (const keys of ['key', null, 7, [{}], Buffer.of(1), Object.keys(VALUES)])
@@ -114,8 +113,8 @@ describe('a lazy restore', () => {
   });
 
   it('reports its progress until all is local, and reuses what the directory has', async () => {
-    const rig = new LazyRig('directory');
-    const { checkpoint } = await rig.filled();
+    const rig = await LazyRig.filled();
+    const { checkpoint } = rig;
     const [dir, events, progress] = [rig.dir(), recorded('keygroups:arrival'), [] as number[]];
     const { bytes } = planRestore(checkpoint, rangeOf(0, 1), { lazy: true });
     const first = await rig.backend({
@@ -138,8 +137,7 @@ describe('a lazy restore', () => {
   });
 
   it('waits for its files before the first checkpoint into another store', async () => {
-    const [old, fresh] = [new LazyRig('directory'), new LazyRig('directory')];
-    await old.filled();
+    const [old, fresh] = [await LazyRig.filled(), new LazyRig('directory')];
     const job = await fresh.job();
     const { backend, arrive } = await fresh.held({ fromStore: old.raw });
     change(backend, 0);
@@ -152,12 +150,11 @@ describe('a lazy restore', () => {
   });
 
   it('is eager where it has to be, and says why', async () => {
-    const rig = new LazyRig('directory');
-    expect((await rig.backend({ lazy: true })).restored).toMatchObject({
+    const rig = await LazyRig.filled(3);
+    expect((await rig.backend({ lazy: true, from: null })).restored).toMatchObject({
       lazy: false,
-      eagerBecause: /no stored/,
+      eagerBecause: expect.stringContaining('no stored'),
     });
-    await rig.filled({}, 3);
     for (const [options, why] of [
       [{ store: rig.store }, 'another thread cannot open'],
       [{ strategy: 'merge' }, 'needs every file'],
@@ -171,8 +168,7 @@ describe('a lazy restore', () => {
   });
 
   it('restores eagerly just the shards that have to merge, and clips the others by range', async () => {
-    const rig = new LazyRig('directory');
-    await rig.filled({}, 3);
+    const rig = await LazyRig.filled(3);
     const options = {
       shards: 4,
       range: { start: 0, end: 64 },

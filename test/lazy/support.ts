@@ -1,4 +1,6 @@
-import { expect } from 'vitest';
+import { cpSync, existsSync, rmSync } from 'node:fs';
+import { join } from 'node:path';
+import { afterAll, expect } from 'vitest';
 import {
   type Backend,
   type BackendOptions,
@@ -6,8 +8,13 @@ import {
   type Job,
   keyGroupOf,
   rangeOf,
+  readCheckpoint,
 } from '../../src/index.js';
 import { patiently, Rig, rows } from '../support/rig.js';
+import { scratchDir } from '../support/scratch-dir.js';
+
+const templates = scratchDir();
+afterAll(() => rmSync(templates, { recursive: true }));
 
 export const KEYS = 1200;
 export const keyOf = (index: number): string => `key ${index}`;
@@ -42,11 +49,21 @@ export class LazyRig extends Rig {
     return { backend, arrive: () => (release(), backend.ready()) };
   }
 
-  /** A checkpoint with every kind of state, in tables and in logs. */
-  async filled(jobOptions = {}, parallelism = 1): Promise<{ job: Job; checkpoint: Checkpoint }> {
-    const job = await this.job(jobOptions);
+  /** A directory store with one checkpoint, which has every kind of state, in tables and in logs. */
+  static async filled(parallelism = 1): Promise<LazyRig & { checkpoint: Checkpoint }> {
+    const rig = new LazyRig('directory');
+    const template = join(templates, String(parallelism));
+    if (!existsSync(template)) await rig.#fill(template, parallelism);
+    cpSync(template, rig.raw.location, { recursive: true });
+    return Object.assign(rig, { checkpoint: (await readCheckpoint(rig.raw))! });
+  }
+
+  async #fill(store: string, parallelism: number): Promise<void> {
+    const job = await this.job({ store });
     const backends = await Promise.all(
-      Array.from({ length: parallelism }, (_, index) => this.backend({ range: rangeOf(index, parallelism) })),
+      Array.from({ length: parallelism }, (_, index) =>
+        this.backend({ store, range: rangeOf(index, parallelism) }),
+      ),
     );
     for (const backend of backends) {
       for (const [index, key] of ownedBy(backend)) {
@@ -58,9 +75,8 @@ export class LazyRig extends Rig {
       }
       await expect.poll(() => backend.stats().tableBytes, patiently).toBeGreaterThan(0);
     }
-    const checkpoint = await job.checkpoint(backends);
-    await Promise.all(backends.map((backend) => backend.close()));
-    return { job, checkpoint };
+    await job.checkpoint(backends);
+    await Promise.all([job, ...backends].map((owner) => owner.close()));
   }
 }
 
