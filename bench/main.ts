@@ -6,6 +6,7 @@ import {
   listOf,
   oneOf,
   type Rescale,
+  rescale,
   rescalesOption,
   runProgram,
   withCommonFlags,
@@ -17,6 +18,7 @@ import { benchCollections } from './suites/collections.js';
 import { benchExpiry, type ExpiryFlags } from './suites/expiry.js';
 import { benchGrowth } from './suites/growth.js';
 import { benchIncremental } from './suites/incremental.js';
+import { benchLazy, type LazyFlags } from './suites/lazy.js';
 import { benchLives, type LivesFlags } from './suites/lives.js';
 import { benchMinio } from './suites/minio.js';
 import { benchOverview, describeOverview } from './suites/overview.js';
@@ -114,5 +116,12 @@ suite<LivesFlags>('lives', 'checkpoint size and shard count over many uneven res
   .option('--keys <n>', 'number of keys', count, 600_000)
   .option('--rescales <n>', 'number of rescales', count, 100)
   .option('--no-wait', 'end each life without awaiting idle()');
+
+suite<LazyFlags>('lazy', 'lazy restores from a distant MinIO, beside eager ones', benchLazy)
+  .option('--keys <list>', 'numbers of keys', listOf(count), [2_000_000, 20_000_000])
+  .option('--rescale <from:to>', 'parallelisms; the first subtask is restored', rescale, rescale('4:1'))
+  .option('--first-read-only', 'time only the first read of a lazy restore')
+  .option('--chart <file>', 'draw records per second through a restore of the last size')
+  .option('--seconds <n>', 'length of the chart', count, 20);
 
 await runProgram(program);

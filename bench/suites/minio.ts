@@ -1,24 +1,21 @@
 // Cold restores from MinIO, beside the time that the plain SDK takes to download the same objects to disk.
-import { randomUUID } from 'node:crypto';
-import { once } from 'node:events';
 import { createWriteStream, mkdtempSync } from 'node:fs';
 import { rm } from 'node:fs/promises';
 import { join } from 'node:path';
 import type { Readable } from 'node:stream';
 import { pipeline } from 'node:stream/promises';
-import { fileURLToPath } from 'node:url';
-import { CreateBucketCommand, DeleteBucketCommand, GetObjectCommand, S3Client } from '@aws-sdk/client-s3';
+import { GetObjectCommand, type S3Client } from '@aws-sdk/client-s3';
 import { type ObjectStore, openBackend, readCheckpoint, s3Store } from 'keygroups';
 import pLimit from 'p-limit';
 import { Cluster, placeOf } from '../cluster.js';
 import { nameOf, type Rescale } from '../flags.js';
-import { median, MiB, progress, start } from '../measure.js';
+import { median, MiB, progress } from '../measure.js';
+import { DELAY_MS, type MinioBucket, withMinio } from '../minio-bucket.js';
 import { storedRoundOf, storeJob } from '../stored-job.js';
 import { empty } from '../stores.js';
 import type { Row } from '../table.js';
 import type { Workload } from '../workload.js';
 
-const DELAY_MS = 30;
 /** For a restore's time over the SDK's. */
 const TARGET = 1.3;
 /** The SDK's figure is its best among these. */
@@ -41,32 +38,15 @@ interface Place {
   readonly prefix: string;
 }
 
-export async function benchMinio(settings: Settings, scratch: string): Promise<Row[]> {
-  const {
-    KEYGROUPS_TEST_S3_ENDPOINT: endpoint,
-    AWS_ACCESS_KEY_ID = '',
-    AWS_SECRET_ACCESS_KEY = '',
-  } = process.env;
-  if (!endpoint) throw new Error('This needs MinIO; run `scripts/with-minio npm run bench -- minio`');
-  const credentials = { accessKeyId: AWS_ACCESS_KEY_ID, secretAccessKey: AWS_SECRET_ACCESS_KEY };
-  const clientOf = (endpoint: string): S3Client =>
-    new S3Client({
-      endpoint,
-      credentials,
-      region: 'us-east-1',
-      forcePathStyle: true,
-      responseChecksumValidation: 'WHEN_REQUIRED',
-    });
-  const proxy = start(process.execPath, [
-    fileURLToPath(new URL('../delay-proxy.js', import.meta.url)),
-    endpoint,
-    `${DELAY_MS}`,
-  ]);
-  const direct = clientOf(endpoint);
-  const delayed = clientOf(String(await once(proxy.stdout, 'data')).trim());
-  const bucket = `bench-${randomUUID()}`;
-  await direct.send(new CreateBucketCommand({ Bucket: bucket }));
+export function benchMinio(settings: Settings, scratch: string): Promise<Row[]> {
+  return withMinio((minio) => compareAll(minio, settings, scratch));
+}
 
+async function compareAll(
+  { bucket, direct, delayed }: MinioBucket,
+  settings: Settings,
+  scratch: string,
+): Promise<Row[]> {
   const froms = new Set(settings.rescale.map((rescale) => rescale.from));
   const rows: Row[] = [];
   try {
@@ -88,9 +68,7 @@ export async function benchMinio(settings: Settings, scratch: string): Promise<R
       }
     }
   } finally {
-    proxy.kill();
     for (const from of froms) await empty(s3Store({ bucket, prefix: `from-${from}`, client: direct }));
-    await direct.send(new DeleteBucketCommand({ Bucket: bucket }));
   }
   return rows;
 }
