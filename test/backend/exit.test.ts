@@ -33,6 +33,11 @@ const ACTIVITIES = {
     const before = backend.stats().memtableBytes;
     backend.idle();
     while (backend.stats().clipping && backend.stats().memtableBytes === before) await new Promise(setImmediate);`,
+  arriving: `
+    const backend = await open({ lazy: true });
+    backend.value('v').set(1, backend.value('v').get(2));
+    backend.ready(Array.from({ length: 3000 }, (_, key) => 30 * key)).catch(() => {});
+    await new Promise((resolve) => setTimeout(resolve, 20));`,
   'prefetching, iterating and uploading': `
     const backend = await open({});
     const state = backend.value('v');

@@ -23,6 +23,7 @@ const mixes = fc.record({
   overlapThreshold: oneOf(undefined, 0, 1),
   workers: oneOf(1, 2),
   cleanStart: fc.boolean(),
+  lazy: fc.boolean(),
 });
 
 const [{ keyGroups, logged }] = fc.sample(jobs, { seed, numRuns: 1 });

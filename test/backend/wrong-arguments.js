@@ -85,6 +85,7 @@ const backendOptions = {
     'keyGroups',
     'memoryBytes',
     'cleanStart',
+    'lazy',
     'workers',
     'now',
     'signal',
@@ -141,6 +142,7 @@ await misuse(backend, {
   list: ['l', stateOptions],
   timers: ['t'],
   drop: ['v'],
+  ready: [['k']],
   snapshot: [{ checkpointId: job.nextCheckpointId(), ...barrier }],
   confirm: [1],
 });

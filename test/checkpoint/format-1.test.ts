@@ -78,6 +78,14 @@ it.each([
   expectContents(backends);
 });
 
+it.each([1, 3])('restores lazily at parallelism %i', async (parallelism) => {
+  const lazyTuning = { beforeArrival: () => new Promise(() => {}) };
+  const store = fixture;
+  const backends = await open(new Rig(directoryStore(store)), parallelism, { store, lazy: true, lazyTuning });
+  expect(backends.map((backend) => backend.restored.lazy)).not.toContain(false);
+  expectContents(backends);
+});
+
 it('keeps its deadlines, its other operator and its older checkpoint', async () => {
   const rig = new Rig(directoryStore(fixture));
   const late = await rig.backend({ now: () => WRITTEN_AT + TTL_MS });

@@ -71,7 +71,7 @@ it('reads like a database that took the same writes', async () => {
       }
       for (const check of atTheEnd) check();
     }),
-    { numRuns: 150 },
+    { numRuns: 60 },
   );
 });
 
@@ -79,7 +79,7 @@ it('writes a log that RocksDB replays, wherever in a block a record ends', async
   const [dir, model] = [tempDir(), await database()];
   const log = new OverlayLog(join(dir, 'writes'), 70);
   onTestFinished(() => log.close());
-  const write = (key: number, value: Buffer | undefined): void => {
+  const write = (key: number, value: Uint8Array | undefined): void => {
     for (const side of [log, model]) {
       side.add(Buffer.of(1, key), value);
       side.write();

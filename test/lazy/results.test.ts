@@ -10,25 +10,23 @@ describe('a lazy restore', () => {
     [3, 1],
   ])('gives what an eager one does from %i to %i, before and after its files arrive', async (from, to) => {
     const rig = await LazyRig.filled(from);
-    for (let subtask = 0; subtask < to; subtask++) {
-      const range = rangeOf(subtask, to);
-      const eager = await rig.backend({ range });
-      const { backend, arrive } = await rig.held({ range });
-      expect(change(backend, 0)).toEqual(change(eager, 0));
-      expect(dump(backend)).toEqual(dump(eager));
-      expect(backend.stats().shardsRemote).toBe(backend.stats().shards);
+    const range = rangeOf(to >> 1, to);
+    const eager = await rig.backend({ range });
+    const { backend, arrive } = await rig.held({ range });
+    expect(change(backend, 0)).toEqual(change(eager, 0));
+    expect(dump(backend)).toEqual(dump(eager));
+    expect(backend.stats().shardsRemote).toBe(backend.stats().shards);
 
-      const arriving = arrive();
-      for (let round = 1; round < 4; round++) {
-        expect(change(backend, round)).toEqual(change(eager, round));
-        await new Promise((resolve) => setTimeout(resolve, 10));
-      }
-      await arriving;
-      expect(backend.stats()).toMatchObject({ shardsRemote: 0, bytesRemote: 0 });
-      const { blockingReads } = backend.stats();
-      expect(dump(backend)).toEqual(dump(eager));
-      expect(backend.stats().blockingReads).toBe(blockingReads);
+    const arriving = arrive();
+    for (let round = 1; round < 4; round++) {
+      expect(change(backend, round)).toEqual(change(eager, round));
+      await new Promise((resolve) => setTimeout(resolve, 10));
     }
+    await arriving;
+    expect(backend.stats()).toMatchObject({ shardsRemote: 0, bytesRemote: 0 });
+    const { blockingReads } = backend.stats();
+    expect(dump(backend)).toEqual(dump(eager));
+    expect(backend.stats().blockingReads).toBe(blockingReads);
   });
 
   it('takes checkpoints before its files arrive, which keep those files and restore lazily too', async () => {

@@ -85,10 +85,10 @@ export function ownedBy({ range }: Backend): [number, string][] {
   return all.filter(([, key]) => keyGroupOf(key) >= range.start && keyGroupOf(key) < range.end);
 }
 
-/** All that a backend holds, read by scans. */
-export function dump(backend: Backend): unknown {
+/** All that a backend holds, read by scans. Text is far quicker to compare than objects. */
+export function dump(backend: Backend): string {
   const [maps, lists] = [backend.map('m'), backend.list('l')];
-  return {
+  return JSON.stringify({
     values: [...backend.value('v').entries()],
     maps: [...maps.keys()].map((key) => [
       key,
@@ -98,7 +98,7 @@ export function dump(backend: Backend): unknown {
     lists: [...lists.keys()].map((key) => [key, [...lists.values(key)]]),
     timers: [...backend.timers('t').entries()],
     next: backend.timers('t').peek(),
-  };
+  });
 }
 
 /** Every kind of write, over rows that were restored and rows that are new. */
