@@ -31,9 +31,9 @@ export class ShardWorkers {
     return this.#run('merge', target, source, range, signal);
   }
 
-  /** Resolves to the bytes of the shard's live rows. */
-  measure(shard: Shard, signal: AbortSignal): Promise<number> {
-    return this.#run('measure', shard, shard, shard.range, signal);
+  /** Resolves to the bytes of the live rows in the range. */
+  measure(shard: Shard, range: KeyGroupRange, signal: AbortSignal): Promise<number> {
+    return this.#run('measure', shard, shard, range, signal);
   }
 
   /** Call once every loop has settled. */

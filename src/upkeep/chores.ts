@@ -6,6 +6,7 @@ import type { Shard } from '../shard/shard.js';
 import type { Shards } from '../shard/shards.js';
 import type { ShardWorkers } from '../shard/workers.js';
 import type { Ledger } from './ledger.js';
+import { liveBytesOf } from './measure.js';
 import type { Chore, RebuildReason } from './policy.js';
 import { rebuild } from './rebuild.js';
 import { inWorkerSlot } from './worker-slots.js';
@@ -52,7 +53,7 @@ export class Chores {
 
   async #measure(shard: Shard, workers: ShardWorkers, signal: AbortSignal): Promise<void> {
     const storedBytes = localEngineOf(shard).storedBytes();
-    this.#ledger.measured(shard, storedBytes, await workers.measure(shard, signal));
+    this.#ledger.measured(shard, storedBytes, await liveBytesOf(shard, storedBytes, workers, signal));
   }
 
   async #rebuild(
