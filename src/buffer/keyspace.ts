@@ -178,7 +178,10 @@ export class Keyspace {
     const queue = table.wasWritten(row) && !held.isFull ? held : batch;
     table.markPending(row);
     queue.push(readKeyGroup(key), row, bytes);
-    if (batch.isFull || batch.bytes * this.#lanes.length > PENDING_BYTES) this.#drain(start, batch);
+    if (batch.isFull || batch.bytes * this.#lanes.length > PENDING_BYTES) {
+      this.#write(() => this.shards.of(start).deferBatch()); // Nobody is waiting to read these rows.
+      this.#drain(start, batch);
+    }
   }
 
   #flushLane({ start, batch, held }: Lane): void {

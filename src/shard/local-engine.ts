@@ -14,6 +14,7 @@ import type { Cut } from './cut.js';
 import { Cutter } from './cutter.js';
 import type { Bounds, Engine, EngineStats, Found, RowIterator, Rows } from './engine.js';
 import { openDatabase } from './open-database.js';
+import { WriteBehind } from './write-behind.js';
 
 /** Where a backend's engines live. */
 export interface Site {
@@ -29,7 +30,8 @@ let opened = 0;
 
 /** A RocksDB database whose files are all on the local disk. */
 export class LocalEngine implements Engine {
-  readonly db: Database;
+  readonly #db: Database;
+  readonly #behind: WriteBehind;
   /** Whether what it owns was written since the last cut. */
   #changed = false;
   readonly #cutter: Cutter;
@@ -37,7 +39,8 @@ export class LocalEngine implements Engine {
   #batchBytes = 0;
 
   private constructor(db: Database, cutter: Cutter, budget: DatabaseBudget) {
-    this.db = db;
+    this.#db = db;
+    this.#behind = new WriteBehind(db);
     this.#cutter = cutter;
     this.#pressure = new WritePressure(db, writeBufferBytes(budget), keyGroupPrefix(cutter.last.range.start));
   }
@@ -79,12 +82,18 @@ export class LocalEngine implements Engine {
     }
   }
 
+  /** With every write so far in it. */
+  get db(): Database {
+    this.#behind.settle();
+    return this.#db;
+  }
+
   get lastCut(): Cut {
     return this.#cutter.last;
   }
 
   get damaged(): boolean {
-    return this.db.damaged;
+    return this.#db.damaged;
   }
 
   get needsDrain(): boolean {
@@ -117,8 +126,12 @@ export class LocalEngine implements Engine {
     return this.db.iterator(bounds, values);
   }
 
+  deferBatch(): void {
+    this.#behind.offer();
+  }
+
   add(key: Uint8Array, value: Uint8Array | undefined): void {
-    this.db.add(key, value);
+    if (!this.#behind.add(key, value)) this.#db.add(key, value);
     this.#batchBytes += key.length + (value?.length ?? 0);
   }
 
@@ -126,7 +139,7 @@ export class LocalEngine implements Engine {
     const bytes = this.#batchBytes;
     this.#batchBytes = 0;
     this.#changed = true;
-    this.db.write();
+    if (!this.#behind.send()) this.db.write();
     this.#pressure.wrote(bytes);
   }
 
@@ -142,6 +155,7 @@ export class LocalEngine implements Engine {
   }
 
   cut(): Cut {
+    this.#behind.settle();
     if (this.#changed) this.#cutter.cut();
     this.#changed = false;
     return this.lastCut;
@@ -160,7 +174,7 @@ export class LocalEngine implements Engine {
   }
 
   stats(): EngineStats {
-    const { db } = this;
+    const db = this.#db;
     return {
       tableBytes: db.property('live-sst-files-size'),
       memtableBytes: db.property('size-all-mem-tables'),
@@ -170,8 +184,9 @@ export class LocalEngine implements Engine {
   }
 
   async close(): Promise<void> {
-    await this.db.close();
-    await removeFolder(this.db.path);
+    this.#behind.wait();
+    await this.#db.close();
+    await removeFolder(this.#db.path);
   }
 }
 

@@ -1,0 +1,36 @@
+// The shared memory between an event loop and its writer thread: a ring of slots that hold one batch each.
+// The event loop fills a slot and counts it as sent. The thread writes it and counts it as done.
+
+/** A barrier waits for all of them, so together they are smaller than what the row cache may hold back. */
+export const SLOTS = 8;
+export const SLOT_BYTES = 32 * 1024;
+
+/** Places in `counters`. The counts wrap around, which is safe because `SLOTS` divides 2^32. */
+export const SENT = 0;
+export const DONE = 16;
+export const STARTED = 32;
+
+export interface WriteRing {
+  readonly counters: Int32Array;
+  /** For each slot, the native handle of its database. */
+  readonly handles: BigInt64Array;
+  /** For each slot, which database that is. A handle may be used again once its database has closed. */
+  readonly ids: Float64Array;
+  /** For each slot, the bytes of its entries. If the write failed, minus those of a `WorkerFailure` as JSON. */
+  readonly lengths: Int32Array;
+  readonly memory: SharedArrayBuffer;
+}
+
+export function newRing(): WriteRing {
+  return {
+    counters: new Int32Array(new SharedArrayBuffer(4 * (STARTED + 1))),
+    handles: new BigInt64Array(new SharedArrayBuffer(8 * SLOTS)),
+    ids: new Float64Array(new SharedArrayBuffer(8 * SLOTS)),
+    lengths: new Int32Array(new SharedArrayBuffer(4 * SLOTS)),
+    memory: new SharedArrayBuffer(SLOTS * SLOT_BYTES),
+  };
+}
+
+export function slotsOf({ memory }: WriteRing): Buffer[] {
+  return Array.from({ length: SLOTS }, (_, slot) => Buffer.from(memory, slot * SLOT_BYTES, SLOT_BYTES));
+}
