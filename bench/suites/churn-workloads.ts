@@ -24,15 +24,19 @@ function countOf(items: Iterable<unknown>): number {
 }
 
 /** Takes the first or last field of a map for each one that it adds. */
-function queue(keys: number, length: number, reverse: boolean): ChurnWorkload {
+function queue(
+  keys: number,
+  length: number,
+  range: { start?: number; reverse?: boolean } = {},
+): ChurnWorkload {
   return (backend, name) => {
     const map = backend.map<number, number>(name);
     for (let row = -keys * length; row < 0; row++) map.set((row + keys * length) % keys, row, row);
     return {
       pass(row) {
         map.set(row % keys, row, row);
-        const [entry] = map.entries(row % keys, { reverse });
-        equal(entry![1], reverse ? row : row - keys * length);
+        const [entry] = map.entries(row % keys, range);
+        equal(entry![1], range.reverse ? row : row - keys * length);
         map.delete(row % keys, entry![0]);
       },
     };
@@ -104,10 +108,11 @@ function scanOf(scanned: 'settings' | 'traffic'): ChurnWorkload {
 }
 
 export const CHURN_WORKLOADS: Record<string, ChurnWorkload> = {
-  queue: queue(1, 10, false),
-  'long-queue': queue(1, 10_000, false),
-  'many-queues': queue(1000, 10, false),
-  stack: queue(1, 1000, true),
+  queue: queue(1, 10),
+  'ranged-queue': queue(1, 10, { start: -100 }),
+  'long-queue': queue(1, 10_000),
+  'many-queues': queue(1000, 10),
+  stack: queue(1, 1000, { reverse: true }),
   'map-window': mapWindow(10, rising),
   'scattered-window': mapWindow(10, scattered),
   'large-scattered-window': mapWindow(1000, scattered),

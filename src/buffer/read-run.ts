@@ -1,7 +1,7 @@
 // Reading a run through its index: listed rows by their keys, and only the unknown span by a range read.
 import { type Bounds, READ_BYTES, type Rows } from '../shard/engine.js';
-import { END, type RowId, type RunIndex, type Span } from './run-index.js';
-import type { Run } from './runs.js';
+import { END, GAP_ROWS, type RowId, type RunIndex, type Span } from './run-index.js';
+import { type Run, startingWith } from './runs.js';
 
 /** One shard's rows, without the writes that still wait. */
 export interface RowSource {
@@ -14,9 +14,12 @@ export function readRun(source: RowSource, index: RunIndex, run: Run, limit: num
   const { prefix, gte, lt, reverse = false } = run;
   // The end of a whole run is the only bound that does not start with the prefix.
   const to = lt[prefix.length - 1] === prefix.at(-1) ? idOf(prefix, lt) : END;
-  const spans = index.split({ from: idOf(prefix, gte), to });
-  if (reverse) spans.reverse();
+  const wanted = { from: idOf(prefix, gte), to };
   const read = { source, index, run, limit, values };
+  const gap = index.gapBefore(wanted, reverse);
+  if (gap) readUnknown({ ...read, limit: GAP_ROWS, values: false }, gap);
+  const spans = index.split(wanted);
+  if (reverse) spans.reverse();
   for (let part = 0; part < spans.length; part++) {
     const span = spans[part]!;
     if (span.from === span.to) continue;
@@ -54,7 +57,7 @@ function readListed({ source, index, run, limit, values }: Read, span: Span): Ro
 
 function readUnknown({ source, index, run, limit, values }: Read, span: Span): Rows {
   const { prefix, reverse } = run;
-  const lt = span.to === END ? run.lt : keyOf(prefix, span.to);
+  const lt = span.to === END ? startingWith(prefix).lt : keyOf(prefix, span.to);
   const found = source.query({ gte: keyOf(prefix, span.from), lt, reverse }, limit, values);
   const { rows, finished } = found;
   let seen = span;

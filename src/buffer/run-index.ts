@@ -17,6 +17,8 @@ export interface Span {
   readonly to: RowId;
 }
 
+export const GAP_ROWS = 32;
+
 /** How many rows an index may always list, and how many it keeps at each end when it has too many. */
 const SHORT_LIST = 64;
 const KEPT_AT_EACH_END = 16;
@@ -45,6 +47,7 @@ export class RunIndex {
   #deletes = 0;
   /** After a long list was cut short, another is not tried until there have been this many deletes. */
   #longListAt = 0;
+  #nextGapAt = 0;
 
   constructor(prefix: Buffer) {
     this.prefix = Buffer.allocUnsafeSlow(prefix.length); // A pooled buffer would keep its whole pool alive.
@@ -71,6 +74,19 @@ export class RunIndex {
       if (id < from || id >= to || ids.push(id) === limit) break;
     }
     return ids;
+  }
+
+  /**
+   * A read that starts inside the unknown span teaches nothing, so a queue that is always read from field 0
+   * would never lose its tombstones. Now and then this returns the gap between such a read and the span's
+   * edge, for the caller to read first, up to `GAP_ROWS` rows.
+   */
+  gapBefore(span: Span, reverse: boolean): Span | undefined {
+    const start = reverse ? span.to : span.from;
+    if (start <= this.#from || start >= this.#to) return undefined;
+    if (this.#deletes < this.#nextGapAt || !this.#mayList(this.#listed.size + GAP_ROWS)) return undefined;
+    this.#nextGapAt = this.#deletes + GAP_ROWS;
+    return reverse ? { from: start, to: this.#to } : { from: this.#from, to: start };
   }
 
   /** Whether reading `span`, which is unknown, can teach anything: only the unknown span's ends can move. */
@@ -115,10 +131,13 @@ export class RunIndex {
     for (const id of [...ids.slice(0, KEPT_AT_EACH_END), ...ids.slice(-KEPT_AT_EACH_END)]) this.put(id);
   }
 
-  /** A long list only pays for itself where the tombstones outnumber the live rows. */
   #limit(): void {
-    const { size } = this.#listed;
-    if (size > SHORT_LIST && (this.#deletes < this.#longListAt || this.#deletes < 2 * size)) this.shorten();
+    if (!this.#mayList(this.#listed.size)) this.shorten();
+  }
+
+  /** A long list only pays for itself where the tombstones outnumber the live rows. */
+  #mayList(rows: number): boolean {
+    return rows <= SHORT_LIST || (this.#deletes >= this.#longListAt && this.#deletes >= 2 * rows);
   }
 
   #list(id: RowId): void {

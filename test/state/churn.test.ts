@@ -12,6 +12,7 @@ const upTo = (length: number): number[] => Array.from({ length }, (_, index) => 
 describe('after many rows have passed', () => {
   it.each([
     ['queue', 1000, 200],
+    ['ranged-queue', 1000, 200],
     ['long-queue', 1000, 200],
     ['stack', 1000, 200],
     ['map-window', 1000, 200],
