@@ -1,5 +1,5 @@
-// How `memoryBytes` is divided: a quarter for the row cache, up to 0.3 for memtables (which hold 1.5 times
-// that while flushes lag) and 0.15 for RocksDB's block caches.
+// How `memoryBytes` is divided: a quarter for the row cache, up to a sixteenth for the indexes of runs, up to
+// 0.3 for memtables (which hold 1.5 times that while flushes lag) and 0.15 for RocksDB's block caches.
 import { type KeyGroupRange, widthOf } from '../key-groups/range.js';
 import type { DatabaseBudget } from '../rocksdb/tuning.js';
 

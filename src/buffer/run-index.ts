@@ -50,8 +50,7 @@ export class RunIndex {
   #nextGapAt = 0;
 
   constructor(prefix: Buffer) {
-    this.prefix = Buffer.allocUnsafeSlow(prefix.length); // A pooled buffer would keep its whole pool alive.
-    prefix.copy(this.prefix);
+    this.prefix = prefix;
     this.bytes = INDEX_BYTES + prefix.length;
   }
 

@@ -1,8 +1,13 @@
 import { randomInt } from 'node:crypto';
 import { readKeyGroup } from '../key-groups/key-encoding.js';
+import type { Rows } from '../shard/engine.js';
+import { ListFloor } from './list-floor.js';
+import { readRun, type RowSource } from './read-run.js';
 import { RunIndex } from './run-index.js';
 import { hashBytes } from './row-table.js';
-import { keyPrefixLength, overlap, type Run, startingWith, statePrefixLength } from './runs.js';
+import { isList, keyPrefixLength, overlap, type Run, startingWith, statePrefixLength } from './runs.js';
+
+type Index = RunIndex | ListFloor;
 
 /** Stepping over this many tombstones costs about as much as starting a read. */
 const DELETES_FOR_INDEX = 32;
@@ -21,7 +26,7 @@ export class RunIndexes {
   readonly #seed = randomInt(2 ** 31);
   readonly #deletes = new Uint8Array(DELETE_COUNTERS);
   /** By the hash of their prefixes, least recently read first. */
-  readonly #indexes = new Map<number, RunIndex>();
+  readonly #indexes = new Map<number, Index>();
   #bytes = 0;
 
   constructor(maxBytes: number) {
@@ -33,18 +38,21 @@ export class RunIndexes {
     return this.#bytes;
   }
 
-  /** Calls `read` with the run's index, if it has or deserves one, and accounts for what that learns. */
-  use<T>(prefix: Buffer, read: (index: RunIndex | undefined) => T): T {
+  /** Reads through the run's index, if it has or deserves one, and accounts for what that learns. */
+  read(source: RowSource, run: Run, limit: number, values: boolean): Rows {
+    const { prefix } = run;
     const hash = this.#hash(prefix, prefix.length);
     let index = this.#find(hash, prefix, prefix.length);
     if (!index) {
-      if (this.#deletes[hash % DELETE_COUNTERS]! < DELETES_FOR_INDEX) return read(undefined);
+      if (this.#deletes[hash % DELETE_COUNTERS]! < DELETES_FOR_INDEX) return source.query(run, limit, values);
       this.#deletes[hash % DELETE_COUNTERS] = 0;
-      index = new RunIndex(prefix);
+      index = newIndex(prefix);
     }
     this.#remove(hash);
     try {
-      return read(index);
+      return index instanceof ListFloor
+        ? index.read(source, run, limit, values)
+        : readRun(source, index, run, limit, values);
     } finally {
       this.#indexes.set(hash, index);
       this.#grow(index.bytes);
@@ -81,6 +89,7 @@ export class RunIndexes {
       if (deleted && this.#deletes[counter]! < DELETES_FOR_INDEX) this.#deletes[counter]!++;
       return;
     }
+    if (index instanceof ListFloor) return deleted ? undefined : index.put(storedKey);
     const { buffer, byteOffset, length } = storedKey;
     const id = Buffer.from(buffer, byteOffset, length).toString('latin1', prefixLength);
     const before = index.bytes;
@@ -97,7 +106,7 @@ export class RunIndexes {
     const share = target / this.#indexes.size;
     for (const index of this.#indexes.values()) {
       if (this.#bytes <= target) return;
-      if (index.bytes <= share) continue;
+      if (index.bytes <= share || index instanceof ListFloor) continue;
       this.#bytes -= index.bytes;
       index.shorten();
       this.#bytes += index.bytes;
@@ -113,7 +122,7 @@ export class RunIndexes {
     this.#indexes.delete(hash);
   }
 
-  #find(hash: number, storedKey: Uint8Array, prefixLength: number): RunIndex | undefined {
+  #find(hash: number, storedKey: Uint8Array, prefixLength: number): Index | undefined {
     const index = this.#indexes.get(hash);
     if (index?.prefix.length !== prefixLength) return undefined;
     for (let at = 0; at < prefixLength; at++) if (index.prefix[at] !== storedKey[at]) return undefined;
@@ -123,4 +132,10 @@ export class RunIndexes {
   #hash(storedKey: Uint8Array, prefixLength: number): number {
     return hashBytes(this.#seed, storedKey, prefixLength) >>> 2;
   }
+}
+
+function newIndex(prefix: Buffer): Index {
+  const own = Buffer.allocUnsafeSlow(prefix.length); // A pooled buffer would keep its whole pool alive.
+  prefix.copy(own);
+  return isList(own) ? new ListFloor(own) : new RunIndex(own);
 }

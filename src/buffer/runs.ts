@@ -54,3 +54,8 @@ export function keyPrefixLength(storedKey: Uint8Array): number | undefined {
   if (kind !== KIND_BYTES.map && kind !== KIND_BYTES.list) return undefined;
   return skipKey(storedKey, statePrefixLength(storedKey));
 }
+
+/** Whether a run's prefix is that of one key's list. */
+export function isList(prefix: Uint8Array): boolean {
+  return prefix[2] === KIND_BYTES.list && prefix.length > statePrefixLength(prefix);
+}

@@ -1,7 +1,7 @@
 import type { KeyGroupRange } from '../key-groups/range.js';
 import type { Bounds, RowIterator, Rows } from '../shard/engine.js';
 import type { Shards } from '../shard/shards.js';
-import { readRun, type RowSource } from './read-run.js';
+import type { RowSource } from './read-run.js';
 import type { RowCache } from './row-cache.js';
 import type { RunIndexes } from './run-indexes.js';
 import { isEmpty, type Run } from './runs.js';
@@ -43,9 +43,7 @@ export class ShardScans {
   /** The first rows of `run`. There may be fewer than `limit`, but at least one unless it is `finished`. */
   read(run: Run, limit: number, values: boolean): Rows {
     if (isEmpty(run)) return { rows: [], finished: true };
-    return this.#indexes.use(run.prefix, (index) =>
-      index ? readRun(this.#source, index, run, limit, values) : this.#source.query(run, limit, values),
-    );
+    return this.#indexes.read(this.#source, run, limit, values);
   }
 
   iterator(bounds: Bounds): RowIterator {

@@ -2,6 +2,7 @@
 import { describe, expect, it } from 'vitest';
 import { CHURN_WORKLOADS } from '../../bench/suites/churn-workloads.js';
 import { RunIndexes } from '../../src/buffer/run-indexes.js';
+import { startingWith } from '../../src/buffer/runs.js';
 import { Rig } from '../support/rig.js';
 import { watchShards } from './shard-work.js';
 
@@ -104,13 +105,14 @@ it('makes no native iterator for short scans, even if they write or break off', 
 
 it('keeps the indexes of runs within their budget', () => {
   const indexes = new RunIndexes(50_000);
+  const empty = { get: () => undefined, query: () => ({ rows: [], finished: true }) };
   let most = 0;
   for (const key of upTo(200)) {
     const prefix = Buffer.from([0, 0, 2, 1, 0x6d, 0x20, ...Buffer.from(String(key)), 0]);
     const write = (field: number, deleted: boolean): void =>
       indexes.wrote(Buffer.concat([prefix, Buffer.from(String(field))]), deleted);
     for (const field of upTo(32)) write(field, true);
-    indexes.use(prefix, (index) => index!.learn({ from: '', to: '\u0100' }, []));
+    indexes.read(empty, startingWith(prefix), 1, true);
     for (const field of upTo(50)) write(field, false);
     most = Math.max(most, indexes.bytes);
   }

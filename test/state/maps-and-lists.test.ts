@@ -108,6 +108,18 @@ describe('list state', () => {
     );
   });
 
+  it('shows the items that are left as older ones expire, whether it is read empty or not', async () => {
+    let now = 0;
+    const list = (await emptyBackend({ now: () => now, keyGroups: 1, shards: 1 })).list('l', { ttlMs: 3 });
+    for (; now < 30; now++) {
+      const pushes = (time: number): number[] =>
+        Array<number>(time >= 0 && time % 10 < 5 ? 100 : 0).fill(time);
+      list.pushAll('k', pushes(now));
+      expect([...list.values('k')]).toEqual([now - 2, now - 1, now].flatMap(pushes));
+      if (now % 10 === 7) list.clear('k');
+    }
+  });
+
   it('can be filled and cleared again and again', async () => {
     const list = (await emptyBackend()).list('l');
     for (const length of [3, 600, 0, 1, 40]) {
