@@ -18,7 +18,8 @@ export interface ObjectStore {
   create(name: string, bytes: Uint8Array, options?: StoreCallOptions): Promise<boolean>;
 
   /**
-   * Stores an object of `size` bytes, replacing any of that name. `body` can be read once. A call that fails
+   * Stores an object of `size` bytes, replacing any of that name. `body` can be read once, and a user's
+   * store may keep its chunks. A call that fails
    * or is aborted must leave an earlier object of that name whole, or replace it whole: a retried copy writes
    * names that a savepoint may already refer to.
    */

@@ -6,6 +6,7 @@ import { pathToFileURL } from 'node:url';
 import { afterAll, beforeAll, describe, expect, it } from 'vitest';
 import manifest from '../../package.json' with { type: 'json' };
 import { freshClone, project, readmeSteps, ROOT, run } from './install.js';
+import { brokenLinks } from './links.js';
 
 const node24 = process.env.KEYGROUPS_TEST_NODE_24;
 if (!node24) throw new Error('There is no Node 24; run `npm run test:package`');
@@ -56,6 +57,12 @@ it('packs the library, its workers and its manual, and nothing else', () => {
     /^(package\.json|README\.md|LICENSE|docs\/[\w-]+\.(md|svg)|dist\/(src|workers)\/[\w/-]+\.(js|d\.ts))$/;
   expect(tarball.files.filter((path) => !allowed.test(path))).toEqual([]);
   expect(tarball.files).toEqual(expect.arrayContaining(['LICENSE', 'README.md', 'docs/cli.md']));
+});
+
+it('has a manual whose links all lead somewhere once it is installed', () => {
+  const root = join(projects.tarball, 'node_modules/keygroups');
+  const pages = tarball.files.filter((path) => path.endsWith('.md'));
+  expect(pages.flatMap((page) => brokenLinks(join(root, page)))).toEqual([]);
 });
 
 describe.each([
