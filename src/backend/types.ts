@@ -106,7 +106,7 @@ export interface BackendStats {
   readonly memtableBytes: number;
   /** Indexes and filters of table files. They are in memory, on top of `memoryBytes`. */
   readonly indexBytes: number;
-  /** Native iterators held by unfinished iterations. Each keeps files on disk. */
+  /** Unfinished iterations, once for each shard that they have yet to read. They can keep files on disk. */
   readonly openIterators: number;
   /** Shards of a lazy restore whose files have yet to arrive, and the bytes that are still to come. */
   readonly shardsRemote: number;

@@ -1,48 +1,31 @@
 import { publish } from '../base/diagnostics.js';
 import { KeyGroupsError } from '../base/errors.js';
 import { readKeyGroup } from '../key-groups/key-encoding.js';
-import { type KeyGroupRange, widthOf } from '../key-groups/range.js';
+import type { KeyGroupRange } from '../key-groups/range.js';
 import type { Shard } from '../shard/shard.js';
 import type { Shards } from '../shard/shards.js';
 import { type Located, RowCache } from './row-cache.js';
-import { RowQueue } from './row-queue.js';
 import { ABSENT, UNKNOWN } from './row-table.js';
 import { RunIndexes } from './run-indexes.js';
 import type { Run } from './runs.js';
 import { ShardScans } from './shard-scans.js';
 import { storedLength, writeValue } from './stored-value.js';
-
-/** The writes that wait for one shard. */
-interface Lane {
-  /** Its first key group. */
-  readonly start: number;
-  readonly scans: ShardScans;
-  /** Written as soon as there is a batch. */
-  readonly batch: RowQueue;
-  /** Rows that are written again and again. They wait for a barrier or a scan, absorbing writes meanwhile. */
-  readonly held: RowQueue;
-}
+import { type LaneHost, WriteLane } from './write-lane.js';
 
 export interface KeyspaceBudget {
   readonly cacheBytes: number;
   readonly writeBackRows: number;
 }
 
-/** What the shards of all key groups together may have waiting. A barrier writes it, so it bounds the pause. */
-const PENDING_ROWS = 2048;
-const MIN_BATCH_ROWS = 64;
-const PENDING_BYTES = 2 ** 20;
-/** Of one write to RocksDB. */
-const BATCH_BYTES = 128 * 1024;
 /** What the indexes of runs may take, beside the row cache and as a share of its size. */
 const INDEX_SHARE = 0.25;
 const STALL_MS = 50;
 
 /**
- * Stored keys and values over a backend's shards, through the row cache. Keys are passed as a buffer and
- * a length, so that none needs a buffer of its own. Callers only pass keys of owned key groups.
+ * Reads and writes a backend's rows, by stored key, through the row cache. A key is passed as a buffer and a
+ * length, so that callers can build every key in one reused buffer. They only pass keys of owned key groups.
  */
-export class Keyspace {
+export class Keyspace implements LaneHost {
   readonly dir: string;
   readonly keyGroups: number;
   readonly range: KeyGroupRange;
@@ -57,9 +40,9 @@ export class Keyspace {
    */
   onWrite: ((storedKey: Uint8Array, storedValue: Uint8Array | undefined) => void) | undefined;
   readonly #indexes: RunIndexes;
-  readonly #lanes: readonly Lane[];
-  /** By key group, from the start of the range. */
-  readonly #laneOf: Lane[] = [];
+  readonly #lanes: readonly WriteLane[];
+  /** Each key group's lane, from the start of the range. */
+  readonly #laneOf: WriteLane[] = [];
   #unusable: KeyGroupsError | undefined;
 
   constructor(dir: string, keyGroups: number, shards: Shards, budget: KeyspaceBudget) {
@@ -70,10 +53,8 @@ export class Keyspace {
     this.cache = new RowCache(budget.cacheBytes, () => this.flush());
     this.#indexes = new RunIndexes(INDEX_SHARE * budget.cacheBytes);
     this.#lanes = shards.all.map(({ range }) => {
-      const rows = Math.max(MIN_BATCH_ROWS, Math.floor((PENDING_ROWS * widthOf(range)) / keyGroups));
-      const heldRows = Math.floor((budget.writeBackRows * widthOf(range)) / widthOf(this.range));
       const scans = new ShardScans(shards, range, this.cache, this.#indexes);
-      const lane = { start: range.start, scans, batch: new RowQueue(rows), held: new RowQueue(heldRows) };
+      const lane = new WriteLane(this, scans, budget.writeBackRows);
       for (let group = range.start; group < range.end; group++) this.#laneOf.push(lane);
       return lane;
     });
@@ -122,7 +103,7 @@ export class Keyspace {
   deleteRanges(runs: readonly Run[]): void {
     for (const run of runs) {
       this.scansOf(run.prefix).beforeDeletingRange(run);
-      this.#write(() => this.shardOf(run.prefix).deleteRange(run));
+      this.write(() => this.shardOf(run.prefix).deleteRange(run));
     }
     const byGroup = new Map(runs.map((run) => [readKeyGroup(run.prefix), run]));
     this.#indexes.cleared(byGroup);
@@ -146,87 +127,21 @@ export class Keyspace {
     return this.#lanes.reduce((sum, { scans }) => sum + scans.watched, 0);
   }
 
-  /** The key's shard, with all its writes in its database, ready to be scanned. */
+  /** The key's shard, after handing it all the writes that were waiting for it. */
   settled(storedKey: Uint8Array): Shard {
     this.assertUsable();
-    this.#flushLane(this.#lane(storedKey));
+    this.#lane(storedKey).flush();
     return this.shardOf(storedKey);
   }
 
   /** Hands every waiting write to RocksDB. */
   flush(): void {
     this.assertUsable();
-    for (const lane of this.#lanes) this.#flushLane(lane);
+    for (const lane of this.#lanes) lane.flush();
   }
 
-  /** Refuses all further use. Writes that are still waiting are dropped, like all since the last snapshot. */
-  close(): void {
-    this.#unusable = new KeyGroupsError('CLOSED', `The backend in ${this.dir} is closed; open a new one`);
-    this.cache.release();
-    this.#indexes.clear();
-  }
-
-  #lane(storedKey: Uint8Array): Lane {
-    return this.#laneOf[readKeyGroup(storedKey) - this.range.start]!;
-  }
-
-  #enqueue(key: Uint8Array, row: number, bytes: number): void {
-    this.counts.writes++;
-    const table = this.cache.young;
-    if (table.isPending(row)) return;
-    const { start, batch, held } = this.#lane(key);
-    const queue = table.wasWritten(row) && !held.isFull ? held : batch;
-    table.markPending(row);
-    queue.push(readKeyGroup(key), row, bytes);
-    if (batch.isFull || batch.bytes * this.#lanes.length > PENDING_BYTES) {
-      this.#write(() => this.shards.of(start).deferBatch()); // Nobody is waiting to read these rows.
-      this.#drain(start, batch);
-    }
-  }
-
-  #flushLane({ start, batch, held }: Lane): void {
-    if (!batch.isEmpty) this.#drain(start, batch);
-    if (!held.isEmpty) this.#drain(start, held);
-  }
-
-  /** A key has at most one pending row, so the order in which queues are drained does not matter. */
-  #drain(keyGroup: number, queue: RowQueue): void {
-    const shard = this.shards.of(keyGroup);
-    const table = this.cache.young;
-    const memory = table.bytes.buffer;
-    const entries = queue.take();
-    for (let at = 0; at < entries.length;) {
-      for (let bytes = 0; at < entries.length && bytes < BATCH_BYTES; at++) {
-        const row = entries[at]! >>> 0;
-        if (!table.isPending(row)) continue; // A later row replaced it.
-        table.clearPending(row);
-        const key = new Uint8Array(memory, table.keyAt(row), table.keyLength(row));
-        const length = table.valueLength(row);
-        const value = length === ABSENT ? undefined : new Uint8Array(memory, table.valueAt(row), length);
-        this.#addToBatch(shard, key, value);
-        bytes += key.length + Math.max(0, length);
-      }
-      this.#write(() => shard.write());
-    }
-  }
-
-  #putLarge(key: Buffer, keyLength: number, payload: Uint8Array, deadline: number): void {
-    const value = Buffer.allocUnsafe(storedLength(payload, deadline));
-    writeValue(value, 0, payload, deadline);
-    const shard = this.settled(key);
-    this.cache.reserve(key, keyLength, UNKNOWN);
-    this.counts.writes++;
-    this.#addToBatch(shard, key.subarray(0, keyLength), value);
-    this.#write(() => shard.write());
-  }
-
-  #addToBatch(shard: Shard, key: Uint8Array, value: Uint8Array | undefined): void {
-    this.#lane(key).scans.beforeWrite(key, !value);
-    shard.add(key, value);
-    this.onWrite?.(key, value);
-  }
-
-  #write(write: () => void): void {
+  /** Runs a write to a shard. If it fails the keyspace becomes unusable, and if it is slow that is reported. */
+  write(write: () => void): void {
     const start = performance.now();
     this.batches++;
     try {
@@ -242,5 +157,32 @@ export class Keyspace {
     this.counts.stallMs += durationMs;
     // Subscribers may use the backend, so they must not run in the middle of a write.
     queueMicrotask(() => publish('keygroups:stall', { dir: this.dir, durationMs }));
+  }
+
+  /** Refuses all further use. Writes that are still waiting are dropped, like all since the last snapshot. */
+  close(): void {
+    this.#unusable = new KeyGroupsError('CLOSED', `The backend in ${this.dir} is closed; open a new one`);
+    this.cache.release();
+    this.#indexes.clear();
+  }
+
+  #lane(storedKey: Uint8Array): WriteLane {
+    return this.#laneOf[readKeyGroup(storedKey) - this.range.start]!;
+  }
+
+  #enqueue(key: Uint8Array, row: number, bytes: number): void {
+    this.counts.writes++;
+    this.#lane(key).enqueue(readKeyGroup(key), row, bytes);
+  }
+
+  /** A value that is too large for the cache goes straight to its shard. */
+  #putLarge(key: Buffer, keyLength: number, payload: Uint8Array, deadline: number): void {
+    const value = Buffer.allocUnsafe(storedLength(payload, deadline));
+    writeValue(value, 0, payload, deadline);
+    const lane = this.#lane(key);
+    lane.flush();
+    this.cache.reserve(key, keyLength, UNKNOWN); // This hides any older value in the cache.
+    this.counts.writes++;
+    lane.writeNow(key.subarray(0, keyLength), value);
   }
 }

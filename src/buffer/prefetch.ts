@@ -7,7 +7,7 @@ import type { Keyspace } from './keyspace.js';
 const ROUND_KEYS = 4096;
 const ROUND_BYTES = 16 * 2 ** 20;
 
-/** Reads the stored keys that the cache lacks on other threads, and adds them to it. */
+/** Has other threads read the keys that the cache lacks, and adds their values to it. */
 export async function prefetch(keyspace: Keyspace, storedKeys: Iterable<Buffer>): Promise<void> {
   let round: Buffer[] = [];
   for (const key of storedKeys) {
@@ -38,7 +38,8 @@ async function readRound(keyspace: Keyspace, storedKeys: readonly Buffer[]): Pro
   const started = cache.generation;
   const remember = (keys: readonly Buffer[], found: readonly Found[]): void => {
     keyspace.assertUsable();
-    // A write made meanwhile left a row, which wins. Two generations on, that row may be gone.
+    // A key that was written during the read has a newer row in the cache, which must not be overwritten. Two
+    // generations later that row may be gone, and then there is no telling which of these values are stale.
     for (let at = 0; at < keys.length && cache.generation < started + 2; at++) {
       const key = keys[at]!;
       const value = found[at];

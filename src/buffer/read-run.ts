@@ -45,7 +45,7 @@ function readListed({ source, index, run, limit, values }: Read, span: Span): Ro
     for (const id of ids) {
       const storedKey = keyOf(run.prefix, id);
       const value = values ? source.get(storedKey) : storedKey;
-      // The index promises to miss no live row. It does not promise that all it lists are live.
+      // The index misses no live row, but it is allowed to list one that has gone.
       if (!value) index.delete(id);
       else rows.push(storedKey, value);
       bytes += storedKey.length + (value?.length ?? 0);

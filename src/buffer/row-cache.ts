@@ -13,14 +13,17 @@ const MIN_TABLE_BYTES = 128 * 1024; // Holds the largest key beside the largest 
 const MAX_TABLE_BYTES = 2 ** 30;
 
 /**
- * The read cache and the write buffer in one. Rows go into the young table. When that is full it becomes
- * the old one and the old one is forgotten, so a row stays for as long as it is used once a generation.
- * Rows that wait to be written are always in the young table: `beforeForgetting` writes them out.
+ * The read cache and the write buffer in one. It has two tables, and new rows go into the young one. When
+ * that is full, the old table is emptied and the two swap roles, which starts a new generation. Reading a row
+ * from the old table copies it to the young one, so rows that are in use stay.
+ *
+ * A row that waits to be written is "pending", and is always in the young table: before each swap,
+ * `beforeForgetting` must write all such rows out.
  */
 export class RowCache {
   /** A larger value is not kept. */
   readonly maxValueBytes: number;
-  /** A row that was added in generation G is there until generation G + 2. */
+  /** Counts the swaps. A row that is added in generation G is still there in G + 1, and may be gone in G + 2. */
   generation = 0;
   readonly #tableBytes: number;
   readonly #beforeForgetting: () => void;
@@ -82,8 +85,8 @@ export class RowCache {
   }
 
   /**
-   * The key's row in `young`, with room for a value of this length, which the caller then writes. The
-   * row is pending only if it was before and could be reused.
+   * Returns the key's row in `young`, with room for a value of this length, which the caller then writes. If
+   * the key's present row is large enough it is reused, and stays pending if it was. A new row is not pending.
    */
   reserve(key: Uint8Array, keyLength: number, valueLength: number): number {
     const hash = this.#hash(key, keyLength);
@@ -101,7 +104,7 @@ export class RowCache {
     return table.append(slot, key, keyLength, hash, valueLength);
   }
 
-  /** Keeps what RocksDB holds for a key that has no pending row. */
+  /** Caches a value that was read from RocksDB. The key must have no pending row, which this would overwrite. */
   remember(key: Uint8Array, keyLength: number, value: Uint8Array | undefined): void {
     const length = !value ? ABSENT : value.length > this.maxValueBytes ? UNKNOWN : value.length;
     const row = this.reserve(key, keyLength, length);

@@ -23,8 +23,8 @@ export class RowQueue {
   }
 
   /**
-   * Empties the queue. `entry >>> 0` is a row. They come by key group, so that the memtable can start each
-   * search near where the last one ended.
+   * Empties the queue and returns its entries, of which `entry >>> 0` is the row. They are sorted by key group,
+   * because RocksDB inserts a key faster when it is near the one before.
    */
   take(): Float64Array {
     const entries = this.#entries.subarray(0, this.#count).sort();

@@ -3,14 +3,17 @@
 //   row:   | key length: i32 | value length: i32 | key | value | padding to 4 bytes |
 //   slot:  | hash: i32 | row offset: i32, 0 if the slot is free |
 
-/** Value lengths that stand for no value. */
+/** In place of a value's length: the key is known to have no value. */
 export const ABSENT = -1;
+/** In place of a value's length: the key has a value that is too large to cache, so ask RocksDB. */
 export const UNKNOWN = -2;
 
-/** Bits in the key length: the row has yet to reach RocksDB, and its key was written while in this table. */
+/** A flag in the key length: the row has yet to reach RocksDB. */
 const PENDING = 1 << 30;
+/** A flag in the key length: the key has been written since it entered this table, so it may be a hot one. */
 const WRITTEN = 1 << 29;
 const HEADER_BYTES = 8;
+/** A row is named by its offset, and offset 0 stands for no row. */
 const FIRST_ROW = 4;
 
 export class RowTable {
@@ -45,7 +48,7 @@ export class RowTable {
     }
   }
 
-  /** Zero for a free slot. */
+  /** The row that a slot points to, or 0 if it is free. */
   rowIn(slot: number): number {
     return this.#slots[slot + 1]!;
   }
@@ -54,7 +57,7 @@ export class RowTable {
     return this.#rows < this.#maxRows && this.#used + sizeOf(keyLength, valueLength) <= this.bytes.length;
   }
 
-  /** Adds a row, whose value the caller then writes, in place of any that the slot holds. */
+  /** Adds a row and points the slot to it, replacing any earlier row of the key. The caller writes the value. */
   append(slot: number, key: Uint8Array, keyLength: number, hash: number, valueLength: number): number {
     const row = this.#used;
     const bytes = this.bytes;

@@ -5,7 +5,7 @@
 //
 // The payload is what the state's codec made; a timer has none. Other first bytes are free for later use.
 
-/** Of a payload. */
+/** The largest payload that is accepted. */
 export const MAX_VALUE_BYTES = 64 * 2 ** 20;
 
 /** The deadline of a value that does not expire. */

@@ -5,7 +5,7 @@ import { pack, unpack } from './msgpack.js';
 import { MAX_VALUE_BYTES } from '../buffer/stored-value.js';
 import type { Codec } from './types.js';
 
-/** A state's codec, with its failures typed and its input kept apart from our buffers. */
+/** Wraps a state's codec. Its exceptions become CODEC, and it never sees a buffer that we will reuse. */
 export class StateCodec<V> {
   readonly isCustom: boolean;
   readonly id: string | undefined;

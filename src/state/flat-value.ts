@@ -48,7 +48,7 @@ export function flatten(root: unknown): unknown[] {
       ancestors.delete(path.pop()!.value);
       continue;
     }
-    // Every element takes a byte at least.
+    // Each element takes at least a byte, so this stops a value that is too large before it fills memory.
     if (flat.length > MAX_VALUE_BYTES) throw new RangeError(`it takes over ${MAX_VALUE_BYTES} bytes`);
     const value = source.parts[source.at++];
     let form = Object(value) === value ? formOf(value as object) : 'leaf';

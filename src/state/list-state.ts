@@ -8,8 +8,9 @@ import { copyScratch, scratch } from './stored-key.js';
 import type { ListState } from './types.js';
 
 /**
- * Gives every list item in a backend a rising position, so that a push reads nothing. A restore starts
- * from the highest counter among the handles that it takes keys from, which keeps each list in order.
+ * An item's position comes from one counter that all of a backend's lists share, so a push need not read its
+ * list's length. A restore continues from the highest counter among the handles that it takes keys from.
+ * Otherwise, after a rescale, a new item could sort before an old one.
  */
 export interface ListCounter {
   listSequence: number;

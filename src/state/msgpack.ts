@@ -1,6 +1,8 @@
-// The default codec: msgpackr, with short cuts for counters and small byte arrays, for which its set-up and
-// its chain of `instanceof` cost as much as the rest of a write. The bytes are the same either way.
-// A value that msgpackr would change is flattened first, and marked with `FLAT`.
+// The default codec, which is MessagePack by msgpackr, with two additions:
+//
+// - Counters and small byte arrays are encoded here, to the same bytes. For values so small, calling msgpackr
+//   costs as much as all the rest of a write.
+// - A value that msgpackr would not give back unchanged is flattened first, and marked with `FLAT`.
 import { Packr, Unpackr } from 'msgpackr';
 import { flatten, unflatten } from './flat-value.js';
 import { isOrdinary } from './value-form.js';
@@ -13,9 +15,9 @@ const unpackr = new Unpackr({ useRecords: true, moreTypes: true, copyBuffers: tr
 const FLAT = 0xc1;
 const BIN_8 = 0xc4;
 const EXT_8 = 0xc7;
-/** msgpackr's records take the upper half of the one-byte integers. */
+/** Integers below this are one byte. MessagePack allows 0x80, but msgpackr uses the rest for its records. */
 const FIXINT_LIMIT = 0x40;
-/** The types of integers of 1, 2 and 4 bytes follow each other. */
+/** The type bytes for unsigned integers of 1, 2 and 4 bytes are consecutive. */
 const UINT_8 = 0xcc;
 const UINT_32 = 0xce;
 const TYPED_ARRAY = 0x74;
@@ -55,8 +57,8 @@ function packFlat(value: unknown): Uint8Array {
 }
 
 /**
- * A field named `__keys__` would spoil msgpackr's table of field names for later values. Only a getter
- * that showed `isOrdinary` something else can bring one this far.
+ * A field named `__keys__` would spoil msgpackr's table of field names for later values. `isOrdinary` sends
+ * such values the other way, but a getter can return one thing to it and another to msgpackr.
  */
 function checkRecord(object: object): boolean {
   if ('__keys__' in object) throw new TypeError('it changed while it was being encoded');

@@ -11,20 +11,20 @@ export interface StateHost {
   readonly keyspace: Keyspace;
   keysExpired: number;
   now(): number;
-  /** Lists the state, or throws INVALID if its name is taken by another kind. */
+  /** Adds the state to the backend's list of states, or throws INVALID if another kind has its name. */
   register(state: NamedState): void;
   readonly background: BackgroundSweep;
 }
 
-/** One name and kind, shared by every object that was opened for it. */
+/** A state of one name and kind. Opening it again returns a new object to the caller, but they all share this. */
 export class NamedState {
   readonly name: string;
   readonly kind: StateKind;
   readonly keyspace: Keyspace;
   readonly keys: StateKeys;
-  /** What a handle says of it. It is replaced and never changed, so a change shows as another object. */
+  /** Its entry in a handle. A change replaces the object, so comparing references tells whether it changed. */
   stored: StoredState;
-  /** False before it is registered and after it is dropped. */
+  /** Whether the backend lists it, which is so from when it is opened or restored until it is dropped. */
   listed = false;
   /** Only a state that was opened here is swept: this backend's clock may not be the one that others use. */
   #sweep: ExpirySweep | undefined;

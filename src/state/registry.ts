@@ -30,7 +30,10 @@ export class StateRegistry implements StateHost, ListCounter {
   keysExpired = 0;
   readonly #clock: () => number;
   readonly #listed = new Map<string, NamedState>();
-  /** Dropped states, by kind and name, for as long as a caller holds an object of theirs. */
+  /**
+   * Dropped states, by kind and name, while a caller still holds an object of one. Opening the name again must
+   * find the same state, or the old object and the new would disagree, as on which timer is next.
+   */
   readonly #dropped = new Map<string, WeakRef<NamedState>>();
   readonly #timers = new WeakMap<NamedState, StoredTimers<Key>>();
 
@@ -85,7 +88,7 @@ export class StateRegistry implements StateHost, ListCounter {
     return loadKeys(this.keyspace, [...this.#listed.values()], keys);
   }
 
-  /** With the states in order of name. */
+  /** What a handle needs to say about the states, which are sorted by name. */
   catalog(): StateCatalog {
     const states = [...this.#listed.values()].map(({ stored }) => stored);
     return { states: states.sort((a, b) => (a.name < b.name ? -1 : 1)), listSequence: this.listSequence };
@@ -129,7 +132,7 @@ export class StateRegistry implements StateHost, ListCounter {
   }
 
   #find(name: string, kind: StateKind): NamedState {
-    const listed = this.#listed.get(name); // Handlers open their states for every message.
+    const listed = this.#listed.get(name); // The fast path: handlers open their states for every message.
     if (listed?.kind === kind) return listed;
     checkName('A state name', name);
     return this.#dropped.get(`${kind} ${name}`)?.deref() ?? new NamedState(this, name, kind);

@@ -17,9 +17,11 @@ import type { StateOptions } from './types.js';
 const TTL_REFRESHES = ['write', 'read'] as const;
 
 /**
- * What value, map and list state share: rows with a codec and an expiry. The stored key is the first
- * `keyLength` bytes of `scratch`. The codec and the clock are the caller's code and may use other state,
- * so a write runs them first, through `encode` and `timeOfWrite`, and builds its key afterwards.
+ * What value, map and list state share: rows with a codec and an expiry. A method that takes a `keyLength`
+ * finds the stored key in that many bytes of `scratch`.
+ *
+ * The codec and the clock are the user's code. They may use other state, which overwrites `scratch`. So a
+ * write calls `timeOfWrite` and `encode` first, and only then builds its key and calls `put`.
  */
 export class Rows<V> {
   readonly keyspace: Keyspace;

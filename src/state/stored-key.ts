@@ -7,8 +7,9 @@
 //   kind 3, list     rest: | key | position: 8 bytes |
 //   kind 4, timers   rest: | time: 8 bytes | key |
 //
-// The group leads, so a range is one run of keys. The name is spelled out, so it means the same in every
-// backend. key-encoding.ts gives the form of keys, fields and integers.
+// The key group comes first, so that a range of key groups is one contiguous range of keys. The name is stored
+// in full: a number in its place would differ between backends, and a rescale could not merge their rows.
+// key-encoding.ts gives the form of keys, fields and integers.
 import { KIND_BYTES, type Run, startingWith } from '../buffer/runs.js';
 import type { StateKind } from '../checkpoint/types.js';
 import { describe, invalid } from '../base/errors.js';
@@ -16,12 +17,12 @@ import { hashKey, type Key } from '../key-groups/hash.js';
 import { keyGroupPrefix, MAX_ENCODED_KEY_BYTES, writeKey } from '../key-groups/key-encoding.js';
 import { formatRange, type KeyGroupRange } from '../key-groups/range.js';
 
-/** Where every stored key is built. Access is synchronous, and no caller's code runs while it is in use. */
+/** Every stored key is built here, to save allocating one. No user's code may run between building and use. */
 export const scratch: Buffer = Buffer.allocUnsafeSlow(2 * MAX_ENCODED_KEY_BYTES + 512);
 
 /** Builds one state's stored keys. */
 export class StateKeys {
-  /** Where `rest` starts. */
+  /** The offset in a stored key at which `rest`, in the diagram above, starts. */
   readonly restAt: number;
   /** The kind, name length and name. */
   readonly #tag: Buffer;
@@ -60,7 +61,7 @@ export class StateKeys {
   }
 }
 
-/** The first `length` bytes of `scratch`, to keep. */
+/** A copy of the first `length` bytes of `scratch`, for a key that must outlive the next one built. */
 export function copyScratch(length: number): Buffer {
   const copy = Buffer.allocUnsafe(length);
   for (let at = 0; at < length; at++) copy[at] = scratch[at]!;

@@ -4,13 +4,14 @@ import type { Keyspace } from '../buffer/keyspace.js';
 import { restAfter } from '../buffer/runs.js';
 import type { StateKeys } from './stored-key.js';
 
-/** The `rest` of a timer's stored key, a character per byte. These sort by time, then by key. */
+/** A timer's time and key as they are stored, with a character for each byte. Ids sort by time, then by key. */
 export type TimerId = string;
 
+/** The earliest timers of one key group. */
 interface Window {
   /** Every timer of the key group up to `readTo`, latest first. */
   ids: TimerId[];
-  /** Undefined if the group has no later ones. */
+  /** Later timers are only in RocksDB. Undefined if there are none. */
   readTo: TimerId | undefined;
 }
 
@@ -21,15 +22,19 @@ const HELD_TIMERS = 16384;
 const loaded = new WeakSet<StateKeys>();
 
 /**
- * The earliest timers of each key group, and a tournament between the groups. RocksDB holds them all;
- * the caller writes there and reports each change here.
+ * Finds a state's earliest timer without reading RocksDB each time. Timers are sorted within each key group, so
+ * this keeps the first few of each, and a tournament tree that says which group's is the earliest of all.
+ * RocksDB holds every timer: the caller writes there, and reports each change here.
  */
 export class TimerQueue {
   readonly #keyspace: Keyspace;
   readonly #keys: StateKeys;
   readonly #windowSize: number;
   readonly #windows: Window[];
-  /** Node N is the winner of nodes 2N and 2N + 1. The leaves, from the number of groups on, are the groups. */
+  /**
+   * The tree. Node N holds whichever group of nodes 2N and 2N + 1 has the earlier timer, so node 1 holds the
+   * overall winner. With G groups, nodes G to 2G - 1 are the leaves.
+   */
   readonly #winners: Int32Array;
 
   constructor(keyspace: Keyspace, keys: StateKeys) {
@@ -85,6 +90,7 @@ export class TimerQueue {
     return { ids, readTo: finished ? undefined : ids[0] };
   }
 
+  /** Updates the tree after a group's earliest timer has changed. */
   #replay(index: number): void {
     for (let node = (this.#windows.length + index) >> 1; node > 0; node >>= 1) this.#play(node);
   }
@@ -117,7 +123,7 @@ function firstReads({ range }: Keyspace, keys: StateKeys): Reads {
   return { keys: [], runs };
 }
 
-/** The first place in falling `ids` that holds nothing above `id`. */
+/** Where `id` is, or belongs, in `ids`, which are sorted latest first. */
 function positionOf(ids: readonly TimerId[], id: TimerId): number {
   let low = 0;
   for (let high = ids.length; low < high;) {

@@ -1,10 +1,11 @@
-// Tells which values msgpackr can be trusted with. It renames `__proto__`, mistakes some field names for
-// its own, writes -0 as 0 and strings as UTF-8, and recurses. The rest go through flat-value.ts.
+// Tells which values msgpackr gives back unchanged. It renames `__proto__`, mistakes some field names for its
+// own, writes -0 as 0, loses what UTF-8 cannot hold, and overflows the stack on deep nesting. A value that would
+// meet any of these goes through flat-value.ts instead.
 
 /** What the default codec makes of an object. These are msgpackr's rules. */
 export type Form = 'array' | 'object' | 'map' | 'set' | 'error' | 'toJSON' | 'leaf';
 
-/** Far from the end of the stack, so that whatever could be written can also be read. */
+/** Far below the stack's limit, so that a value that could be written can be read from a deeper call too. */
 const MAX_RECURSION = 200;
 const BYTE_ORDER_MARK = 0xfeff;
 

@@ -107,7 +107,10 @@ it.each([
 ])('every scan shows the state as it was at its call, with %o', async ({ fields, ...options }) => {
   const backend = await emptyBackend({ shards: 1, ...options });
   const history = new History(backend, fields);
-  for (let step = 0; step < STEPS; step++) history.step();
+  for (let step = 1; step <= STEPS; step++) {
+    history.step();
+    if (step % 1500 === 0) await backend.compact(); // Open scans go on in the database that replaces theirs.
+  }
   history.finish();
   expect(backend.stats().openIterators).toBe(0);
 });

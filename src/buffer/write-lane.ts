@@ -1,0 +1,107 @@
+import { type KeyGroupRange, widthOf } from '../key-groups/range.js';
+import type { Shard } from '../shard/shard.js';
+import type { Shards } from '../shard/shards.js';
+import type { RowCache } from './row-cache.js';
+import { RowQueue } from './row-queue.js';
+import { ABSENT } from './row-table.js';
+import type { ShardScans } from './shard-scans.js';
+
+/** How many rows may wait in the whole job. A checkpoint's barrier has to write them, so this bounds its pause. */
+const PENDING_ROWS = 2048;
+const MIN_BATCH_ROWS = 64;
+/** How many bytes may wait in one backend. */
+const PENDING_BYTES = 2 ** 20;
+/** One write to RocksDB ends with the row that takes it past this size. */
+const BATCH_BYTES = 128 * 1024;
+
+/** What a lane needs of its keyspace. */
+export interface LaneHost {
+  readonly keyGroups: number;
+  readonly shards: Shards;
+  readonly cache: RowCache;
+  readonly onWrite: ((storedKey: Uint8Array, storedValue: Uint8Array | undefined) => void) | undefined;
+  /** Runs a write to a shard, and deals with its failing or stalling. */
+  write(write: () => void): void;
+}
+
+/** The writes that wait for one shard. The rows themselves stay in the cache, marked as pending. */
+export class WriteLane {
+  readonly scans: ShardScans;
+  readonly #host: LaneHost;
+  readonly #range: KeyGroupRange;
+  readonly #maxBytes: number;
+  /** Rows that are written as soon as there are enough for a batch. */
+  readonly #batch: RowQueue;
+  /** Rows that are written again and again. They wait for a barrier or a scan, absorbing writes meanwhile. */
+  readonly #held: RowQueue;
+
+  /** `writeBackRows` is for the whole backend. */
+  constructor(host: LaneHost, scans: ShardScans, writeBackRows: number) {
+    const width = widthOf(scans.range);
+    this.scans = scans;
+    this.#host = host;
+    this.#range = scans.range;
+    this.#maxBytes = PENDING_BYTES / host.shards.all.length;
+    this.#batch = new RowQueue(Math.max(MIN_BATCH_ROWS, Math.floor((PENDING_ROWS * width) / host.keyGroups)));
+    this.#held = new RowQueue(Math.floor((writeBackRows * width) / widthOf(host.shards.range)));
+  }
+
+  /** Takes a row of the cache's young table that has just been changed. */
+  enqueue(keyGroup: number, row: number, bytes: number): void {
+    const table = this.#host.cache.young;
+    if (table.isPending(row)) return;
+    const batch = this.#batch;
+    const queue = table.wasWritten(row) && !this.#held.isFull ? this.#held : batch;
+    table.markPending(row);
+    queue.push(keyGroup, row, bytes);
+    if (batch.isFull || batch.bytes > this.#maxBytes) {
+      this.#host.write(() => this.#shard().deferBatch()); // Nobody is waiting to read these rows.
+      this.#drain(batch);
+    }
+  }
+
+  /** Hands every waiting row to the shard. */
+  flush(): void {
+    if (!this.#batch.isEmpty) this.#drain(this.#batch);
+    if (!this.#held.isEmpty) this.#drain(this.#held);
+  }
+
+  /** Writes a row that is not in the cache. Call `flush` first, or an older write could land after it. */
+  writeNow(key: Uint8Array, value: Uint8Array): void {
+    const shard = this.#shard();
+    this.#add(shard, key, value);
+    this.#host.write(() => shard.write());
+  }
+
+  /** A key has at most one pending row, so the order in which the queues are drained does not matter. */
+  #drain(queue: RowQueue): void {
+    const shard = this.#shard();
+    const table = this.#host.cache.young;
+    const memory = table.bytes.buffer;
+    const entries = queue.take();
+    for (let at = 0; at < entries.length;) {
+      for (let bytes = 0; at < entries.length && bytes < BATCH_BYTES; at++) {
+        const row = entries[at]! >>> 0;
+        if (!table.isPending(row)) continue; // A later row replaced it.
+        table.clearPending(row);
+        const key = new Uint8Array(memory, table.keyAt(row), table.keyLength(row));
+        const length = table.valueLength(row);
+        const value = length === ABSENT ? undefined : new Uint8Array(memory, table.valueAt(row), length);
+        this.#add(shard, key, value);
+        bytes += key.length + Math.max(0, length);
+      }
+      this.#host.write(() => shard.write());
+    }
+  }
+
+  #add(shard: Shard, key: Uint8Array, value: Uint8Array | undefined): void {
+    this.scans.beforeWrite(key, !value);
+    shard.add(key, value);
+    this.#host.onWrite?.(key, value);
+  }
+
+  /** Looked up each time, because the shard may have been merged into its neighbour. */
+  #shard(): Shard {
+    return this.#host.shards.of(this.#range.start);
+  }
+}
