@@ -13,6 +13,10 @@ import { resolveStore } from '../store/location.js';
 import type { ObjectStore, StoreLocation } from '../store/object-store.js';
 import { inTaskGroup } from '../base/task-group.js';
 import { createEpoch, publishHead } from '../job/epoch.js';
+import { checkChangelogOptions } from '../changelog/options.js';
+import type { Changelog } from '../changelog/types.js';
+import { checkKeyGroups } from '../key-groups/range.js';
+import { rewriteInto } from './rewrite.js';
 
 const CONCURRENT_COPIES = 8;
 
@@ -22,12 +26,19 @@ export interface CopyOptions {
   to: StoreLocation;
   /** Default: the latest. */
   id?: number | undefined;
+  /** The copy's number of key groups. Another than the checkpoint's rewrites every row, in `os.tmpdir()`. */
+  keyGroups?: number | undefined;
+  /** Lets a light checkpoint be copied, as a snapshot. With several operators, give all their changelogs. */
+  fromChangelog?: Changelog | readonly Changelog[] | undefined;
   signal?: AbortSignal | undefined;
 }
 
 /** Makes a savepoint: a self-contained copy of a checkpoint, on which a job can be opened. It fences nobody. */
 export async function copyCheckpoint(options: CopyOptions): Promise<Checkpoint> {
-  const { id, signal } = checkObject('options', options);
+  const { id, fromChangelog = [], signal } = checkObject('options', options);
+  if (options.keyGroups !== undefined) checkKeyGroups(options.keyGroups);
+  const changelogs = [fromChangelog].flat();
+  for (const each of changelogs) checkChangelogOptions({ fromChangelog: each });
   checkSignal(signal);
   const source = resolveStore(options.store);
   const target = resolveStore(options.to);
@@ -35,7 +46,12 @@ export async function copyCheckpoint(options: CopyOptions): Promise<Checkpoint> 
     const { head, checkpoint } = await findCheckpoint(source, id, signal);
     if (!head || !checkpoint)
       throw new KeyGroupsError('NOT_FOUND', `${source.location} has no checkpoint; check the location`);
-    assertSnapshot(checkpoint);
+    if (changelogs.length === 0) assertSnapshot(checkpoint);
+    const { keyGroups = checkpoint.keyGroups } = options;
+    if (keyGroups !== checkpoint.keyGroups || checkpoint.snapshotId !== undefined) {
+      const settings = { keyGroups, retain: head.retain };
+      return await rewriteInto({ store: source, checkpoint, changelogs, signal }, target, settings);
+    }
     // A savepoint stands alone, and a job on it has no claim to the source's changelog.
     const handles = checkpoint.handles.map((handle) => ({ ...handle }));
     for (const handle of handles) delete handle.changelog;

@@ -1,6 +1,6 @@
 import type { Backend } from '../backend/types.js';
 import { describe, invalid } from '../base/errors.js';
-import type { StoredState } from '../checkpoint/handle.js';
+import { mergeStates, type StoredState } from '../checkpoint/handle.js';
 import type { StateCatalog } from '../state/registry.js';
 import { NEVER } from '../buffer/stored-value.js';
 import { type Row, StoredRows } from './stored-rows.js';
@@ -18,10 +18,13 @@ export class RowWriter {
   /** Takes over a handle's states whole, and makes later list items follow its own. */
   inherit({ states, listSequence }: StateCatalog): void {
     this.#listSequence = Math.max(this.#listSequence, listSequence);
-    for (const state of states) this.#enter(state);
+    for (const state of states) {
+      const known = this.#enter(state);
+      known.entry = mergeStates(known.entry, state);
+    }
   }
 
-  /** A list item with no `place` goes to the end of its list. */
+  /** A state is listed as it is first seen, here or in `inherit`. A list item with no `place` goes to the end. */
   put(state: StoredState, row: Row): void {
     const { entry, rows } = this.#enter(state);
     entry.expiring ||= row.deadline !== NEVER;
@@ -48,7 +51,6 @@ export class RowWriter {
         `${describe(state.name)} is ${entry.kind} state, not ${state.kind} state; give a state one kind throughout`,
       );
     }
-    Object.assign(entry, state, { expiring: entry.expiring || state.expiring });
     return known;
   }
 }

@@ -12,8 +12,8 @@ export function withScratchBackend<T>(
   options: Omit<BackendOptions, 'dir'>,
   use: (backend: Backend) => Promise<T>,
 ): Promise<T> {
-  // One cell, so that a stored shard is opened as it is; range tombstones, so that no stray is read.
-  const settings = { ...options, shards: 1, clip: 'range', memoryBytes: MEMORY_BYTES } as const;
+  // Range tombstones, so that no time goes into deleting strays one by one.
+  const settings = { ...options, clip: 'range', memoryBytes: MEMORY_BYTES } as const;
   return withScratchBackends([settings], ([backend]) => use(backend!));
 }
 
@@ -29,7 +29,9 @@ export async function withScratchBackends<T>(
   try {
     try {
       for (const each of options)
-        backends.push(await openBackend({ ...each, dir: join(dir, String(backends.length)) }));
+        backends.push(
+          await openBackend({ ...each, now: beforeAnyDeadline, dir: join(dir, String(backends.length)) }),
+        );
       return await use(backends);
     } finally {
       await Promise.all(backends.map((backend) => backend.close()));
@@ -38,6 +40,11 @@ export async function withScratchBackends<T>(
     process.off('exit', remove);
     remove();
   }
+}
+
+/** The job's clock may be event time. A tool does not know it, so nothing may expire in its backends. */
+function beforeAnyDeadline(): number {
+  return -Infinity;
 }
 
 function makeDirectory(): string {

@@ -1,7 +1,7 @@
 // One state's rows as they are stored: no codec runs, no clock is read and nothing is swept.
+import { setImmediate as nextTurn } from 'node:timers/promises';
 import { LocalBackend } from '../backend/backend.js';
 import type { Backend } from '../backend/types.js';
-import { describe, invalid } from '../base/errors.js';
 import type { Keyspace } from '../buffer/keyspace.js';
 import type { StoredState } from '../checkpoint/handle.js';
 import type { Key } from '../key-groups/hash.js';
@@ -13,6 +13,7 @@ import { copyScratch, scratch, StateKeys } from '../state/stored-key.js';
 import { deadlineOf, payloadAt } from '../buffer/stored-value.js';
 
 const TIME_BYTES = 8;
+const ROWS_PER_TURN = 5000;
 
 /** A value, a map's entry, a list's item or a timer. */
 export interface Row {
@@ -26,6 +27,23 @@ export interface Row {
 
 export interface StoredRow extends Row {
   readonly payload: Buffer;
+}
+
+/** Visits a whole state, and lets the event loop turn now and then so that a signal is heard. */
+export async function forEachRow(
+  backend: Backend,
+  state: StoredState,
+  signal: AbortSignal | undefined,
+  visit: (row: StoredRow, rows: StoredRows) => void,
+): Promise<void> {
+  const rows = new StoredRows(backend, state);
+  let visited = 0;
+  for (const row of rows.all()) {
+    visit(row, rows);
+    if (++visited % ROWS_PER_TURN > 0) continue;
+    await nextTurn();
+    signal?.throwIfAborted();
+  }
 }
 
 export class StoredRows {
@@ -67,6 +85,13 @@ export class StoredRows {
     });
   }
 
+  /** In a lazy restore, fetches what `of` reads. */
+  load(key: Key): Promise<void> {
+    const prefix = copyScratch(this.#keys.write(key));
+    const run = this.#kind === 'timers' ? this.#keys.inGroup(prefix.readUInt16BE(0)) : startingWith(prefix);
+    return this.#keyspace.shards.load({ keys: [], runs: [run] });
+  }
+
   put(row: Row): void {
     this.#keyspace.put(scratch, this.#write(row), row.payload, row.deadline);
   }
@@ -80,8 +105,6 @@ export class StoredRows {
     if (this.#kind === 'value') return keys.write(key);
     if (this.#kind === 'map') return writeKey(scratch, keys.write(key), place!);
     if (this.#kind === 'list') return writeInteger(scratch, keys.write(key), place as number);
-    if (!Number.isSafeInteger(place))
-      throw invalid(`A timer's time is ${describe(place)}; give a safe integer`);
     const length = keys.write(key, TIME_BYTES);
     writeInteger(scratch, keys.restAt, place as number);
     return length;

@@ -1,9 +1,12 @@
 import { type Head, listIds, readHead, retains } from '../checkpoint/head.js';
 import { headName } from '../checkpoint/names.js';
 import { notRetained } from '../checkpoint/read.js';
-import { KeyGroupsError } from '../base/errors.js';
+import { hasCode, KeyGroupsError, messageOf } from '../base/errors.js';
+import type { Changelog } from '../changelog/types.js';
+import type { CheckpointRecord } from '../checkpoint/checkpoint.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { audit, type AuditOptions, type Damage, faultIn } from './audit.js';
+import { changelogOf, type Source, withRange } from './source.js';
 
 const ATTEMPTS = 5;
 
@@ -11,8 +14,15 @@ export interface CheckpointStatus {
   readonly id: number;
   /** `expired`: a running job dropped it before all of it was read. */
   readonly status: 'intact' | 'damaged' | 'expired';
-  /** Of a light checkpoint that is intact in the store. Its changelog is not checked. */
+  /** Of a light checkpoint that is intact in the store. */
   readonly snapshotId?: number | undefined;
+  /** Whether that light checkpoint was also restored from its changelog. */
+  readonly replayed?: true | undefined;
+}
+
+export interface VerifyOptions extends AuditOptions {
+  /** With none, a light checkpoint's changelog is not checked. */
+  changelogsOf(checkpoint: CheckpointRecord): readonly Changelog[];
 }
 
 export interface Verification {
@@ -27,7 +37,7 @@ export interface Verification {
 export async function verify(
   store: ObjectStore,
   id: number | undefined,
-  options: AuditOptions,
+  options: VerifyOptions,
 ): Promise<Verification> {
   for (let attempt = 0; attempt < ATTEMPTS; attempt++) {
     const result = await verifyOnce(store, id, options);
@@ -43,7 +53,7 @@ export async function verify(
 async function verifyOnce(
   store: ObjectStore,
   only: number | undefined,
-  options: AuditOptions,
+  options: VerifyOptions,
 ): Promise<Verification> {
   const { signal } = options;
   const { head, broken } = await checkHead(store, signal);
@@ -52,7 +62,18 @@ async function verifyOnce(
     : (head?.checkpoints ?? []).map(({ id }) => id);
   if (only !== undefined && !broken && !listed.includes(only)) throw notRetained(store, only, head);
   const wanted = only === undefined ? listed : [only];
-  const { ids, intact, objects, bytes, damage: suspects } = await audit(store, wanted, options);
+  const { ids, intact, objects, bytes, damage: found } = await audit(store, wanted, options);
+  const suspects = [...found];
+  const whole = new Map<number, CheckpointStatus>();
+  for (const checkpoint of intact) {
+    const { id, snapshotId } = checkpoint;
+    // A replay finds its snapshot through the head.
+    const changelogs = snapshotId === undefined || broken ? [] : options.changelogsOf(checkpoint);
+    const replayed = changelogs.length > 0 || undefined;
+    const fault = replayed && (await replayFault({ store, checkpoint, changelogs, signal }));
+    if (fault) suspects.push(fault);
+    else whole.set(id, { id, status: 'intact', snapshotId, replayed });
+  }
 
   // A job deletes only what an acknowledged head has let go of, and an expired checkpoint never returns.
   // So what a head read afterwards still retains was retained throughout, and its damage is real.
@@ -63,13 +84,25 @@ async function verifyOnce(
     .filter(({ checkpoints }) => checkpoints.length > 0);
   if (broken) damage.unshift({ ...broken, checkpoints: [...ids] });
 
-  const whole = new Map(intact.map((checkpoint) => [checkpoint.id, checkpoint]));
-  const checkpoints = ids.map((id): CheckpointStatus => {
-    const checkpoint = whole.get(id);
-    if (checkpoint) return { id, status: 'intact', snapshotId: checkpoint.snapshotId };
-    return { id, status: stands(id) ? 'damaged' : 'expired' };
-  });
+  const checkpoints = ids.map(
+    (id): CheckpointStatus => whole.get(id) ?? { id, status: stands(id) ? 'damaged' : 'expired' },
+  );
   return { ok: damage.length === 0, checkpoints, objects, bytes, damage };
+}
+
+/** Restores a light checkpoint as a job would, and says what is wrong with its changelog if that fails. */
+async function replayFault(source: Source): Promise<Damage | undefined> {
+  for (const handle of source.checkpoint.handles) {
+    const changelog = (await changelogOf(source, handle))!;
+    try {
+      await withRange({ ...source, changelogs: [changelog] }, handle, handle.range, {}, async () => {});
+    } catch (error) {
+      if (!hasCode(error, 'INEXACT', 'CORRUPT', 'NOT_FOUND')) throw error;
+      const fault = `cannot be replayed (${messageOf(error)})`;
+      return { object: changelog.location, fault, checkpoints: [source.checkpoint.id] };
+    }
+  }
+  return undefined;
 }
 
 /** The head, or what is wrong with it. */

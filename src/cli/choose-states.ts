@@ -1,14 +1,13 @@
 // What `get` and `export` settle before they download anything.
-import { type Command, InvalidArgumentError } from 'commander';
+import type { Command } from 'commander';
 import type { CheckpointRecord } from '../checkpoint/checkpoint.js';
-import type { HandleRecord, StoredState } from '../checkpoint/handle.js';
+import { type HandleRecord, mergeStates, type StoredState } from '../checkpoint/handle.js';
 import { describe, invalid, KeyGroupsError } from '../base/errors.js';
-import { checkpointOption } from './define.js';
+import { changelogOption, checkpointOption, parseTime, type StoreOptions } from './define.js';
 import { chooseOperators } from './locate.js';
 import type { Terminal } from './terminal.js';
 
-export interface ReadOptions {
-  checkpoint?: number;
+export interface ReadOptions extends StoreOptions {
   operator?: string;
   raw?: boolean;
   now?: number;
@@ -17,6 +16,7 @@ export interface ReadOptions {
 export function addReadOptions(command: Command): Command {
   return command
     .addOption(checkpointOption())
+    .addOption(changelogOption())
     .option('--operator <name>', 'the operator (default: the only one that has the state)')
     .option('--raw', 'print stored values as bytes, without decoding them')
     .option(
@@ -26,17 +26,8 @@ export function addReadOptions(command: Command): Command {
     );
 }
 
-function parseTime(text: string): number {
-  if (text === 'now') return Date.now();
-  if (/^-?\d+(\.\d+)?$/.test(text)) return Number(text);
-  // A time of day needs its zone, or the answer would depend on the machine.
-  const time = /^\d{4}-\d\d-\d\d(T.+(Z|[+-]\d\d:\d\d))?$/.test(text) ? Date.parse(text) : NaN;
-  if (!Number.isNaN(time)) return time;
-  throw new InvalidArgumentError('Give milliseconds, a time like 2030-01-31T12:00:00Z, or "now".');
-}
-
 /** The states of a handle that have these names, or all if there are no names. */
-export function statesIn(handle: HandleRecord, names: readonly string[]): StoredState[] {
+function statesIn(handle: HandleRecord, names: readonly string[]): StoredState[] {
   return handle.states.filter(({ name }) => names.length === 0 || names.includes(name));
 }
 
@@ -44,35 +35,34 @@ export function statesIn(handle: HandleRecord, names: readonly string[]): Stored
 export function statesAcross(handles: readonly HandleRecord[], names: readonly string[]): StoredState[] {
   const states = new Map<string, StoredState>();
   for (const state of handles.flatMap((handle) => statesIn(handle, names))) {
-    const known = states.get(state.name);
-    states.set(state.name, { ...known, ...state, expiring: state.expiring || known?.expiring === true });
+    states.set(state.name, mergeStates(states.get(state.name) ?? state, state));
   }
   return [...states.values()].sort((a, b) => (a.name < b.name ? -1 : 1));
 }
 
-/** The handles that list these states, in key-group order. They all belong to one operator. */
+/** The handles that list these states, in one checkpoint or in one of each partition. They all belong to one operator. */
 export function chooseHandles(
-  checkpoint: CheckpointRecord,
+  checkpoints: readonly CheckpointRecord[],
   names: readonly string[],
   options: ReadOptions,
 ): HandleRecord[] {
-  const operators = chooseOperators(checkpoint, options.operator);
-  const candidates = checkpoint.handles.filter(({ operator }) => operators.includes(operator));
+  const candidates = checkpoints.flatMap((checkpoint) => {
+    const operators = chooseOperators(checkpoint, options.operator);
+    return checkpoint.handles.filter(({ operator }) => operators.includes(operator));
+  });
   const known = new Set(candidates.flatMap(({ states }) => states.map(({ name }) => name)));
   const unknown = names.find((name) => !known.has(name));
   if (unknown !== undefined) {
     const owner = options.operator === undefined ? '' : ` in operator ${describe(options.operator)}`;
     const remedy = known.size > 0 ? `choose one of ${listOf(known)}` : 'it has none, so check the location';
-    throw new KeyGroupsError(
-      'NOT_FOUND',
-      `Checkpoint ${checkpoint.id} has no state ${describe(unknown)}${owner}; ${remedy}`,
-    );
+    const where = checkpoints.length > 1 ? 'The job' : `Checkpoint ${checkpoints[0]!.id}`;
+    throw new KeyGroupsError('NOT_FOUND', `${where} has no state ${describe(unknown)}${owner}; ${remedy}`);
   }
   const handles = candidates.filter((handle) => statesIn(handle, names).length > 0);
   const owners = new Set(handles.map(({ operator }) => operator));
   if (owners.size > 1)
     throw invalid(`Operators ${listOf(owners)} all have state; choose one with --operator`);
-  return handles.sort((a, b) => a.range.start - b.range.start);
+  return handles;
 }
 
 /** Refuses states that would be misread, and says which may show expired rows. */

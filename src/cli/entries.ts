@@ -102,11 +102,12 @@ function* joined(
 /** Prints a line for each entry, at the reader's pace, and resolves to their number. */
 export async function printEntries(
   terminal: Terminal,
-  state: string,
+  { state, partition }: { state: string; partition: number | undefined },
   entries: Iterable<Entry>,
   form: 'record' | 'value',
 ): Promise<number> {
   const start = `{"state":${taggedJson(state)},"key":`;
+  const end = partition === undefined ? '}\n' : `,"partition":${partition}}\n`;
   let text = '';
   let lines = 0;
   const flush = (): Promise<void> => {
@@ -122,7 +123,7 @@ export async function printEntries(
         if (text.length > 2 * WRITE_CHARS) await flush();
       }
     }
-    text += form === 'record' ? '}\n' : '\n';
+    text += form === 'record' ? end : '\n';
     lines++;
     // Most writes end with a line, so that what an interrupted export leaves is whole lines.
     if (text.length > WRITE_CHARS) await flush();

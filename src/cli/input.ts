@@ -12,7 +12,7 @@ export async function* readInput(
   try {
     const file = path === '-' ? undefined : await open(path);
     const total = (await file?.stat())?.size || undefined; // A pipe has no size.
-    const stream: Readable = file?.createReadStream() ?? process.stdin;
+    const stream: Readable = file?.createReadStream() ?? terminal.streams.stdin;
     let done = 0;
     for await (const chunk of addAbortSignal(signal, stream) as AsyncIterable<Buffer>) {
       yield chunk;

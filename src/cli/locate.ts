@@ -2,58 +2,88 @@
 // which suits a new job; here it is a mistake, and gets a message that names the cause.
 import { readdir, stat } from 'node:fs/promises';
 import { basename, dirname, isAbsolute, join } from 'node:path';
+import pLimit from 'p-limit';
+import type { Source } from '../admin/source.js';
 import { type CheckpointRecord, operatorsOf } from '../checkpoint/checkpoint.js';
-import { type Head, listIds, readHead } from '../checkpoint/head.js';
+import { type Head, readHead } from '../checkpoint/head.js';
 import { FOLDERS, idInName } from '../checkpoint/names.js';
 import { findCheckpoint } from '../checkpoint/read.js';
 import { invalid, KeyGroupsError } from '../base/errors.js';
 import { unknownOperator } from '../restore/plan.js';
 import { resolveStore } from '../store/location.js';
 import type { ObjectStore } from '../store/object-store.js';
+import { openChangelogs } from './changelogs.js';
+import type { Context, StoreOptions } from './define.js';
+import {
+  choosePartitions,
+  CONCURRENT_READS,
+  findPartitions,
+  holdsStore,
+  type Located,
+  type Place,
+} from './partitions.js';
 
 /** How many entries of a folder are tried when looking for the store that was meant. */
 const MAX_NEIGHBOURS = 100;
 
-/** A store that has heads or checkpoints, damaged or not. */
-export async function locateStore(location: string, signal: AbortSignal): Promise<ObjectStore> {
+/** The store itself, or else the partitions of the Kafka job under it. Each has heads or checkpoints. */
+export async function locate(location: string, options: StoreOptions, context: Context): Promise<Located> {
   const store = resolveStore(location);
-  if ((await listIds(store, 'heads', signal)).length > 0) return store;
-  if ((await listIds(store, 'checkpoints', signal)).length > 0) return store;
-  throw await noStore(store);
+  if (await holdsStore(store, context.signal)) {
+    if (options.partition === undefined && options.topic === undefined)
+      return { places: [{ store }], lacking: [] };
+    throw invalid(`${store.location} is one store, with no partitions; leave out --partition and --topic`);
+  }
+  const partitions = await findPartitions(store, context.signal);
+  if (partitions.length === 0) throw await noStore(store);
+  const located = choosePartitions(store, partitions, options);
+  if (located.lacking.length > 0) {
+    context.terminal.note(
+      `${store.location} lacks partition ${located.lacking.join(', ')} of its job; unless the job has never run there, put it back from a backup`,
+    );
+  }
+  return located;
 }
 
-export async function locateHead(
-  location: string,
-  signal: AbortSignal,
-): Promise<{ store: ObjectStore; head: Head }> {
-  const store = resolveStore(location);
+export async function locateHead(store: ObjectStore, signal: AbortSignal): Promise<Head> {
   const head = await readHead(store, signal);
   if (!head) throw await noStore(store);
-  return { store, head };
+  return head;
 }
 
 export async function locateCheckpoint(
-  location: string,
+  store: ObjectStore,
   id: number | undefined,
   signal: AbortSignal,
-): Promise<{ store: ObjectStore; head: Head; checkpoint: CheckpointRecord }> {
-  const store = await locateStore(location, signal);
+): Promise<{ head: Head; checkpoint: CheckpointRecord }> {
   const { head, checkpoint } = await findCheckpoint(store, id, signal);
   if (!head || !checkpoint) throw noCheckpoint(store);
-  return { store, head, checkpoint };
+  return { head, checkpoint };
 }
 
-/** For commands that need a checkpoint's files. Its snapshot never stands in for a light one unasked. */
-export async function locateSnapshot(
-  location: string,
-  id: number | undefined,
+export type PlacedSource = Place & Source;
+
+/** The chosen checkpoint of each place, with its changelogs. */
+export async function locateSources(
+  places: readonly Place[],
+  options: StoreOptions,
   signal: AbortSignal,
-): Promise<{ store: ObjectStore; checkpoint: CheckpointRecord }> {
-  const { store, checkpoint } = await locateCheckpoint(location, id, signal);
-  if (checkpoint.snapshotId === undefined) return { store, checkpoint };
+): Promise<PlacedSource[]> {
+  const changelogsOf = await openChangelogs(options.changelog);
+  return pLimit(CONCURRENT_READS).map(places, async (place) => {
+    const { checkpoint } = await locateCheckpoint(place.store, options.checkpoint, signal);
+    return { ...place, checkpoint, changelogs: changelogsOf(checkpoint), signal };
+  });
+}
+
+/** For commands that read a checkpoint's state. Its snapshot never stands in for a light one unasked. */
+export function assertReadable({ partition, checkpoint, changelogs }: PlacedSource): void {
+  if (checkpoint.snapshotId === undefined || changelogs?.length) return;
+  const [of, choice] =
+    partition === undefined ? ['', ''] : [` of partition ${partition}`, `--partition ${partition} `];
   throw invalid(
-    `Checkpoint ${checkpoint.id} is light, so part of its state is only in a changelog; ` +
-      `pass --checkpoint ${checkpoint.snapshotId} for its snapshot, which has older state and offsets`,
+    `Checkpoint ${checkpoint.id}${of} is light, so part of its state is only in a changelog; name that with ` +
+      `--changelog, or pass ${choice}--checkpoint ${checkpoint.snapshotId} for its snapshot, which has older state and offsets`,
   );
 }
 

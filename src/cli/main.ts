@@ -1,9 +1,7 @@
 #!/usr/bin/env node
 import { constants } from 'node:os';
-import { CommanderError } from 'commander';
-import { KeyGroupsError, messageOf } from '../base/errors.js';
 import { EXIT } from './exit-codes.js';
-import { createProgram } from './program.js';
+import { run } from './program.js';
 import { Terminal } from './terminal.js';
 
 const stop = new AbortController();
@@ -28,22 +26,7 @@ process.stdout.on('error', (error: NodeJS.ErrnoException) => {
 });
 process.stderr.on('error', () => {});
 
-function report(error: unknown): number {
-  if (error instanceof CommanderError) return error.exitCode === 0 ? 0 : EXIT.usage; // It has been printed.
-  if (!(error instanceof KeyGroupsError)) {
-    terminal.note(`Unexpected failure: ${messageOf(error)}; please report it as a bug`);
-    return EXIT.failed;
-  }
-  const hint = ' (`keygroups verify` lists the damage, and --checkpoint chooses another checkpoint)';
-  terminal.note(error.code === 'CORRUPT' ? error.message + hint : error.message);
-  return error.code === 'CORRUPT' ? EXIT.damaged : error.code === 'INVALID' ? EXIT.usage : EXIT.failed;
-}
-
-try {
-  await createProgram({ terminal, signal: stop.signal }).parseAsync();
-} catch (error) {
-  if (!stop.signal.aborted) process.exitCode = report(error);
-}
-terminal.clearProgress();
+await run(process.argv.slice(2), { terminal, signal: stop.signal });
+process.exitCode ??= terminal.exitCode;
 // Output that nobody is reading would keep the process alive.
 if (stop.signal.aborted) process.exit(interrupted ?? process.exitCode);

@@ -1,9 +1,9 @@
 // The reverse of entries.ts: what `get` and `export` print, as rows to store.
 import * as v from 'valibot';
 import type { Row } from '../admin/stored-rows.js';
-import { checkName } from '../base/arguments.js';
+import { checkInteger, checkName, MAX_INT32 } from '../base/arguments.js';
 import { describe, invalid } from '../base/errors.js';
-import { HandleSchema, type StoredState } from '../checkpoint/handle.js';
+import { HandleSchema, mergeStates, type StoredState } from '../checkpoint/handle.js';
 import { checkKey, type Key } from '../key-groups/hash.js';
 import { StateCodec } from '../state/codec.js';
 import { MAX_VALUE_BYTES, NEVER } from '../buffer/stored-value.js';
@@ -15,11 +15,13 @@ const CODEC_FIELDS = Object.keys(StateSchema.entries).filter(
   (field) => !['name', 'kind', 'expiring'].includes(field),
 );
 const REQUIRED = ['state', 'key', 'value'];
-const FIELDS = [...REQUIRED, 'kind', 'expiresAt', 'raw', ...CODEC_FIELDS];
+const FIELDS = [...REQUIRED, 'kind', 'expiresAt', 'raw', 'partition', ...CODEC_FIELDS];
 const NO_PAYLOAD = new Uint8Array(0);
 
 /** Reads the lines of one import, which have to agree on what each state is. */
 export class LineParser {
+  /** The Kafka partitions that the lines say they came from. */
+  readonly partitions = new Set<unknown>();
   readonly #states = new Map<unknown, { state: StoredState; line: Record<string, unknown> }>();
 
   parse(line: unknown): { state: StoredState; rows: Iterable<Row> } {
@@ -34,6 +36,8 @@ export class LineParser {
       throw invalid(`The field ${describe(unknown)} is unknown; use only ${FIELDS.join(', ')}`);
     const { raw = false, value, expiresAt } = line;
     if (typeof raw !== 'boolean') throw invalid(`"raw" is ${describe(raw)}; give true or false`);
+    if (line.partition !== undefined)
+      this.partitions.add(checkInteger('"partition"', line.partition, 0, MAX_INT32));
     const state = this.#stateOf(line);
     return { state, rows: rowsOf(state, keyOf(line.key), value, raw, expiresAt) };
   }
@@ -59,11 +63,12 @@ export class LineParser {
         `"${v.getDotPath(issue)}" is ${describe(issue.input)}; give ${issue.expected ?? 'it as export does'}`,
       );
     }
+    const state = mergeStates(parsed.output, parsed.output); // Sorts the codec ids.
     this.#states.set(name, {
-      state: parsed.output,
+      state,
       line: { ...line, value: undefined, expiresAt: undefined },
     });
-    return parsed.output;
+    return state;
   }
 }
 
@@ -81,11 +86,14 @@ export function* rowsOf(
   const { name, kind } = state;
   if (kind === 'timers') {
     if ((expiresAt ?? null) !== null) throw invalid('Timers do not expire; leave out the deadline');
-    for (const time of [value].flat())
+    for (const time of [value].flat()) {
+      if (!Number.isSafeInteger(time))
+        throw invalid(`A timer's time is ${describe(time)}; give a safe integer`);
       yield { key, place: time as number, payload: NO_PAYLOAD, deadline: NEVER };
+    }
     return;
   }
-  if (state.customCodec && !raw)
+  if ((state.customCodec || state.codecIds) && !raw)
     throw invalid(`State ${describe(name)} has a custom codec; give its bytes, with "raw":true`);
   const items = kind === 'value' ? [value] : kind === 'list' ? listItems(value) : mapEntries(value);
   const each = kind !== 'value' && Array.isArray(expiresAt) ? expiresAt : undefined;

@@ -1,5 +1,6 @@
 import { createRequire } from 'node:module';
 import { Command } from 'commander';
+import { addCompact } from './commands/compact.js';
 import { addCopy } from './commands/copy.js';
 import { addExport } from './commands/export.js';
 import { addGc } from './commands/gc.js';
@@ -9,8 +10,10 @@ import { addInspect } from './commands/inspect.js';
 import { addList } from './commands/list.js';
 import { addPlan } from './commands/plan.js';
 import { addRecover } from './commands/recover.js';
+import { addDelete, addSet } from './commands/set.js';
 import { addVerify } from './commands/verify.js';
 import { type Context, examples } from './define.js';
+import { reportFailure } from './failure.js';
 
 const COMMANDS = [
   addList,
@@ -18,19 +21,32 @@ const COMMANDS = [
   addVerify,
   addPlan,
   addGet,
+  addSet,
+  addDelete,
   addExport,
   addImport,
   addCopy,
   addRecover,
+  addCompact,
   addGc,
 ];
+
+/** Runs one command line, and leaves its outcome in `terminal.exitCode`. */
+export async function run(args: readonly string[], context: Context): Promise<void> {
+  try {
+    await createProgram(context).parseAsync(args, { from: 'user' });
+  } catch (error) {
+    if (!context.signal.aborted) reportFailure(context.terminal, error);
+  }
+  context.terminal.clearProgress();
+}
 
 export function createProgram(context: Context): Command {
   const { version } = createRequire(import.meta.url)('keygroups/package.json') as { version: string };
   const program = new Command('keygroups')
     .description(
-      'See, check and get back the checkpoints in a store: a path, file:///path or s3://bucket/prefix. ' +
-        'Only `gc --force` disturbs a running job.',
+      'See, check, fix and move the state in a store: a path, file:///path or s3://bucket/prefix. ' +
+        'Only a command with --force disturbs a running job.',
     )
     .version(version)
     .exitOverride()

@@ -44,6 +44,9 @@ export interface ObjectStore {
   /** The objects directly in a folder such as `heads`, in any order. A missing folder is empty. */
   list(folder: string, options?: StoreCallOptions): AsyncIterable<StoredObject>;
 
+  /** @internal The names directly under the location, which may be those of other stores. For the command. */
+  children?(options?: StoreCallOptions): Promise<string[]>;
+
   /** Deletes any number of objects. One that is already gone is no error. */
   delete(names: readonly string[], options?: StoreCallOptions): Promise<void>;
 }

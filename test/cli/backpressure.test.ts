@@ -11,7 +11,12 @@ it('reads no further, even within one list, while stdout has not taken the last 
     while (++read < 10_000) yield 'x'.repeat(1000);
   }
   const stop = new AbortController();
-  const printed = printEntries(new Terminal(stop.signal), 's', [{ key: 'k', value: items() }], 'record');
+  const printed = printEntries(
+    new Terminal(stop.signal),
+    { state: 's', partition: undefined },
+    [{ key: 'k', value: items() }],
+    'record',
+  );
   for (let turn = 0; turn < 10; turn++) await setImmediate();
 
   expect(write).toHaveBeenCalledOnce();

@@ -6,6 +6,7 @@ import { testBackend } from './helpers.js';
 const KEYS: Key[] = ['ada', '', '1', 1, 1n, new Uint8Array([0, 1, 255]), 'né\n'];
 const ITEMS = Array.from({ length: 100 }, (_, index) => 100 - index);
 const codec: Codec<unknown> = {
+  id: 'json-1',
   encode: (value) => Buffer.from(JSON.stringify(value)),
   decode: (bytes) => JSON.parse(Buffer.from(bytes).toString()),
 };
@@ -39,6 +40,7 @@ export async function expectEveryKind(store: string, custom: boolean): Promise<v
     expect(read(key)).toEqual([{ key }, 'brief', 'lasting', 'brief', ['brief', ...ITEMS, 'later']]);
     if (custom) expect(backend.value('custom', { codec }).get(key)).toBe(7);
   }
+  if (custom) expect(() => backend.value('custom')).toThrow('"json-1"');
   now = 1010;
   for (const key of KEYS)
     expect(read(key)).toEqual([{ key }, undefined, 'lasting', undefined, [...ITEMS, 'later']]);

@@ -1,10 +1,14 @@
 import { type ChildProcessWithoutNullStreams, spawn } from 'node:child_process';
 import { readdirSync, readFileSync, statSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
+import { PassThrough, Readable } from 'node:stream';
+import { text } from 'node:stream/consumers';
 import { fileURLToPath } from 'node:url';
 import { expect, onTestFinished } from 'vitest';
 import { parseCheckpoint } from '../../src/checkpoint/checkpoint.js';
 import { objectsOf } from '../../src/checkpoint/handle.js';
+import { run } from '../../src/cli/program.js';
+import { type Streams, Terminal } from '../../src/cli/terminal.js';
 import {
   type Backend,
   type BackendOptions,
@@ -51,8 +55,27 @@ export function startProcess(
   return { child, outcome };
 }
 
-export function keygroups(args: string[], options?: RunOptions): Promise<Outcome> {
-  return startProcess(process.execPath, [MAIN, ...args], options).outcome;
+/** Runs the command in this process, which is much quicker, unless it needs a folder or environment of its own. */
+export async function keygroups(
+  args: string[],
+  options?: RunOptions,
+  input: string | Buffer = '',
+): Promise<Outcome> {
+  if (options) {
+    const { child, outcome } = startProcess(process.execPath, [MAIN, ...args], options);
+    child.stdin.on('error', () => {}).end(input);
+    return outcome;
+  }
+  const [stdout, stderr] = [new PassThrough(), new PassThrough()];
+  const texts = Promise.all([text(stdout), text(stderr)]);
+  const { signal } = new AbortController();
+  const stdin = Readable.from([Buffer.from(input)]);
+  const terminal = new Terminal(signal, { stdin, stdout, stderr } as unknown as Streams);
+  await run(args, { terminal, signal });
+  stdout.end();
+  stderr.end();
+  const [out, err] = await texts;
+  return { code: terminal.exitCode, stdout: out, stderr: err };
 }
 
 /** The result of a command that has to succeed. */

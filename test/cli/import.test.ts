@@ -13,19 +13,21 @@ import {
   expectFailure,
   json,
   keygroups,
-  MAIN,
   type Outcome,
   runningJob,
-  startProcess,
+  type RunOptions,
   testBackend,
 } from './helpers.js';
 
 const GOOD = '{"state":"s","key":"é","value":1}';
 
-function importText(store: string, text: string | Buffer, args: string[] = [], env = {}): Promise<Outcome> {
-  const { child, outcome } = startProcess(process.execPath, [MAIN, 'import', store, '-', ...args], { env });
-  child.stdin.on('error', () => {}).end(text);
-  return outcome;
+function importText(
+  store: string,
+  text: string,
+  args: string[] = [],
+  env?: RunOptions['env'],
+): Promise<Outcome> {
+  return keygroups(['import', store, '-', ...args], env && { env }, text);
 }
 
 /** The keys of the rows, with the input cut into single bytes. */
@@ -102,6 +104,7 @@ describe('import', () => {
     ['{"state":"n","key":1,"value":[1],"kind":"list","expiresAt":[1,2]}', '2 deadlines for 1'],
     ['{"state":"n","key":1,"value":{"a":1},"kind":"map"}', 'give {"$map"'],
     ['{"state":"n","key":1,"value":1,"customCodec":true}', 'custom codec'],
+    ['{"state":"n","key":1,"value":1,"codecIds":["a"]}', 'custom codec'],
     ['{"state":"s","key":1,"value":1,"raw":true}', 'A raw value'],
     ['{"state":"s","key":1,"value":{"$bytes":"a*b"}}', 'not a tag'],
     ['{"state":"s","key":1,"value":{"$date":"2030-02-30"}}', 'not a tag'],

@@ -1,4 +1,5 @@
-import { readdirSync, rmSync } from 'node:fs';
+import { randomBytes } from 'node:crypto';
+import { readdirSync, readFileSync, rmSync, statSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { describe, expect, it } from 'vitest';
 import { parseCheckpoint } from '../../src/checkpoint/checkpoint.js';
@@ -186,6 +187,22 @@ describe('export', () => {
 });
 
 describe('get', () => {
+  it('reads only some blocks of a table', async () => {
+    const { store, job, backend } = await runningJob({ keyGroups: 1 });
+    for (let key = 0; key < 3000; key++) backend.value('s').set(key, key === 7 ? 'found' : randomBytes(3000));
+    await backend.compact();
+    const objects = [...objectsOf(parseCheckpoint(await job.checkpoint([backend])).handles).keys()];
+    const table = objects
+      .map((name) => join(store, name))
+      .sort((a, b) => statSync(b).size - statSync(a).size)[0]!;
+    const bytes = readFileSync(table);
+    writeFileSync(table, bytes.fill(0, bytes.length >> 3, bytes.length - (bytes.length >> 3)));
+
+    const get = (key: string) => keygroups(['get', store, 's', key, '--key-type', 'number']);
+    expect(await get('7')).toEqual({ code: 0, stdout: '"found"\n', stderr: '' });
+    expect(await get('1500')).toMatchObject({ code: 3, stdout: '' });
+  });
+
   it("needs only the key's shard", async () => {
     const { store, job, backend } = await runningJob({}, { shards: 4 });
     for (let index = 0; index < 100; index++) backend.value('s').set(`key ${index}`, index);

@@ -1,34 +1,74 @@
 import type { Command } from 'commander';
 import { DATA_NAME } from '../../checkpoint/names.js';
 import { copyCheckpoint } from '../../admin/copy.js';
-import { resolveStore } from '../../store/location.js';
 import type { ObjectStore } from '../../store/object-store.js';
-import { checkpointOption, type Context, defineCommand } from '../define.js';
-import { formatBytes } from '../format.js';
-import { locateSnapshot } from '../locate.js';
+import {
+  changelogOption,
+  checkpointOption,
+  type Context,
+  defineCommand,
+  type StoreOptions,
+  keyGroupCount,
+} from '../define.js';
+import { count, formatBytes } from '../format.js';
+import { assertReadable, locateSources } from '../locate.js';
+import type { Place } from '../partitions.js';
+import { type Report, reportCopies } from '../report.js';
 
-export function addCopy(program: Command, { terminal, signal }: Context): void {
+interface Options extends StoreOptions {
+  keyGroups?: number;
+}
+
+export function addCopy(program: Command, context: Context): void {
   defineCommand(program, 'copy', {
-    summary: 'copy a checkpoint to a new store, as a savepoint',
+    summary: 'copy a checkpoint to a new store, optionally with other key groups',
     description:
       'Copy one checkpoint to an empty location, checking every byte. The copy is a store of its own, on ' +
-      'which a job can be opened. To finish an interrupted copy, run it again for the same checkpoint.',
+      'which a job can be opened. With --key-groups, or for a light checkpoint, the state is rebuilt in TMPDIR.',
     examples: [
       'copy ./checkpoints ./savepoints/before-upgrade',
       'copy s3://bucket/jobs/clicks ./clicks --checkpoint 1000000007',
+      'copy ./checkpoints ./wider --key-groups 1024',
     ],
   })
     .argument('<to>', 'an empty location')
     .addOption(checkpointOption())
-    .action(async (location: string, to: string, options: { json?: boolean; checkpoint?: number }) => {
-      const target = resolveStore(to);
-      const { store, checkpoint } = await locateSnapshot(location, options.checkpoint, signal);
-      const { id, bytes } = checkpoint;
-      const source = metered(store, (done) => terminal.progress('Copying', done, bytes));
-      await copyCheckpoint({ store: source, to: target, id, signal });
-      if (options.json) return terminal.json({ checkpointId: id, to: target.location, bytes });
-      await terminal.lines([`Copied checkpoint ${id}, ${formatBytes(bytes)}, to ${target.location}.`]);
+    .addOption(changelogOption())
+    .option('--key-groups <n>', "the copy's number of key groups (default: the same)", keyGroupCount)
+    .action((location: string, to: string, options: Options) => {
+      const check = async (places: readonly Place[]): Promise<void> =>
+        (await locateSources(places, options, context.signal)).forEach(assertReadable);
+      return reportCopies(
+        location,
+        to,
+        options,
+        context,
+        (place, target) => copy(place, target, options, context),
+        check,
+      );
     });
+}
+
+async function copy(
+  place: Place,
+  to: ObjectStore,
+  options: Options,
+  { terminal, signal }: Context,
+): Promise<Report> {
+  const { checkpoint, changelogs } = (await locateSources([place], options, signal))[0]!;
+  const { id, bytes, keyGroups } = await copyCheckpoint({
+    store: metered(place.store, (done) => terminal.progress('Copying', done, checkpoint.bytes || undefined)),
+    to,
+    id: checkpoint.id,
+    keyGroups: options.keyGroups,
+    fromChangelog: changelogs,
+    signal,
+  });
+  const change = keyGroups === checkpoint.keyGroups ? '' : `, with ${count(keyGroups, 'key group')}`;
+  return {
+    json: { checkpointId: id, to: to.location, bytes },
+    lines: [`Copied checkpoint ${id}, ${formatBytes(bytes)}, to ${to.location}${change}.`],
+  };
 }
 
 /** The store, reporting how many bytes of data have been read from it so far. */

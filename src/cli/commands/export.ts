@@ -1,5 +1,7 @@
 import type { Command } from 'commander';
-import { filesOf, storedBytesOf } from '../../checkpoint/handle.js';
+import { piecesOf, type Source, withRange } from '../../admin/source.js';
+import type { Backend } from '../../backend/types.js';
+import { filesOf, isLight, storedBytesOf } from '../../checkpoint/handle.js';
 import { hasCode, KeyGroupsError } from '../../base/errors.js';
 import type { Progress } from '../../restore/types.js';
 import {
@@ -9,10 +11,10 @@ import {
   type ReadOptions,
   statesAcross,
 } from '../choose-states.js';
-import { type Context, defineCommand } from '../define.js';
+import { append, type Context, defineCommand } from '../define.js';
 import { entriesOf, printEntries } from '../entries.js';
-import { locateSnapshot } from '../locate.js';
-import { withScratchBackend } from '../../admin/scratch-backend.js';
+import { EXIT } from '../exit-codes.js';
+import { assertReadable, locate, locateSources } from '../locate.js';
 
 interface Options extends ReadOptions {
   state?: string[];
@@ -22,9 +24,9 @@ export function addExport(program: Command, context: Context): void {
   const command = defineCommand(program, 'export', {
     summary: 'print state as JSON Lines',
     description:
-      'Print an operator\'s state as lines of {"state","key","value"}, with or without --json, and with the kinds and ' +
-      'deadlines that import needs. What JSON ' +
-      'lacks is tagged, as in {"$bigint":"1"}. One shard at a time is downloaded, into TMPDIR.',
+      'Print an operator\'s state as lines of {"state","key","value"}, with or without --json, and with the ' +
+      'kinds and deadlines that import needs. What JSON lacks is tagged, as in {"$bigint":"1"}. ' +
+      'One shard at a time is downloaded, into TMPDIR.',
     examples: [
       'export ./checkpoints > state.jsonl',
       'export s3://bucket/jobs/clicks --state clicks | head',
@@ -36,41 +38,48 @@ export function addExport(program: Command, context: Context): void {
   );
 }
 
-function append(name: string, names: string[] | undefined): string[] {
-  return [...(names ?? []), name];
+async function exportStates(location: string, options: Options, context: Context): Promise<void> {
+  const { terminal, signal } = context;
+  const { state: names = [] } = options;
+  const { places, lacking } = await locate(location, options, context);
+  if (lacking.length > 0) terminal.fail(EXIT.damaged);
+  const sources = await locateSources(places, options, signal);
+  sources.forEach(assertReadable);
+  const handles = chooseHandles(
+    sources.map(({ checkpoint }) => checkpoint),
+    names,
+    options,
+  );
+  checkReadable(statesAcross(handles, names), options, terminal);
+
+  // A light checkpoint lists no files, so with one the total is not known.
+  const totalBytes = handles.some(isLight)
+    ? undefined
+    : storedBytesOf(filesOf(handles.flatMap(({ shards }) => shards)));
+  let doneBytes = 0;
+  for (const source of sources) {
+    const own = source.checkpoint.handles.filter((handle) => handles.includes(handle));
+    const states = statesAcross(own, names);
+    const print = async (backend: Backend): Promise<void> => {
+      for (const state of states) {
+        const origin = { state: state.name, partition: source.partition };
+        await printEntries(terminal, origin, entriesOf(backend, state, options), 'record');
+      }
+      doneBytes += backend.restored.bytesDownloaded;
+    };
+    const onProgress = ({ phase, done }: Progress): void => {
+      if (phase === 'fetch') terminal.progress('Exporting', doneBytes + done, totalBytes);
+    };
+    for (const handle of own) {
+      for (const range of piecesOf(handle))
+        await unlessExpired(source, withRange(source, handle, range, { onProgress }, print));
+    }
+  }
 }
 
-async function exportStates(
-  location: string,
-  options: Options,
-  { terminal, signal }: Context,
-): Promise<void> {
-  const { state: names = [] } = options;
-  const { store, checkpoint } = await locateSnapshot(location, options.checkpoint, signal);
-  const handles = chooseHandles(checkpoint, names, options);
-  const states = statesAcross(handles, names);
-  checkReadable(states, options, terminal);
-
-  const totalBytes = storedBytesOf(filesOf(handles.flatMap((handle) => handle.shards)));
-  let doneBytes = 0;
-  const onProgress = ({ phase, done }: Progress): void => {
-    if (phase === 'fetch') terminal.progress('Exporting', doneBytes + done, totalBytes);
-  };
-  const source = { store, from: checkpoint, signal, onProgress };
+async function unlessExpired({ store, checkpoint }: Source, reading: Promise<void>): Promise<void> {
   try {
-    for (const handle of handles) {
-      for (const shard of handle.shards) {
-        await withScratchBackend(
-          { ...source, operator: handle.operator, range: shard.range },
-          async (backend) => {
-            for (const state of states) {
-              await printEntries(terminal, state.name, entriesOf(backend, state, options), 'record');
-            }
-          },
-        );
-        doneBytes += storedBytesOf(filesOf([shard]));
-      }
-    }
+    await reading;
   } catch (cause) {
     if (!hasCode(cause, 'NOT_FOUND')) throw cause;
     throw new KeyGroupsError(

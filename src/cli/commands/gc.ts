@@ -1,6 +1,5 @@
 import type { Command } from 'commander';
 import { sumOfSizes } from '../../checkpoint/handle.js';
-import type { Head } from '../../checkpoint/head.js';
 import { Liveness } from '../../checkpoint/liveness.js';
 import { headName, idInName } from '../../checkpoint/names.js';
 import { invalid } from '../../base/errors.js';
@@ -8,12 +7,12 @@ import { findGarbage } from '../../job/collector.js';
 import { openJob } from '../../job/open-job.js';
 import { untilAborted } from '../../base/abort.js';
 import type { ObjectStore } from '../../store/object-store.js';
-import { type Context, defineCommand } from '../define.js';
+import { type Context, defineCommand, type StoreOptions } from '../define.js';
 import { count, formatBytes, table } from '../format.js';
-import { locateHead } from '../locate.js';
+import { locate, locateHead } from '../locate.js';
+import { type Report, reportOn } from '../report.js';
 
-interface Options {
-  json?: boolean;
+interface Options extends StoreOptions {
   dryRun?: boolean;
   force?: boolean;
 }
@@ -29,21 +28,19 @@ export function addGc(program: Command, context: Context): void {
     .option('--dry-run', 'list what would be deleted, and fence nobody')
     .option('--force', 'delete, and fence any running job')
     .action(async (location: string, options: Options) => {
-      const { store, head } = await locateHead(location, context.signal);
-      if (options.dryRun) return preview(store, head, options, context);
-      if (options.force) return collect(store, options, context);
-      throw invalid(
-        `gc would fence any job that is running on ${store.location}; stop the job and pass --force, or look with --dry-run`,
-      );
+      const located = await locate(location, options, context);
+      if (!options.dryRun && !options.force) {
+        throw invalid(
+          `gc would fence any job that is running on ${location}; stop the job and pass --force, or look with --dry-run`,
+        );
+      }
+      const work = options.dryRun ? preview : collect;
+      await reportOn(located, options, context, ({ store }) => work(store, context.signal));
     });
 }
 
-async function preview(
-  store: ObjectStore,
-  head: Head,
-  options: Options,
-  { terminal, signal }: Context,
-): Promise<void> {
+async function preview(store: ObjectStore, signal: AbortSignal): Promise<Report> {
+  const head = await locateHead(store, signal);
   // The job that --force opens has an id above all that is stored, so it also deletes what is uncommitted.
   const liveness = await Liveness.read(store, { ...head, id: Number.MAX_SAFE_INTEGER }, undefined, signal);
   const found = (await findGarbage(store, liveness, signal)).filter(({ name }) => name !== headName(head.id));
@@ -53,25 +50,27 @@ async function preview(
     uncommitted: idInName(name)! > head.id,
   }));
   const bytes = sumOfSizes(found);
-  if (options.json) return terminal.json({ dryRun: true, objects: garbage.length, bytes, garbage });
   const rows = garbage.map(({ object, bytes, uncommitted }) => [
     object,
     formatBytes(bytes),
     uncommitted ? 'uncommitted: in use, if a job is running' : '',
   ]);
-  await terminal.lines([
-    ...table(rows, [1]),
-    `Would delete ${count(garbage.length, 'object')}, ${formatBytes(bytes)}.`,
-  ]);
+  return {
+    json: { dryRun: true, objects: garbage.length, bytes, garbage },
+    lines: [...table(rows, [1]), `Would delete ${count(garbage.length, 'object')}, ${formatBytes(bytes)}.`],
+  };
 }
 
-async function collect(store: ObjectStore, options: Options, { terminal, signal }: Context): Promise<void> {
+async function collect(store: ObjectStore, signal: AbortSignal): Promise<Report> {
+  await locateHead(store, signal);
   const job = await openJob({ store, signal });
   // A collection may be abandoned at any point, so an interrupted one is not waited for.
   const { objectsDeleted: objects, bytesDeleted: bytes } = await untilAborted(job.collect(), signal);
   await job.close();
-  if (options.json) return terminal.json({ dryRun: false, objects, bytes });
-  await terminal.lines([
-    `Deleted ${count(objects, 'object')}, ${formatBytes(bytes)}. Any job that was running is fenced.`,
-  ]);
+  return {
+    json: { dryRun: false, objects, bytes },
+    lines: [
+      `Deleted ${count(objects, 'object')}, ${formatBytes(bytes)}. Any job that was running is fenced.`,
+    ],
+  };
 }

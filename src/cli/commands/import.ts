@@ -2,10 +2,11 @@ import { type Command, InvalidArgumentError } from 'commander';
 import { importRows } from '../../admin/import.js';
 import { invalid } from '../../base/errors.js';
 import { resolveStore } from '../../store/location.js';
-import { type Context, defineCommand, wholeNumber } from '../define.js';
+import { type Context, defineCommand, keyGroupCount } from '../define.js';
 import { count, formatBytes } from '../format.js';
 import { readInput } from '../input.js';
 import { LineParser } from '../parse-entry.js';
+import { findPartitions } from '../partitions.js';
 import { readLines } from '../read-lines.js';
 import { parseJson } from '../untag-json.js';
 
@@ -26,9 +27,10 @@ export function addImport(program: Command, context: Context): void {
       'import ./checkpoints state.jsonl',
       'import s3://bucket/jobs/clicks - --key-groups 512 --offset events/0=1200',
     ],
+    makesStore: true,
   })
     .argument('<file>', 'JSON Lines in UTF-8, or - for stdin')
-    .option('--key-groups <n>', "the job's number of key groups (default: 128)", wholeNumber)
+    .option('--key-groups <n>', "the job's number of key groups (default: 128)", keyGroupCount)
     .option('--operator <name>', 'the operator that gets the state (default: "default")')
     .option(
       '--offset <source=position>',
@@ -51,6 +53,8 @@ async function importFile(location: string, file: string, options: Options, cont
   const { terminal, signal } = context;
   const { keyGroups, operator, offset = [] } = options;
   const store = resolveStore(location);
+  if ((await findPartitions(store, signal)).length > 0)
+    throw invalid(`${store.location} holds the partitions of a Kafka job; choose a new location`);
   const source = file === '-' ? 'stdin' : file;
   const parser = new LineParser();
   let lines = 0;
@@ -63,6 +67,10 @@ async function importFile(location: string, file: string, options: Options, cont
     });
     if (lines === 0) throw invalid(`Nothing was imported, because ${source} is empty; check what wrote it`);
   });
+  if (parser.partitions.size > 1)
+    terminal.note(
+      `Lines of ${parser.partitions.size} partitions went into one store; a key that was in several is merged`,
+    );
   if (options.json) return terminal.json({ checkpointId: id, to: store.location, lines, bytes });
   await terminal.lines([
     `Imported ${count(lines, 'line')} as checkpoint ${id}, ${formatBytes(bytes)}, to ${store.location}.`,

@@ -3,16 +3,16 @@ import { type CheckpointRecord, summarize } from '../../checkpoint/checkpoint.js
 import { type HandleRecord, objectsOf } from '../../checkpoint/handle.js';
 import type { CheckpointSummary, Json, Offsets, StateKind } from '../../checkpoint/types.js';
 import { formatRange, type KeyGroupRange } from '../../key-groups/range.js';
-import { checkpointOption, type Context, defineCommand } from '../define.js';
+import { statesAcross } from '../choose-states.js';
+import { checkpointOption, type Context, defineCommand, type StoreOptions } from '../define.js';
 import { formatBytes, formatTime, indent, jsonText, table } from '../format.js';
 import { chooseOperators, locateCheckpoint } from '../locate.js';
+import { reportEach } from '../report.js';
 import { estimateSizes, type RangeSize, sizeChart } from '../sizes.js';
 
 const META_COLUMNS = 60;
 
-interface Options {
-  json?: boolean;
-  checkpoint?: number;
+interface Options extends StoreOptions {
   operator?: string;
 }
 
@@ -34,8 +34,9 @@ interface OperatorInspection {
 interface StateInspection {
   readonly name: string;
   readonly kind: StateKind;
-  ttl: boolean;
-  customCodec: boolean;
+  readonly ttl: boolean;
+  readonly customCodec: boolean;
+  readonly codecIds: readonly string[] | undefined;
 }
 
 interface HandleInspection {
@@ -48,7 +49,7 @@ interface HandleInspection {
   readonly meta: Json | undefined;
 }
 
-export function addInspect(program: Command, { terminal, signal }: Context): void {
+export function addInspect(program: Command, context: Context): void {
   defineCommand(program, 'inspect', {
     summary: "show a checkpoint's offsets, states, handles and skew",
     description:
@@ -58,20 +59,22 @@ export function addInspect(program: Command, { terminal, signal }: Context): voi
   })
     .addOption(checkpointOption())
     .option('--operator <name>', 'only this operator')
-    .action(async (location: string, options: Options) => {
-      const { head, checkpoint } = await locateCheckpoint(location, options.checkpoint, signal);
-      const inspection: Inspection = {
-        ...summarize(checkpoint),
-        bytesShared: sharedBytes(checkpoint),
-        keyGroups: checkpoint.keyGroups,
-        retain: head.retain,
-        offsets: checkpoint.offsets,
-        operators: chooseOperators(checkpoint, options.operator).map((name) =>
-          inspectOperator(checkpoint, name),
-        ),
-      };
-      await (options.json ? terminal.json(inspection) : terminal.lines(render(inspection)));
-    });
+    .action((location: string, options: Options) =>
+      reportEach(location, options, context, async ({ store }) => {
+        const { head, checkpoint } = await locateCheckpoint(store, options.checkpoint, context.signal);
+        const inspection: Inspection = {
+          ...summarize(checkpoint),
+          bytesShared: sharedBytes(checkpoint),
+          keyGroups: checkpoint.keyGroups,
+          retain: head.retain,
+          offsets: checkpoint.offsets,
+          operators: chooseOperators(checkpoint, options.operator).map((name) =>
+            inspectOperator(checkpoint, name),
+          ),
+        };
+        return { json: inspection, lines: render(inspection) };
+      }),
+    );
 }
 
 function sharedBytes({ bytes, bytesUploaded }: { bytes: number; bytesUploaded: number }): number {
@@ -91,14 +94,13 @@ function inspectOperator(checkpoint: CheckpointRecord, name: string): OperatorIn
 }
 
 function inspectStates(handles: readonly HandleRecord[]): StateInspection[] {
-  const states = new Map<string, StateInspection>();
-  for (const { name, kind, expiring, customCodec } of handles.flatMap((handle) => handle.states)) {
-    const state = states.get(`${kind} ${name}`) ?? { name, kind, ttl: false, customCodec: false };
-    state.ttl ||= expiring;
-    state.customCodec ||= customCodec === true;
-    states.set(`${kind} ${name}`, state);
-  }
-  return [...states.values()].sort((a, b) => (a.name < b.name ? -1 : 1));
+  return statesAcross(handles, []).map(({ name, kind, expiring, customCodec, codecIds }) => ({
+    name,
+    kind,
+    ttl: expiring,
+    customCodec: customCodec === true,
+    codecIds,
+  }));
 }
 
 function inspectHandle(handle: HandleRecord): HandleInspection {
@@ -138,10 +140,10 @@ function renderSize({ bytes, bytesUploaded, bytesShared, snapshotId }: Inspectio
 }
 
 function renderOperator(operator: OperatorInspection): string[] {
-  const states = operator.states.map(({ name, kind, ttl, customCodec }) => [
-    name,
-    [kind, ...(ttl ? ['TTL'] : []), ...(customCodec ? ['custom codec'] : [])].join(', '),
-  ]);
+  const states = operator.states.map(({ name, kind, ttl, customCodec, codecIds }) => {
+    const codec = codecIds ? `custom codec (${codecIds.join(', ')})` : 'custom codec';
+    return [name, [kind, ...(ttl ? ['TTL'] : []), ...(customCodec ? [codec] : [])].join(', ')];
+  });
   const handles = operator.handles.map((handle) => [
     formatRange(handle.range),
     String(handle.shards),

@@ -3,13 +3,12 @@ import { invalid } from '../../base/errors.js';
 import { formatRange, rangeOf } from '../../key-groups/range.js';
 import { makePlan, planSettings } from '../../restore/plan.js';
 import type { PlannedSource, PlanOptions, RestorePlan, ShardPlan } from '../../restore/types.js';
-import { checkpointOption, type Context, defineCommand, wholeNumber } from '../define.js';
+import { checkpointOption, type Context, defineCommand, type StoreOptions, wholeNumber } from '../define.js';
 import { formatBytes, indent, table } from '../format.js';
-import { chooseOperators, locateSnapshot } from '../locate.js';
+import { chooseOperators, locateCheckpoint } from '../locate.js';
+import { reportEach } from '../report.js';
 
-interface Options extends PlanOptions {
-  json?: boolean;
-  checkpoint?: number;
+interface Options extends PlanOptions, StoreOptions {
   parallelism: number;
 }
 
@@ -17,7 +16,7 @@ interface SubtaskPlan extends RestorePlan {
   readonly subtask: number;
 }
 
-export function addPlan(program: Command, { terminal, signal }: Context): void {
+export function addPlan(program: Command, context: Context): void {
   defineCommand(program, 'plan', {
     summary: 'show what a restore at another parallelism would do',
     description:
@@ -37,27 +36,33 @@ export function addPlan(program: Command, { terminal, signal }: Context): void {
     .addOption(new Option('--clip <how>', 'as in openBackend').choices(['point', 'range']).default('point'))
     .option('--overlap-threshold <score>', 'the score, from 0 to 1, that a shard needs to be opened', score)
     .option('--shards <n>', "cells in the shard grid (default: the checkpoint's)", wholeNumber)
-    .action(async (location: string, options: Options) => {
-      const { checkpoint } = await locateSnapshot(location, options.checkpoint, signal);
-      const { id, keyGroups } = checkpoint;
-      const { parallelism } = options;
-      if (parallelism < 1 || parallelism > keyGroups) {
-        throw invalid(`The job has ${keyGroups} key groups; give --parallelism from 1 to ${keyGroups}`);
-      }
-      const subtasks = chooseOperators(checkpoint, options.operator).flatMap((operator) => {
-        const settings = planSettings({ ...options, operator });
-        return Array.from({ length: parallelism }, (_, subtask): SubtaskPlan => {
-          const range = rangeOf(subtask, parallelism, keyGroups);
-          return { subtask, ...makePlan(checkpoint, keyGroups, range, settings) };
+    .action((location: string, options: Options) =>
+      reportEach(location, options, context, async ({ store }) => {
+        const { checkpoint } = await locateCheckpoint(store, options.checkpoint, context.signal);
+        const { id, keyGroups, snapshotId } = checkpoint;
+        if (snapshotId !== undefined)
+          throw invalid(
+            `Checkpoint ${id} is light, and has no files to plan with; pass --checkpoint ${snapshotId} for its snapshot`,
+          );
+        const { parallelism } = options;
+        if (parallelism < 1 || parallelism > keyGroups) {
+          throw invalid(`The job has ${keyGroups} key groups; give --parallelism from 1 to ${keyGroups}`);
+        }
+        const subtasks = chooseOperators(checkpoint, options.operator).flatMap((operator) => {
+          const settings = planSettings({ ...options, operator });
+          return Array.from({ length: parallelism }, (_, subtask): SubtaskPlan => {
+            const range = rangeOf(subtask, parallelism, keyGroups);
+            return { subtask, ...makePlan(checkpoint, keyGroups, range, settings) };
+          });
         });
-      });
-      const bytes = subtasks.reduce((sum, plan) => sum + plan.bytes, 0);
-      if (options.json) return terminal.json({ checkpointId: id, parallelism, bytes, subtasks });
-      await terminal.lines([
-        `Checkpoint ${id} at parallelism ${parallelism}: ${formatBytes(bytes)} to download in all`,
-        ...subtasks.flatMap(renderSubtask),
-      ]);
-    });
+        const bytes = subtasks.reduce((sum, plan) => sum + plan.bytes, 0);
+        const lines = [
+          `Checkpoint ${id} at parallelism ${parallelism}: ${formatBytes(bytes)} to download in all`,
+          ...subtasks.flatMap(renderSubtask),
+        ];
+        return { json: { checkpointId: id, parallelism, bytes, subtasks }, lines };
+      }),
+    );
 }
 
 function score(text: string): number {

@@ -1,12 +1,11 @@
 import type { Command } from 'commander';
 import { recover, type Recovery } from '../../admin/recover.js';
-import { resolveStore } from '../../store/location.js';
 import { describeDamage } from '../damage.js';
-import { checkpointOption, type Context, defineCommand } from '../define.js';
+import { checkpointOption, type Context, defineCommand, type StoreOptions } from '../define.js';
 import { count, formatBytes, indent } from '../format.js';
-import { locateStore } from '../locate.js';
+import { reportCopies } from '../report.js';
 
-export function addRecover(program: Command, { terminal, signal }: Context): void {
+export function addRecover(program: Command, context: Context): void {
   defineCommand(program, 'recover', {
     summary: 'copy the intact checkpoints of a damaged store to a new one',
     description:
@@ -19,21 +18,23 @@ export function addRecover(program: Command, { terminal, signal }: Context): voi
   })
     .argument('<to>', 'an empty location')
     .addOption(checkpointOption('all that are intact'))
-    .action(async (location: string, to: string, options: { json?: boolean; checkpoint?: number }) => {
-      const target = resolveStore(to);
-      const recovery = await recover(await locateStore(location, signal), target, {
-        id: options.checkpoint,
-        signal,
-        onProgress: (phase, done, total) =>
-          terminal.progress(phase === 'copy' ? 'Copying' : 'Verifying', done, total),
+    .action(async (location: string, to: string, options: StoreOptions) => {
+      const { terminal, signal } = context;
+      await reportCopies(location, to, options, context, async ({ store }, target) => {
+        const recovery = await recover(store, target, {
+          id: options.checkpoint,
+          signal,
+          onProgress: (phase, done, total) =>
+            terminal.progress(phase === 'copy' ? 'Copying' : 'Verifying', done, total),
+        });
+        return {
+          json: { to: target.location, ...recovery },
+          lines: render(recovery, target.location),
+          note:
+            `The job may never have been told that checkpoint ${recovery.recovered.at(-1)} was committed; ` +
+            'if that matters to its output, recover an earlier one with --checkpoint',
+        };
       });
-      await (options.json
-        ? terminal.json({ to: target.location, ...recovery })
-        : terminal.lines(render(recovery, target.location)));
-      terminal.note(
-        `The job may never have been told that checkpoint ${recovery.recovered.at(-1)} was committed; ` +
-          'if that matters to its output, recover an earlier one with --checkpoint',
-      );
     });
 }
 

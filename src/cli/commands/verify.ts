@@ -1,12 +1,20 @@
 import type { Command } from 'commander';
 import { type CheckpointStatus, type Verification, verify } from '../../admin/verify.js';
+import { openChangelogs } from '../changelogs.js';
 import { describeDamage } from '../damage.js';
-import { checkpointOption, type Context, defineCommand } from '../define.js';
+import {
+  changelogOption,
+  checkpointOption,
+  type Context,
+  defineCommand,
+  type StoreOptions,
+} from '../define.js';
 import { EXIT } from '../exit-codes.js';
 import { count, formatBytes, table } from '../format.js';
-import { locateStore } from '../locate.js';
+import { locate } from '../locate.js';
+import { reportOn } from '../report.js';
 
-export function addVerify(program: Command, { terminal, signal }: Context): void {
+export function addVerify(program: Command, context: Context): void {
   defineCommand(program, 'verify', {
     summary: 'read and check every object that the checkpoints need',
     description:
@@ -15,19 +23,29 @@ export function addVerify(program: Command, { terminal, signal }: Context): void
     examples: ['verify s3://bucket/jobs/clicks', 'verify ./checkpoints --checkpoint 1000000007 --json'],
   })
     .addOption(checkpointOption('all'))
-    .action(async (location: string, options: { json?: boolean; checkpoint?: number }) => {
-      const store = await locateStore(location, signal);
-      const result = await verify(store, options.checkpoint, {
-        signal,
-        onProgress: (done, total) => terminal.progress('Verifying', done, total),
+    .addOption(changelogOption())
+    .action(async (location: string, options: StoreOptions) => {
+      const { terminal, signal } = context;
+      const changelogsOf = await openChangelogs(options.changelog);
+      const located = await locate(location, options, context);
+      if (located.lacking.length > 0) terminal.fail(EXIT.damaged);
+      await reportOn(located, options, context, async ({ store }) => {
+        const result = await verify(store, options.checkpoint, {
+          signal,
+          changelogsOf,
+          onProgress: (done, total) => terminal.progress('Verifying', done, total),
+        });
+        const report = { json: result, lines: render(result) };
+        if (result.ok) return report;
+        terminal.fail(EXIT.damaged);
+        const remedy = result.checkpoints.some(({ status }) => status === 'intact')
+          ? '`keygroups recover` copies the intact checkpoints to a new location'
+          : 'put them back from a backup, or use another checkpoint or a savepoint';
+        return {
+          ...report,
+          note: `${store.location} has ${count(result.damage.length, 'bad object')}; ${remedy}`,
+        };
       });
-      if (!result.ok) process.exitCode = EXIT.damaged; // Before printing: the reader may leave early.
-      await (options.json ? terminal.json(result) : terminal.lines(render(result)));
-      if (result.ok) return;
-      const remedy = result.checkpoints.some(({ status }) => status === 'intact')
-        ? '`keygroups recover` copies the intact checkpoints to a new location'
-        : 'put them back from a backup, or use another checkpoint or a savepoint';
-      terminal.note(`${store.location} has ${count(result.damage.length, 'bad object')}; ${remedy}`);
     });
 }
 
@@ -41,9 +59,9 @@ function render({ ok, checkpoints, objects, bytes, damage }: Verification): stri
   ];
 }
 
-function renderStatus({ id, status, snapshotId }: CheckpointStatus): string[] {
-  return [
-    String(id),
-    snapshotId === undefined ? status : `${status}, but light: its changelog is not checked`,
-  ];
+function renderStatus({ id, status, snapshotId, replayed }: CheckpointStatus): string[] {
+  const light = replayed
+    ? ', and light: it restores from its changelog'
+    : ', but light: its changelog is not checked';
+  return [String(id), snapshotId === undefined ? status : status + light];
 }

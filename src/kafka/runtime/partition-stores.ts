@@ -15,10 +15,18 @@ export async function expectState(store: ObjectStore, signal: AbortSignal | unde
   await store.create(STATE_EXPECTED, Buffer.from('repartition'), { signal });
 }
 
+/** A copy of a job needs its pointers too. */
+export async function copyPointer(from: ObjectStore, to: ObjectStore, signal: AbortSignal): Promise<void> {
+  const pointer = await readObject(from, POINTER, { maxBytes: 255, signal });
+  if (pointer) await to.create(POINTER, pointer, { signal });
+}
+
 /** For a store without a checkpoint. */
 export async function assertNoStateExpected(store: ObjectStore, signal: AbortSignal): Promise<void> {
   if (await readObject(store, STATE_EXPECTED, { maxBytes: 255, signal }))
-    throw invalid(`repartition() has not finished filling ${store.location}; run it again, into a new store`);
+    throw invalid(
+      `A copy or repartition() has not finished filling ${store.location}; run it again, into a new store`,
+    );
 }
 
 /**

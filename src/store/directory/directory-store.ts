@@ -112,6 +112,9 @@ export function directoryStore(path: string): ObjectStore {
       }
     },
 
+    children: (options) =>
+      run('list folders', options?.signal, async () => (await readdir(root).catch(ifMissing)) ?? []),
+
     delete: (names, options) =>
       run('delete objects', options?.signal, async () => {
         for (const batch of batchesOf(names.map(pathOf))) {

@@ -87,6 +87,17 @@ export function s3Store(options: S3StoreOptions): ObjectStore {
       } while (token);
     },
 
+    async children(options) {
+      const names: string[] = [];
+      let token: string | undefined;
+      do {
+        const page = await run('list folders', options, (call) => listPage(call, keyPrefix, token));
+        for (const { Prefix = '' } of page.folders) names.push(Prefix.slice(keyPrefix.length, -1));
+        token = page.nextToken;
+      } while (token);
+      return names;
+    },
+
     delete: (names, options) =>
       run('delete objects', options, async (call) => {
         const keys = names.map(keyOf);
@@ -127,6 +138,7 @@ async function holds(call: S3Call, key: string, bytes: Uint8Array): Promise<bool
 
 interface Page {
   objects: { Key?: string | undefined; Size?: number | undefined }[];
+  folders: { Prefix?: string | undefined }[];
   nextToken: string | undefined;
 }
 
@@ -140,6 +152,7 @@ function listPage(call: S3Call, folderKey: string, token: string | undefined): P
       throw new Error('the reply is not a whole listing');
     return {
       objects: page.Contents ?? [],
+      folders: page.CommonPrefixes ?? [],
       nextToken: page.IsTruncated ? page.NextContinuationToken : undefined,
     };
   });

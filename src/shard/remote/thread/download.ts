@@ -12,7 +12,7 @@ import type { RightOfWay } from './right-of-way.js';
 type FastLane = 'hurried' | 'opening';
 
 export interface Downloader {
-  readonly store: Required<ObjectStore>;
+  readonly store: Required<Omit<ObjectStore, 'children'>>;
   readonly lanes: Record<'large' | 'small' | FastLane, LimitFunction>;
   readonly way: RightOfWay;
   /** Downloads in progress. */

@@ -12,7 +12,10 @@ type Body = ReturnType<ObjectStore['get']>;
  * Opens a store whose reads fail once they have had no byte for `patienceMs`. Left alone, S3's retries go on
  * for minutes and a hung mount for ever, while a read holds the event loop.
  */
-export function impatientStore(recipe: StoreRecipe, patienceMs: number): Required<ObjectStore> {
+export function impatientStore(
+  recipe: StoreRecipe,
+  patienceMs: number,
+): Required<Omit<ObjectStore, 'children'>> {
   const store = 's3' in recipe ? impatientS3(recipe.s3, patienceMs) : directoryStore(recipe.directory);
 
   async function read(name: string, options: GetOptions, call: (options: GetOptions) => Body): Body {

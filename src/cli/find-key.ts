@@ -1,0 +1,138 @@
+// What `get`, `set` and `delete` share: which state and key are meant, and which partition has them.
+import { type Command, Option } from 'commander';
+import { type KeyAddress, withKey } from '../admin/one-key.js';
+import { withRange } from '../admin/source.js';
+import { StoredRows } from '../admin/stored-rows.js';
+import { describe, invalid } from '../base/errors.js';
+import { checkPartitioner } from '../kafka/partitioners.js';
+import { storedSource } from '../kafka/runtime/source-record.js';
+import type { Key } from '../key-groups/hash.js';
+import { chooseHandles, statesAcross } from './choose-states.js';
+import type { Context, StoreOptions } from './define.js';
+import { EXIT } from './exit-codes.js';
+import { assertReadable, locate, locateSources, type PlacedSource } from './locate.js';
+import { KEY_TYPES, type KeyType, parseKey } from './parse-key.js';
+import { taggedJson } from './tagged-json.js';
+import type { Terminal } from './terminal.js';
+
+/** How many of a partition's keys are tried, to see whether a partitioner explains them. */
+const SAMPLE_KEYS = 100;
+
+export interface KeyOptions extends StoreOptions {
+  keyType: KeyType;
+  operator?: string;
+}
+
+export interface KeySearch {
+  readonly address: KeyAddress;
+  /** Where the key may be. */
+  readonly sources: readonly PlacedSource[];
+}
+
+export interface Holder {
+  readonly source: PlacedSource;
+  /** The latest of the key's deadlines. */
+  readonly deadline: number;
+}
+
+export function addKeyArguments(command: Command): Command {
+  return command
+    .argument('<state>', 'the name of the state')
+    .argument('<key>', 'the key')
+    .addOption(
+      new Option('--key-type <type>', 'how to read the key; bytes are base64, json is as export prints it')
+        .choices(KEY_TYPES)
+        .default('string'),
+    );
+}
+
+export async function beginSearch(
+  [location, name, keyText]: readonly [string, string, string],
+  options: KeyOptions,
+  context: Context,
+): Promise<KeySearch> {
+  const key = parseKey(keyText, options.keyType);
+  const { places } = await locate(location, options, context);
+  const sources = await locateSources(places, options, context.signal);
+  const handles = chooseHandles(
+    sources.map(({ checkpoint }) => checkpoint),
+    [name],
+    options,
+  );
+  return {
+    sources,
+    address: { operator: handles[0]!.operator, state: statesAcross(handles, [name])[0]!, key },
+  };
+}
+
+/** The one source that has anything for the key. State need not be keyed as messages are, so each is asked. */
+export async function findHolder({ sources, address }: KeySearch): Promise<Holder | undefined> {
+  sources.forEach(assertReadable);
+  const holders: Holder[] = [];
+  for (const source of sources) {
+    await withKey(source, address, (backend) => {
+      let deadline: number | undefined;
+      for (const row of new StoredRows(backend, address.state).of(address.key))
+        deadline = Math.max(deadline ?? -Infinity, row.deadline);
+      if (deadline !== undefined) holders.push({ source, deadline });
+    });
+  }
+  if (holders.length <= 1) return holders[0];
+  const partitions = holders.map(({ source }) => source.partition).join(', ');
+  throw invalid(
+    `The key ${taggedJson(address.key)} is in partitions ${partitions}; choose one with --partition`,
+  );
+}
+
+/** Where a producer with the default partitioner sends messages with this key. */
+export function likelySource({ sources, address }: KeySearch): PlacedSource | undefined {
+  if (sources.length === 1) return sources[0];
+  return sources.find((source) => partitionOf(address.key, source) === source.partition);
+}
+
+/** For a key that no partition has. The default partitioner is only trusted if it explains the keys there. */
+export async function sourceForNewKey(search: KeySearch): Promise<PlacedSource> {
+  const { address, sources } = search;
+  const source = likelySource(search);
+  if (source && (sources.length === 1 || (await isPartitionedByKey(source, address)))) return source;
+  const other = partitionOf(address.key, sources[0]!, 'librdkafka');
+  throw invalid(
+    `No partition has the key ${taggedJson(address.key)}, and Java's partitioner does not say where it belongs; ` +
+      `choose one with --partition${other === undefined ? '' : ` (librdkafka's partitioner gives ${other})`}`,
+  );
+}
+
+function isPartitionedByKey(source: PlacedSource, { state }: KeyAddress): Promise<boolean> {
+  const handle = source.checkpoint.handles[0]!; // A consumer has one backend for each partition.
+  return withRange(source, handle, handle.range, { lazy: true }, async (backend) => {
+    let tried = 0;
+    for (const { key } of new StoredRows(backend, state).all()) {
+      if (partitionOf(key, source) !== source.partition) return false;
+      if (++tried === SAMPLE_KEYS) break;
+    }
+    return true;
+  });
+}
+
+function partitionOf(key: Key, { checkpoint }: PlacedSource, partitioner?: 'librdkafka'): number | undefined {
+  const count = storedSource(checkpoint)?.partitionCount;
+  // A producer could have written a number in several ways.
+  if (!count || typeof key === 'number' || typeof key === 'bigint') return undefined;
+  return checkPartitioner(partitioner)(Buffer.from(key), count);
+}
+
+export function reportNothing(
+  terminal: Terminal,
+  { sources, address }: KeySearch,
+  options: KeyOptions,
+): void {
+  const where = sources.length > 1 ? 'any partition' : `checkpoint ${sources[0]!.checkpoint.id}`;
+  const remedy =
+    options.keyType === 'string'
+      ? 'if the key is not a string, pass --key-type'
+      : 'check the key and its type';
+  terminal.fail(EXIT.noValue);
+  terminal.note(
+    `State ${describe(address.state.name)} has nothing for the key ${taggedJson(address.key)} in ${where}; ${remedy}`,
+  );
+}

@@ -1,0 +1,90 @@
+// Runs a command on a store, or on each partition of a Kafka job, and prints what it has to say.
+import { invalid } from '../base/errors.js';
+import { listIds } from '../checkpoint/head.js';
+import { copyPointer, expectState } from '../kafka/runtime/partition-stores.js';
+import { resolveStore } from '../store/location.js';
+import type { ObjectStore } from '../store/object-store.js';
+import type { Context, StoreOptions } from './define.js';
+import { EXIT } from './exit-codes.js';
+import { reportFailure } from './failure.js';
+import { indent } from './format.js';
+import { locate } from './locate.js';
+import { type Located, partitionFolders, type Place, storeUnder } from './partitions.js';
+
+export interface Report {
+  readonly json: unknown;
+  readonly lines: readonly string[];
+  /** For stderr. */
+  readonly note?: string | undefined;
+}
+
+type Work = (place: Place) => Promise<Report>;
+
+export async function reportEach(
+  location: string,
+  options: StoreOptions,
+  context: Context,
+  work: Work,
+): Promise<void> {
+  await reportOn(await locate(location, options, context), options, context, work);
+}
+
+/** A partition that fails is named on stderr, and does not stop the others. */
+export async function reportOn(
+  { places }: Located,
+  options: StoreOptions,
+  { terminal, signal }: Context,
+  work: Work,
+): Promise<void> {
+  if (places[0]!.partition === undefined) {
+    const { json, lines, note } = await work(places[0]!);
+    await (options.json ? terminal.json(json) : terminal.lines(lines));
+    if (note) terminal.note(note);
+    return;
+  }
+  const partitions: unknown[] = [];
+  for (const place of places) {
+    const { partition, store } = place;
+    const prefix = `Partition ${partition}: `;
+    const report = await work(place).catch((error: unknown) => {
+      signal.throwIfAborted();
+      reportFailure(terminal, error, prefix);
+    });
+    partitions.push({ partition, store: store.location, result: report?.json ?? null });
+    if (report && !options.json)
+      await terminal.lines([prefix + store.location, ...indent(report.lines).map((line) => line.trimEnd())]);
+    if (report?.note) terminal.note(prefix + report.note);
+  }
+  if (options.json) await terminal.json({ ok: terminal.exitCode === 0, partitions });
+}
+
+/** For commands that make a new store of each one. A Kafka job's copy is laid out as the job is. */
+export async function reportCopies(
+  location: string,
+  to: string,
+  options: StoreOptions,
+  context: Context,
+  work: (place: Place, target: ObjectStore) => Promise<Report>,
+  checkAll?: (places: readonly Place[]) => Promise<void>,
+): Promise<void> {
+  const { terminal, signal } = context;
+  const root = resolveStore(to);
+  const targetOf = ({ name }: Place): ObjectStore => (name === undefined ? root : storeUnder(root, name));
+  const located = await locate(location, options, context);
+  const { places, lacking } = located;
+  if (lacking.length > 0) terminal.fail(EXIT.damaged);
+  await checkAll?.(places);
+  if (places[0]!.partition !== undefined) {
+    for (const target of [root, ...places.map(targetOf)]) {
+      if ((await listIds(target, 'heads', signal)).length > 0)
+        throw invalid(`${target.location} is not an empty store; choose a new location`);
+    }
+    // Without this mark, a job would take a partition that a failure has left out for a new one.
+    for (const place of places) await expectState(targetOf(place), signal);
+    for (const folder of await partitionFolders(resolveStore(location), signal)) {
+      if (places.some(({ partition }) => partition === folder.partition))
+        await copyPointer(folder.store, targetOf(folder), signal);
+    }
+  }
+  await reportOn(located, options, context, (place) => work(place, targetOf(place)));
+}
