@@ -24,6 +24,7 @@ import { benchMinio } from './suites/minio.js';
 import { benchOverview, describeOverview } from './suites/overview.js';
 import { benchMatrix, type Matrix, type RescaleSettings } from './suites/rescale.js';
 import { benchSpace, REMOVALS, type SpaceFlags } from './suites/space.js';
+import { benchTransfer, type TransferFlags } from './suites/transfer.js';
 import { markdownTable, type Row } from './table.js';
 
 const program = new Command('npm run bench --').description(
@@ -123,5 +124,11 @@ suite<LazyFlags>('lazy', 'lazy restores from a distant MinIO, beside eager ones'
   .option('--first-read-only', 'time only the first read of a lazy restore')
   .option('--chart <file>', 'draw records per second through a restore of the last size')
   .option('--seconds <n>', 'length of the chart', count, 20);
+
+suite<TransferFlags>(
+  'transfer',
+  'time and memory of import, copy --key-groups and export, by size',
+  benchTransfer,
+).option('--keys <list>', 'numbers of keys', listOf(count), [5_000_000, 50_000_000]);
 
 await runProgram(program);

@@ -5,6 +5,7 @@ import { cpus, totalmem } from 'node:os';
 import { join } from 'node:path';
 import { monitorEventLoopDelay } from 'node:perf_hooks';
 import { text } from 'node:stream/consumers';
+import { pipeline } from 'node:stream/promises';
 import { setTimeout } from 'node:timers/promises';
 import { fileURLToPath } from 'node:url';
 import type { Backend, Checkpoint, Job } from 'keygroups';
@@ -95,8 +96,10 @@ export function scratchFolder(parent: string): string {
 export function start(
   command: string,
   args: readonly string[],
+  input: Iterable<string> = [],
 ): ChildProcess & { stdout: NodeJS.ReadableStream } {
-  const child = spawn(command, args, { stdio: ['ignore', 'pipe', 'inherit'] });
+  const child = spawn(command, args, { stdio: ['pipe', 'pipe', 'inherit'] });
+  pipeline(input, child.stdin).catch(() => {}); // A child that stops reading says why by itself.
   children.add(child);
   return child.once('exit', () => children.delete(child));
 }
