@@ -32,7 +32,7 @@ export async function findTarget(options: BackendOptions, settings: Settings): P
     const other =
       asked !== keyGroups ? `keyGroups is ${asked}` : `the job in ${store.location} has ${job?.keyGroups}`;
     throw invalid(
-      `The ${checkpoint ? 'checkpoint' : 'job'} has ${keyGroups} key groups but ${other}; the number cannot change`,
+      `The ${checkpoint ? 'checkpoint' : 'job'} has ${keyGroups} key groups but ${other}; the number cannot change in place, so use \`keygroups copy --key-groups\``,
     );
   }
   // An operator that the job has gained since the checkpoint starts empty. Any other name is a mistake.

@@ -91,7 +91,7 @@ function headFor(
   const keyGroups = options.keyGroups ?? previous?.keyGroups ?? DEFAULT_KEY_GROUPS;
   if (previous && previous.keyGroups !== keyGroups) {
     throw invalid(
-      `The job in ${store.location} has ${previous.keyGroups} key groups but keyGroups is ${keyGroups}; the number cannot change`,
+      `The job in ${store.location} has ${previous.keyGroups} key groups but keyGroups is ${keyGroups}; the number cannot change in place, so use \`keygroups copy --key-groups\``,
     );
   }
   return {

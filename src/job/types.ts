@@ -5,7 +5,7 @@ import type { StoreLocation } from '../store/object-store.js';
 /** `keyGroups`, `retain` and `operators` are stored with the job, and omitting one keeps its stored value. */
 export interface JobOptions {
   store: StoreLocation;
-  /** Default 128. It can never change. */
+  /** Default 128. Only a copy can have another: see `copyCheckpoint`. */
   keyGroups?: number | undefined;
   /** How many checkpoints are kept, up to 1,000, and as many snapshots if some are light. Default 3. */
   retain?: number | undefined;
