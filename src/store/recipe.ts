@@ -1,10 +1,11 @@
 import type { ObjectStore } from './object-store.js';
+import type { S3StoreOptions } from './s3/options.js';
 
 /** What another thread needs to open the same store, as plain data. */
 export type StoreRecipe =
   | { readonly directory: string }
   | {
-      readonly s3: { bucket: string; prefix: string; maxAttempts: number; stallTimeoutMs: number };
+      readonly s3: Omit<S3StoreOptions, 'client'> & { stallTimeoutMs: number };
       /** The variables that the store's client is configured from. */
       readonly env: Record<string, string>;
     };

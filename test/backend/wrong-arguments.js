@@ -106,7 +106,12 @@ await misuse(keygroups, {
   subtaskOf: ['k', 1, 128],
   directoryStore: [store],
   fileChangelog: [join(root, 'log'), optional('partitions')],
-  s3Store: [{ bucket: 'bucket', ...optional('prefix', 'client', 'maxAttempts', 'stallTimeoutMs') }], // Making a store sends nothing.
+  s3Store: [
+    {
+      bucket: 'bucket',
+      ...optional('prefix', 'endpoint', 'region', 'credentials', 'client', 'maxAttempts', 'stallTimeoutMs'),
+    },
+  ], // Making a store sends nothing.
   planRestore: [checkpoint, { start: 0, end: 1 }, planOptions],
   openBackend: [backendOptions],
   warm: [backendOptions],

@@ -1,21 +1,22 @@
 // A blocked event loop cannot run a proxy, so the faults that a synchronous read meets come from a thread.
 import { once } from 'node:events';
 import { Worker } from 'node:worker_threads';
-import { afterEach, describe, expect, it, onTestFinished, vi } from 'vitest';
+import { describe, expect, it, onTestFinished, vi } from 'vitest';
 import { copyCheckpoint, s3Store } from '../../src/index.js';
+import { resolveStore } from '../../src/store/location.js';
 import { faultyProxy } from '../support/faulty-proxy.js';
 import { freshBucket, hasMinio, minioEndpoint, minioEnv } from '../support/minio.js';
 import { contentsOf, failure, patiently, recorded } from '../support/rig.js';
 import { change, dump, keyOf, LazyRig, VALUES } from './support.js';
 
-afterEach(() => void vi.unstubAllEnvs());
-
-/** A rig on a filled bucket, whose store is configured from the environment to use `endpoint`. */
+/** A rig on a filled bucket, which it reaches through `endpoint`. */
 async function filledBucket(endpoint: string): Promise<LazyRig> {
   const { client, ...place } = await freshBucket();
   await copyCheckpoint({ store: (await LazyRig.filled()).raw, to: s3Store({ ...place, client }) });
-  for (const [name, value] of Object.entries(minioEnv(endpoint))) vi.stubEnv(name, value);
-  return new LazyRig(s3Store(place));
+  const { accessKeyId, secretAccessKey } = await client.config.credentials();
+  return new LazyRig(
+    s3Store({ ...place, endpoint, region: 'us-east-1', credentials: { accessKeyId, secretAccessKey } }),
+  );
 }
 
 /** Passes connections on to MinIO, and drops all that they send while `silent[0]` is set. */
@@ -84,6 +85,17 @@ describe.skipIf(!hasMinio)('a lazy restore from S3', () => {
       for (const key of Object.keys(VALUES)) await backend.value('v').prefetch([key]);
     };
     await expect(readEach()).rejects.toMatchObject(failure('CORRUPT', 'data/'));
+  });
+
+  it('goes on using the environment that its store was first used in', async () => {
+    const { url, ...place } = await freshBucket();
+    await copyCheckpoint({ store: (await LazyRig.filled()).raw, to: s3Store(place) });
+    onTestFinished(() => void vi.unstubAllEnvs());
+    for (const [name, value] of Object.entries(minioEnv())) vi.stubEnv(name, value);
+    const rig = new LazyRig(resolveStore(url));
+    await rig.retained();
+    vi.stubEnv('AWS_SECRET_ACCESS_KEY', 'of another store');
+    expect(contentsOf((await rig.held()).backend)).toEqual(VALUES);
   });
 
   it("is eager with a caller's own client", async () => {

@@ -60,6 +60,11 @@ describe('locations', () => {
     [{ bucket: 's3://bucket' }, 'not a bucket name'],
     [{ prefix: 1 }, 'not a prefix'],
     [{ client: {} }, 'S3Client'],
+    [{ endpoint: '127.0.0.1:9000' }, 'endpoint'],
+    [{ region: '' }, 'region'],
+    [{ credentials: () => ({}) }, 'pass a client'],
+    [{ credentials: { accessKeyId: 'key' } }, 'secretAccessKey'],
+    [{ client: { send() {} }, region: 'eu-west-1' }, 'leave out either'],
     [{ maxAttempts: 0 }, 'maxAttempts'],
     [{ stallTimeoutMs: Infinity }, 'stallTimeoutMs'],
   ])('refuses the S3 options %o', (options, cause) => {

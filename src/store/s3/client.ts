@@ -1,5 +1,6 @@
 import type * as S3 from '@aws-sdk/client-s3';
 import { describe, invalid } from '../../base/errors.js';
+import { isEndpoint, type S3ClientSettings } from './options.js';
 
 export type Sdk = typeof S3;
 
@@ -21,12 +22,12 @@ export function awsEnvironment(): Record<string, string> {
   return Object.fromEntries(names.sort().map((name) => [name, process.env[name]!]));
 }
 
-/** The client for the present environment. Stores share it, and with it their connections. */
-export function environmentClient(sdk: Sdk): Promise<S3.S3Client> {
-  const key = JSON.stringify(awsEnvironment());
+/** The client for these settings in the present environment. Stores share it, and with it their connections. */
+export function environmentClient(sdk: Sdk, settings: S3ClientSettings = {}): Promise<S3.S3Client> {
+  const key = JSON.stringify([awsEnvironment(), settings]);
   let client = clients.get(key);
   if (!client) {
-    client = configure(sdk);
+    client = configure(sdk, settings);
     client.catch(() => clients.delete(key));
     clients.set(key, client);
     if (clients.size > MAX_CLIENTS) clients.delete(clients.keys().next().value!);
@@ -34,14 +35,14 @@ export function environmentClient(sdk: Sdk): Promise<S3.S3Client> {
   return client;
 }
 
-async function configure(sdk: Sdk): Promise<S3.S3Client> {
+async function configure(sdk: Sdk, settings: S3ClientSettings): Promise<S3.S3Client> {
   // Only a client can say what the SDK makes of the environment and the shared configuration files.
   const { config } = quietClient(sdk, {});
   const [region, endpoint] = await Promise.all([
-    config.region().catch(() => DEFAULT_REGION),
-    config.serviceConfiguredEndpoint?.(),
+    settings.region ?? config.region().catch(() => DEFAULT_REGION),
+    settings.endpoint ?? config.serviceConfiguredEndpoint?.(),
   ]);
-  if (endpoint && !(/^https?:\/\//i.test(endpoint) && URL.canParse(endpoint))) {
+  if (endpoint && !isEndpoint(endpoint)) {
     throw invalid(
       `The S3 endpoint ${describe(endpoint)} is not a URL; set AWS_ENDPOINT_URL to one like http://127.0.0.1:9000`,
     );
@@ -50,6 +51,8 @@ async function configure(sdk: Sdk): Promise<S3.S3Client> {
   const agent = { maxSockets: Infinity };
   return quietClient(sdk, {
     region,
+    // The SDK adds to the object that it is given.
+    ...(settings.credentials && { credentials: { ...settings.credentials } }),
     ...(endpoint ? { endpoint, forcePathStyle: true } : { followRegionRedirects: true }),
     requestHandler: { httpAgent: agent, httpsAgent: agent },
   });

@@ -1,12 +1,22 @@
 import type { S3Client } from '@aws-sdk/client-s3';
-import { checkInteger, MAX_INT32 } from '../../base/arguments.js';
+import { checkInteger, checkName, MAX_INT32 } from '../../base/arguments.js';
 import { describe, invalid } from '../../base/errors.js';
 
-export interface S3StoreOptions {
+/** What a client is made from, as plain data. The environment fills in the rest. */
+export interface S3ClientSettings {
+  /** Such as `http://127.0.0.1:9000`. Default: `AWS_ENDPOINT_URL`, else AWS. */
+  endpoint?: string | undefined;
+  /** Default: `AWS_REGION` or the profile's, else `us-east-1`. */
+  region?: string | undefined;
+  /** Default: wherever the SDK finds them, which also refreshes those that expire. */
+  credentials?: { accessKeyId: string; secretAccessKey: string; sessionToken?: string } | undefined;
+}
+
+export interface S3StoreOptions extends S3ClientSettings {
   bucket: string;
   /** The folder in the bucket, such as `jobs/clicks`. Default: the top of the bucket. */
   prefix?: string | undefined;
-  /** Default: a client configured from the environment. Yours is neither changed nor destroyed. */
+  /** Instead of the settings above. It is neither changed nor destroyed, and it makes every restore eager. */
   client?: S3Client | undefined;
   /**
    * How often a request is sent before its call fails with `UNAVAILABLE`. It takes the place of the
@@ -22,6 +32,7 @@ interface S3Settings {
   /** Has no empty segment, and no slash at either end. */
   prefix: string;
   client: S3Client | undefined;
+  settings: S3ClientSettings;
   maxAttempts: number;
   stallTimeoutMs: number;
 }
@@ -43,12 +54,41 @@ export function checkS3Options(options: S3StoreOptions): S3Settings {
     bucket,
     prefix: normalisePrefix(prefix),
     client,
+    settings: checkClientSettings(options),
     maxAttempts:
       maxAttempts === undefined
         ? checkInteger('AWS_MAX_ATTEMPTS', Number(process.env.AWS_MAX_ATTEMPTS || 8), 1, MAX_INT32)
         : checkInteger('maxAttempts', maxAttempts, 1, MAX_INT32),
     stallTimeoutMs: checkInteger('stallTimeoutMs', stallTimeoutMs, 1, MAX_INT32),
   };
+}
+
+function checkClientSettings({ endpoint, region, credentials, client }: S3StoreOptions): S3ClientSettings {
+  if (client && (endpoint ?? region ?? credentials) !== undefined)
+    throw invalid('s3Store was given a client and settings for one; leave out either');
+  if (endpoint !== undefined && !isEndpoint(endpoint))
+    throw invalid(`endpoint is ${describe(endpoint)}; use a URL like http://127.0.0.1:9000`);
+  if (region !== undefined) checkName('region', region);
+  if (credentials === undefined) return { endpoint, region };
+  // The message leaves the values out, because they are secrets.
+  const { accessKeyId, secretAccessKey, sessionToken } = credentials ?? {};
+  if (
+    ![accessKeyId, secretAccessKey, sessionToken ?? 'none'].every(
+      (text) => typeof text === 'string' && text !== '',
+    )
+  )
+    throw invalid(
+      'credentials must be { accessKeyId, secretAccessKey }, as text; for a provider, pass a client',
+    );
+  return {
+    endpoint,
+    region,
+    credentials: { accessKeyId, secretAccessKey, ...(sessionToken && { sessionToken }) },
+  };
+}
+
+export function isEndpoint(value: unknown): boolean {
+  return typeof value === 'string' && /^https?:\/\//i.test(value) && URL.canParse(value);
 }
 
 /** MinIO refuses keys with `//`, `.` or `..`, and no listing can carry a control character. */

@@ -23,7 +23,14 @@ const MAX_DELETE_KEYS = 1000;
 
 /** A store under a prefix of an S3 or MinIO bucket. Nothing is loaded or sent until its first call. */
 export function s3Store(options: S3StoreOptions): ObjectStore {
-  const { bucket, prefix, client: givenClient, maxAttempts, stallTimeoutMs } = checkS3Options(options);
+  const {
+    bucket,
+    prefix,
+    client: givenClient,
+    settings,
+    maxAttempts,
+    stallTimeoutMs,
+  } = checkS3Options(options);
   const location = prefix ? `s3://${bucket}/${prefix}` : `s3://${bucket}`;
   const keyPrefix = prefix && `${prefix}/`;
   const budget = new ByteBudget(UPLOAD_BUDGET_BYTES);
@@ -46,7 +53,7 @@ export function s3Store(options: S3StoreOptions): ObjectStore {
       signal?.throwIfAborted();
       const sdk = await loadSdk();
       env ??= awsEnvironment();
-      client ??= await environmentClient(sdk);
+      client ??= await environmentClient(sdk, settings);
       return await work({ sdk, client, bucket, location, maxAttempts, stallTimeoutMs, action, signal });
     } catch (error) {
       throw typed(error, `${action} in ${location}`, signal);
@@ -106,7 +113,7 @@ export function s3Store(options: S3StoreOptions): ObjectStore {
   });
   // A caller's client is an object of this thread, with credentials and middleware that cannot be copied.
   if (givenClient) return store;
-  const s3 = { bucket, prefix, maxAttempts, stallTimeoutMs };
+  const s3 = { bucket, prefix, ...settings, maxAttempts, stallTimeoutMs };
   return markReopenable(store, () => ({ s3, env: env ?? awsEnvironment() }));
 }
 
