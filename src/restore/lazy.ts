@@ -56,7 +56,7 @@ export const NOTHING_REMOTE: LazyStats = {
 export function obstacleToLazy(store: ObjectStore, strategy: RestorePlan['strategy']): string | undefined {
   if (strategy !== 'auto') return `the strategy ${strategy} needs every file; use auto`;
   if (recipeOf(store)) return undefined;
-  return `another thread cannot open ${store.location}; use a path, an s3:// location, or s3Store without a client`;
+  return `another thread cannot open ${store.location}; use a path, an s3:// location, or s3Store with settings in place of a client`;
 }
 
 /** For the report. `asked` is what was decided before the checkpoint was read. */
@@ -87,13 +87,22 @@ export class LazyRestore {
   #blockingReads = 0;
   #blockingReadMs = 0;
 
-  private constructor(request: LazyRequest, files: RemoteFiles, arrival: Arrival) {
-    const { meter } = request;
+  private constructor(request: LazyRequest, files: RemoteFiles) {
+    const { meter, site, plan, store, lazyTuning } = request;
     this.#request = request;
     this.#files = files;
-    this.arrival = arrival;
     this.#advance = meter.progress('fetch', files.bytes);
     meter.include(files);
+    this.arrival = new Arrival({
+      site,
+      range: plan.range,
+      files,
+      location: store.location,
+      beforeArrival: lazyTuning.beforeArrival,
+      onArrived: () => this.#report(),
+      onBlocked: (durationMs) => this.#blocked(durationMs),
+      onFailure: (error, final) => this.#failed(error, final),
+    });
   }
 
   /** Resolves to undefined if no shard of the plan can be remote. */
@@ -101,29 +110,12 @@ export class LazyRestore {
     const { checkpoint, store, site, cleanStart, plan } = request;
     if (!checkpoint || !plan.shards.some(canBeRemote)) return undefined;
     const wanted = filesToFetch(checkpoint, plan.shards);
-    const { beforeArrival, patienceMs = PATIENCE_MS } = request.lazyTuning;
-    const files = await RemoteFiles.open({
-      recipe: recipeOf(store)!,
-      cache: site.cache,
-      wanted,
-      cleanStart,
-      patienceMs,
-    });
-    const arrival = await Arrival.open({
-      site,
-      range: plan.range,
-      files,
-      location: store.location,
-      beforeArrival,
-      onArrived: () => restore.#report(),
-      onBlocked: (durationMs) => restore.#blocked(durationMs),
-      onFailure: (error, final) => restore.#failed(error, final),
-    }).catch(async (error: unknown) => {
-      await files.client.close();
-      throw error;
-    });
-    const restore: LazyRestore = new LazyRestore(request, files, arrival);
-    return restore;
+    const { patienceMs = PATIENCE_MS } = request.lazyTuning;
+    const recipe = recipeOf(store)!;
+    return new LazyRestore(
+      request,
+      await RemoteFiles.open({ recipe, cache: site.cache, wanted, cleanStart, patienceMs }),
+    );
   }
 
   /** For the shards that are restored eagerly all the same. */

@@ -45,7 +45,7 @@ it('reads like a database that took the same writes', async () => {
         for (const at of restored) db.add(keyAt(at), Buffer.of(at));
         db.write();
       }
-      const overlay = new Overlay(scratch, base);
+      const overlay = new Overlay(() => scratch, base);
       const atTheEnd: (() => void)[] = [];
       for (const [step, [kind, a, b, reverse]] of steps.entries()) {
         const bounds: Bounds = { gte: keyAt(Math.min(a, b)), lt: keyAt(Math.max(a, b) + 1), reverse };

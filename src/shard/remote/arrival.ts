@@ -1,6 +1,5 @@
 // A lazy restore after `openBackend` has resolved. Each remote shard's files are downloaded, and a local
 // engine that is opened on them takes its place. What the remote engines share goes with the last of them.
-import { rm } from 'node:fs/promises';
 import { join } from 'node:path';
 import { setTimeout } from 'node:timers/promises';
 import pLimit from 'p-limit';
@@ -10,13 +9,13 @@ import { hasCode, KeyGroupsError, typed } from '../../base/errors.js';
 import { InFlight } from '../../base/task-group.js';
 import { filesOf, type StoredShard } from '../../checkpoint/handle.js';
 import type { KeyGroupRange } from '../../key-groups/range.js';
-import { Database } from '../../rocksdb/database.js';
 import { LocalEngine, type Site } from '../local-engine.js';
 import { replaceEngine } from '../replace-engine.js';
 import type { Shards } from '../shards.js';
 import type { FetchClient } from './fetch-client.js';
 import { RemoteEngine, type RemoteHost } from './remote-engine.js';
 import type { RemoteFiles } from './remote-files.js';
+import { Scratch } from './scratch.js';
 import { Waiters } from './waiters.js';
 
 /** An open holds one of libuv's four threads while it replays its logs; downloads need the others. */
@@ -40,7 +39,7 @@ export class Arrival implements RemoteHost {
   readonly site: Site;
   readonly client: FetchClient;
   readonly location: string;
-  readonly scratch: Database;
+  readonly scratch: Scratch;
   readonly #request: ArrivalRequest;
   /** Engines that are yet to be replaced, and those that are yet to be closed. */
   readonly #remote = new Set<RemoteEngine>();
@@ -54,19 +53,15 @@ export class Arrival implements RemoteHost {
   #basesWanted = 0;
   #released: Promise<void> | undefined;
 
-  private constructor(request: ArrivalRequest, scratch: Database) {
+  /** It takes over `files`. */
+  constructor(request: ArrivalRequest) {
+    const { site, range, files } = request;
     this.#request = request;
-    this.site = request.site;
-    this.client = request.files.client;
+    this.site = site;
+    this.client = files.client;
     this.location = request.location;
-    this.scratch = scratch;
-  }
-
-  /** It takes over `files`, unless it fails. */
-  static async open(request: ArrivalRequest): Promise<Arrival> {
-    const { site } = request;
-    const budget = { ...site.budgetOf(request.range), blockCacheBytes: 0 }; // The bases have the block caches.
-    return new Arrival(request, await Database.open(join(site.work, 'overlay'), budget, true));
+    const budget = { ...site.budgetOf(range), blockCacheBytes: 0 }; // The bases have the block caches.
+    this.scratch = new Scratch(files.client, join(site.work, 'overlay'), budget);
   }
 
   get shardsRemote(): number {
@@ -74,7 +69,7 @@ export class Arrival implements RemoteHost {
   }
 
   get scratchBytesEach(): number {
-    return Math.round(this.scratch.property('size-all-mem-tables') / this.#open.size);
+    return Math.round(this.scratch.memtableBytes / this.#open.size);
   }
 
   /** Serves at once. It is replaced by `run`. */
@@ -182,10 +177,6 @@ export class Arrival implements RemoteHost {
   }
 
   #release(): Promise<void> {
-    const closeScratch = async (): Promise<void> => {
-      await this.scratch.close();
-      await rm(this.scratch.path, { recursive: true, force: true }).catch(() => {});
-    };
-    return (this.#released ??= this.client.close().then(closeScratch));
+    return (this.#released ??= this.client.close().then(() => this.scratch.close()));
   }
 }

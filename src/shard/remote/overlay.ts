@@ -6,6 +6,7 @@ import { mergePages, type Pages, pagesOf } from './merged-rows.js';
 
 const PRESENT = Buffer.of(1);
 const DELETED = Buffer.of(0);
+const NO_ROWS: Rows = { rows: [], finished: true };
 
 /** What the overlay lies over. It never changes, so a scan needs no snapshot of it. */
 export interface Underlay {
@@ -19,55 +20,62 @@ function unmark(stored: Buffer): Buffer | null {
 
 /** Reads and writes like a database that holds the base's rows and every write since. */
 export class Overlay {
-  readonly #scratch: Database;
+  readonly #openScratch: () => Database;
   readonly #base: Underlay;
+  /** Undefined until the first write. */
+  #scratch: Database | undefined;
   #cleared = new ClearedRuns();
 
-  constructor(scratch: Database, base: Underlay) {
-    this.#scratch = scratch;
+  constructor(openScratch: () => Database, base: Underlay) {
+    this.#openScratch = openScratch;
     this.#base = base;
   }
 
   get(key: Uint8Array): Buffer | undefined {
-    const stored = this.#scratch.get(key);
+    const stored = this.#scratch?.get(key);
     if (stored) return unmark(stored) ?? undefined;
     return this.#cleared.has(key) ? undefined : this.#base.get(key);
   }
 
   add(key: Uint8Array, value: Uint8Array | undefined): void {
-    this.#scratch.add(key, value ? Buffer.concat([PRESENT, value]) : DELETED);
+    (this.#scratch ??= this.#openScratch()).add(key, value ? Buffer.concat([PRESENT, value]) : DELETED);
   }
 
   write(): void {
-    this.#scratch.write();
+    this.#scratch?.write();
   }
 
   deleteRange(bounds: Bounds): void {
-    this.#scratch.deleteRange(bounds);
+    (this.#scratch ??= this.#openScratch()).deleteRange(bounds);
     this.#cleared = this.#cleared.with(bounds);
   }
 
   query(bounds: Bounds, limit: number, values: boolean): Rows {
-    const written = pagesOf((run, rows) => this.#scratch.query(run, rows), [bounds], bounds.reverse === true);
-    return this.#over(written, this.#cleared, bounds, values)(limit);
+    const query = (run: Bounds, rows: number): Rows => this.#scratch?.query(run, rows) ?? NO_ROWS;
+    return this.#over(
+      pagesOf(query, [bounds], bounds.reverse === true),
+      this.#cleared,
+      bounds,
+      values,
+    )(limit);
   }
 
   /** Only a forward iterator can seek. */
   iterator(bounds: Bounds, values: boolean): DatabaseIterator {
     const cleared = this.#cleared;
-    const written = this.#scratch.iterator(bounds);
-    const { lt, reverse } = bounds;
+    const written = this.#scratch?.iterator(bounds);
+    const writtenPages: Pages = (rows) => written?.next(rows) ?? NO_ROWS;
+    const [lt, reverse] = [Buffer.from(bounds.lt), bounds.reverse];
     const from = (gte: Uint8Array): Pages =>
-      this.#over((rows) => written.next(rows), cleared, { gte: Buffer.from(gte), lt: end, reverse }, values);
-    const end = Buffer.from(lt);
+      this.#over(writtenPages, cleared, { gte: Buffer.from(gte), lt, reverse }, values);
     let pages = from(bounds.gte);
     return {
       next: (count) => pages(count),
       seek: (target) => {
-        written.seek(target);
+        written?.seek(target);
         pages = from(target);
       },
-      close: () => written.close(),
+      close: () => written?.close(),
     };
   }
 

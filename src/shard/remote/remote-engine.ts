@@ -5,7 +5,6 @@ import { filesOf, type StoredShard, sumOfSizes } from '../../checkpoint/handle.j
 import { nonce } from '../../checkpoint/names.js';
 import { localDamage, type LocalFile } from '../../files/local-file.js';
 import type { KeyGroupRange } from '../../key-groups/range.js';
-import type { Database } from '../../rocksdb/database.js';
 import { replayBudget } from '../../rocksdb/tuning.js';
 import { type Cut, cutOf } from '../cut.js';
 import type { Bounds, Engine, EngineStats, Found, Reads, Remote, RowIterator, Rows } from '../engine.js';
@@ -13,13 +12,14 @@ import type { Site } from '../local-engine.js';
 import { Base, type BaseHost } from './base.js';
 import { Overlay } from './overlay.js';
 import { OverlayLog } from './overlay-log.js';
+import type { Scratch } from './scratch.js';
 
 const MIN_LOG_LIMIT_BYTES = 256 * 1024;
 
 /** What the remote engines of one restore share. */
 export interface RemoteHost extends BaseHost {
   readonly site: Site;
-  readonly scratch: Database;
+  readonly scratch: Scratch;
   /** Each engine's share of its memtables. */
   readonly scratchBytesEach: number;
   /** Moves the engine's files to the front of the queue. */
@@ -59,7 +59,7 @@ export class RemoteEngine implements Engine, Remote {
       ...replayBudget(sumOfSizes(stored.logs)),
       blockCacheBytes: budget.blockCacheBytes,
     });
-    this.#overlay = new Overlay(host.scratch, this.base);
+    this.#overlay = new Overlay(() => host.scratch.db, this.base);
     this.#log = new OverlayLog(`${dir}-writes`, stored.sequence);
     this.#logLimit = Math.max(MIN_LOG_LIMIT_BYTES, budget.memtableBytes);
     this.lastCut = this.#restored = cutOf(stored, range);
@@ -105,8 +105,8 @@ export class RemoteEngine implements Engine, Remote {
   }
 
   add(key: Uint8Array, value: Uint8Array | undefined): void {
-    this.#log.add(key, value);
     this.#overlay.add(key, value);
+    this.#log.add(key, value);
   }
 
   write(): void {

@@ -6,7 +6,7 @@ import { fetchFile, laneOf } from '../../../files/fetch-file.js';
 import { tailSizeOf } from '../../../rocksdb/version-edit.js';
 import type { ObjectStore } from '../../../store/object-store.js';
 import { TALLY, type WantedFile } from '../protocol.js';
-import type { RightOfWay } from './right-of-way.js';
+import { wayClear } from './right-of-way.js';
 
 /** `hurried` is for shards that a caller waits for, and `opening` for what a base cannot open without. */
 type FastLane = 'hurried' | 'opening';
@@ -14,7 +14,6 @@ type FastLane = 'hurried' | 'opening';
 export interface Downloader {
   readonly store: Required<Omit<ObjectStore, 'children'>>;
   readonly lanes: Record<'large' | 'small' | FastLane, LimitFunction>;
-  readonly way: RightOfWay;
   /** Downloads in progress. */
   readonly running: InFlight;
   readonly tally: Float64Array;
@@ -87,7 +86,7 @@ export class Download {
     };
     try {
       await fetchFile({
-        store: this.tailSize === undefined ? store : this.#givingWay(store),
+        store: this.tailSize === undefined ? store : givingWay(store, signal),
         file: this.file,
         path: this.path,
         cached: this.#local === 'unchecked',
@@ -105,7 +104,7 @@ export class Download {
   }
 
   #inTurn(part: StoredPart, work: () => Promise<void>): Promise<void> {
-    const { lanes, way } = this.#downloader;
+    const { lanes, signal } = this.#downloader;
     return new Promise((resolve, reject) => {
       const start = async (): Promise<void> => {
         if (this.#waiting.delete(start)) await work().then(resolve, reject);
@@ -113,24 +112,20 @@ export class Download {
       this.#waiting.add(start);
       for (const lane of this.#fastLanes) void lanes[lane](start);
       void lanes[laneOf(part)](async () => {
-        await way.clear;
+        await untilAborted(wayClear(), signal).catch(() => {});
         await start();
       });
     });
   }
+}
 
-  /** Only for tables that are read in ranges. A base may be waiting for any other file. */
-  #givingWay(store: ObjectStore): ObjectStore {
-    const { way } = this.#downloader;
-    async function* pausing(chunks: AsyncIterable<Uint8Array>): AsyncGenerator<Uint8Array> {
-      for await (const chunk of chunks) {
-        yield chunk;
-        await way.clear;
-      }
+/** Only for tables that are read in ranges. A base may be waiting for any other file. */
+function givingWay(store: ObjectStore, signal: AbortSignal): ObjectStore {
+  async function* pausing(chunks: AsyncIterable<Uint8Array>): AsyncGenerator<Uint8Array> {
+    for await (const chunk of chunks) {
+      yield chunk;
+      await untilAborted(wayClear(), signal);
     }
-    return {
-      ...store,
-      get: (name, options) => store.get(name, options).then((body) => body && pausing(body)),
-    };
   }
+  return { ...store, get: (name, options) => store.get(name, options).then((body) => body && pausing(body)) };
 }

@@ -1,3 +1,4 @@
+import { mkdirSync } from 'node:fs';
 import { setTimeout } from 'node:timers/promises';
 import pLimit from 'p-limit';
 import { untilAborted } from '../../../base/abort.js';
@@ -6,16 +7,26 @@ import { InFlight } from '../../../base/task-group.js';
 import { readHead } from '../../../checkpoint/head.js';
 import { Liveness } from '../../../checkpoint/liveness.js';
 import { LANES } from '../../../files/fetch-file.js';
+import { Database, type DatabaseLoan } from '../../../rocksdb/database.js';
+import { writeManifest } from '../../../rocksdb/files.js';
 import type { Hole } from '../../../rocksdb/holes.js';
+import type { DatabaseBudget } from '../../../rocksdb/tuning.js';
 import type { BasePlan, FetchCalls, FetchSetup } from '../protocol.js';
 import type { Reads } from '../../engine.js';
 import { Download, type Downloader } from './download.js';
 import { impatientStore } from './impatient-store.js';
-import { RightOfWay } from './right-of-way.js';
+import { makeWayFor, wayClear } from './right-of-way.js';
 import { SparseBase } from './sparse-base.js';
 
-/** A job reads as soon as it has its backend. That first read should not find every lane taken. */
-const HEAD_START_MS = 20;
+/** A read follows on the heels of `openBackend`, and of a base's opening. It should not find every lane taken. */
+const HEAD_START_MS = 5;
+const MAX_PAUSE_FOR_OPEN_MS = 1000;
+/**
+ * Downloads also pause for a burst of loads, but only so long after the first. A job that catches up on its
+ * input loads without end, and gains far more from having its files.
+ */
+const BURST_LOADS = 16;
+const MAX_PAUSE_FOR_LOADS_MS = 2000;
 /** An open holds one of libuv's four threads while it replays its logs. */
 const CONCURRENT_BACKGROUND_OPENS = 2;
 const CONCURRENT_LOADS = 64;
@@ -30,6 +41,9 @@ export class Fetcher implements FetchCalls {
   readonly #loads = pLimit(CONCURRENT_LOADS);
   readonly #patienceMs: number;
   #hasStarted = false;
+  #scratch: Promise<unknown> | undefined;
+  #pauseForLoadsUntil: number | undefined;
+  #lastOutage: { readonly error: unknown } | undefined;
 
   constructor({ recipe, files, patienceMs, tally }: FetchSetup) {
     const { large, small } = LANES;
@@ -41,7 +55,6 @@ export class Fetcher implements FetchCalls {
         hurried: pLimit(large),
         opening: pLimit(2 * small),
       },
-      way: new RightOfWay(),
       running: new InFlight(),
       tally,
       signal: this.#stop.signal,
@@ -51,7 +64,7 @@ export class Fetcher implements FetchCalls {
   }
 
   async download(fileIds: readonly string[]): Promise<void> {
-    if (!this.#hasStarted) void this.#downloader.way.during(setTimeout(HEAD_START_MS));
+    if (!this.#hasStarted) makeWayFor(setTimeout(HEAD_START_MS), HEAD_START_MS);
     this.#hasStarted = true;
     await this.#explained(Promise.all(fileIds.map((id) => this.#downloads.get(id)!.fetch())));
   }
@@ -62,16 +75,27 @@ export class Fetcher implements FetchCalls {
 
   async open(plan: BasePlan, waiting: boolean): Promise<void> {
     this.#stop.signal.throwIfAborted();
-    const { way } = this.#downloader;
     const base =
       this.#bases.get(plan.loan.path) ??
       new SparseBase(plan, this.#downloader, ({ id }) => this.#downloads.get(id)!);
     this.#bases.set(plan.loan.path, base);
-    if (waiting) return this.#explained(way.during(base.open()));
-    await this.#backgroundOpens(async () => {
-      await way.clear;
-      await base.open();
-    });
+    if (!waiting) return this.#backgroundOpens(() => Promise.resolve(wayClear()).then(() => base.open()));
+    const opened = base.open();
+    makeWayFor(
+      opened.then(() => setTimeout(HEAD_START_MS)),
+      MAX_PAUSE_FOR_OPEN_MS,
+    );
+    await this.#explained(opened);
+  }
+
+  async openScratch(loan: DatabaseLoan, budget: DatabaseBudget): Promise<void> {
+    this.#stop.signal.throwIfAborted();
+    if (!this.#scratch) {
+      mkdirSync(loan.path, { recursive: true });
+      writeManifest(loan.path, { tables: [], logs: [], tableSequence: 0 }); // It saves RocksDB five syncs.
+      this.#scratch = this.#downloader.running.track(Database.openLent(loan, budget));
+    }
+    await this.#scratch;
   }
 
   fill(dir: string, hole: Hole): Promise<void> {
@@ -81,10 +105,22 @@ export class Fetcher implements FetchCalls {
   async load(dir: string, { keys, runs }: Reads): Promise<void> {
     const base = this.#bases.get(dir)!;
     const reads = [...keys.map((key) => () => base.get(key)), ...runs.map((run) => () => base.scan(run))];
-    // After the first failure, the reads that are still queued would each wait for the store in turn.
-    const failed = new AbortController();
-    const loads = reads.map((read) => this.#loads(() => (failed.signal.aborted ? undefined : read())));
-    await this.#explained(Promise.all(loads).finally(() => failed.abort()));
+    // Once one read has given up on the store, those that are queued would each wait for it in turn.
+    const before = this.#lastOutage;
+    const load = async (read: () => Promise<unknown>): Promise<void> => {
+      if (this.#lastOutage !== before) throw this.#lastOutage!.error;
+      await read().catch((error: unknown) => {
+        if (!hasCode(error, 'CLOSED')) this.#lastOutage = { error }; // Each base is closed as its files arrive.
+        throw error;
+      });
+    };
+    const loaded = Promise.all(reads.map((read) => this.#loads(load, read)));
+    if (this.#loads.activeCount + this.#loads.pendingCount >= BURST_LOADS) {
+      const leftMs =
+        (this.#pauseForLoadsUntil ??= performance.now() + MAX_PAUSE_FOR_LOADS_MS) - performance.now();
+      if (leftMs > 0) makeWayFor(loaded, leftMs);
+    }
+    await this.#explained(loaded);
   }
 
   async release(dir: string): Promise<void> {
