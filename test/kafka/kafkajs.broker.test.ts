@@ -95,6 +95,12 @@ describe('reading', () => {
     },
   );
 
+  it.each(['snappy', 'lz4', 'zstd'])('reads %s, which kafkajs and Node 20 lack', async (codec) => {
+    const { topic, send } = await freshTopic(1, { 'compression.type': codec });
+    await send([{ value: 'v' }]);
+    expect(values(await readToEnd(await testConnection(), topic))).toEqual(['0=v']);
+  });
+
   it('leaves out markers, aborted transactions and open ones, however they interleave', async () => {
     const { topic, transactionalProducer } = await freshTopic(1);
     const producers = [await transactionalProducer(), await transactionalProducer()];

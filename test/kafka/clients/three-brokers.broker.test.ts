@@ -138,10 +138,13 @@ it('goes on reading, beating and sending once a paused broker has been replaced'
       });
     }
   }
-  for (const { connection } of members) await connection.bounds({ topic, partition: 0 });
+  // A changelog's connection is in no group, so no heartbeat makes it look at the cluster.
+  const loggers = await connectBoth();
+  for (const connection of loggers) await append(connection, topic, 0, ['before']);
 
   brokers.signal(2, 'SIGSTOP');
   onTestFinished(() => brokers.signal(2, 'SIGCONT'));
+  const logging = Promise.all(loggers.map((connection) => append(connection, topic, 0, ['after'])));
   await Promise.all(
     members.map(async ({ connection, assignment, request, producer }) => {
       const record = { topic: output, key: null, value: Buffer.from(request.id) };
@@ -157,6 +160,7 @@ it('goes on reading, beating and sending once a paused broker has been replaced'
       expect(assignment.lost!.aborted).toBe(false);
     }),
   );
+  await logging;
   const late = await connectBoth(); // Their first seed never answers.
   const expected = members.map(({ request }) => request.id).sort();
   for (const connection of late)
