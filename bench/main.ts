@@ -53,7 +53,7 @@ const STORE = 'a directory or s3://bucket/prefix to work under (default: the scr
 
 withCommonFlags(program.command('rescale', { isDefault: true }))
   .description('time scale-out and scale-in (the default)')
-  .option('--keys <list>', 'numbers of keys', listOf(count), [500_000])
+  .option('--keys <list>', 'numbers of keys', listOf(count), [250_000])
   .addOption(rescalesOption('1:4,4:5,4:1'))
   .option('--store <location>', STORE)
   .option('--matrix', 'time every combination of the options below, each of which implies this')
