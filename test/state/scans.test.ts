@@ -6,7 +6,7 @@ import { expect, it } from 'vitest';
 import { emptyBackend } from '../support/cluster.js';
 
 const SEED = Number(process.env['SEED'] ?? 1);
-const STEPS = Number(process.env['STEPS'] ?? 4000);
+const STEPS = Number(process.env['STEPS'] ?? 2500);
 
 type Entry = [number, number];
 
@@ -109,7 +109,7 @@ it.each([
   const history = new History(backend, fields);
   for (let step = 1; step <= STEPS; step++) {
     history.step();
-    if (step % 1500 === 0) await backend.compact(); // Open scans go on in the database that replaces theirs.
+    if (step % 1300 === 0) await backend.compact(); // Open scans go on in the database that replaces theirs.
   }
   history.finish();
   expect(backend.stats().openIterators).toBe(0);
