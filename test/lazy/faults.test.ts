@@ -6,7 +6,7 @@ import type { StoredTable } from '../../src/checkpoint/handle.js';
 import type { Checkpoint } from '../../src/index.js';
 import { tailSizeOf } from '../../src/rocksdb/version-edit.js';
 import { cacheOf, contentsOf, failure, patiently, recorded, rows, set } from '../support/rig.js';
-import { dump, keyOf, KEYS, LazyRig, VALUES } from './support.js';
+import { dump, keyOf, KEYS, LazyRig, TIGHT, VALUES } from './support.js';
 
 function largestTable(checkpoint: Checkpoint): StoredTable {
   const tables = parseCheckpoint(checkpoint).handles[0]!.shards.flatMap((shard) => shard.tables);
@@ -96,7 +96,7 @@ describe('a lazy restore', () => {
   it('asks for a drain once its overlay is full, and takes all that is written regardless', async () => {
     const rig = await LazyRig.filled();
     const job = await rig.job();
-    const { backend, arrive } = await rig.held({ shards: 2 });
+    const { backend, arrive } = await rig.held(TIGHT);
     set(backend, rows(100, 1));
     expect(backend.needsDrain).toBe(false);
     for (const round of [2, 3]) set(backend, rows(KEYS, round));

@@ -1,8 +1,8 @@
 import { rmSync } from 'node:fs';
 import { describe, expect, it } from 'vitest';
-import { planRestore, rangeOf } from '../../src/index.js';
-import { cacheOf, contentsOf, dataOf, recorded, rows, set } from '../support/rig.js';
-import { change, dump, keyOf, KEYS, LazyRig, VALUES } from './support.js';
+import { type Backend, planRestore, rangeOf } from '../../src/index.js';
+import { cacheOf, contentsOf, dataOf, patiently, recorded } from '../support/rig.js';
+import { change, dump, keyOf, KEYS, LazyRig, TIGHT, VALUES } from './support.js';
 
 describe('a lazy restore', () => {
   it.each([
@@ -12,7 +12,7 @@ describe('a lazy restore', () => {
     const rig = await LazyRig.filled(from);
     const range = rangeOf(to >> 1, to);
     const eager = await rig.backend({ range });
-    const { backend, arrive } = await rig.held({ range });
+    const { backend, arrive } = await rig.held({ range, ...TIGHT });
     expect(change(backend, 0)).toEqual(change(eager, 0));
     expect(dump(backend)).toEqual(dump(eager));
     expect(backend.stats().shardsRemote).toBe(backend.stats().shards);
@@ -61,13 +61,13 @@ describe('a lazy restore', () => {
     const scan = backend.value<string, string>('v').entries()[Symbol.iterator]();
     const seen = [scan.next().value];
     for (let index = 0; index < KEYS; index++) backend.value('v').delete(keyOf(index));
+    await job.checkpoint([backend]); // The deletes reach the overlay, so the scan has to hold on to its engines.
     await arrive();
+    await backend.compact();
+    await job.checkpoint([backend]);
+    await job.collect();
     const old = dataOf(checkpoint, 'sst');
-    for (let round = 1; (await rig.names('data')).some((name) => old.includes(name)); round++) {
-      set(backend, rows(KEYS, round));
-      await job.checkpoint([backend]);
-      await job.collect();
-    }
+    expect((await rig.names('data')).filter((name) => old.includes(name))).toEqual([]);
     for (let next = scan.next(); !next.done; next = scan.next()) seen.push(next.value);
     expect(Object.fromEntries(seen)).toEqual(VALUES);
   });
@@ -96,6 +96,27 @@ describe('a lazy restore', () => {
     await Promise.resolve();
     expect(blocked.length).toBeGreaterThan(0);
     expect(backend.stats().blockingReads).toBe(blocked.length);
+  });
+
+  it('drops a state before its files arrive, and leaves the expiry sweep until they have', async () => {
+    const rig = await LazyRig.filled();
+    const job = await rig.job();
+    let now = 0;
+    const { backend, arrive } = await rig.held({ now: () => now });
+    const brief = backend.value('brief', { ttlMs: 10 });
+    for (let key = 0; key < 1000; key++, now++) brief.set(key, key);
+    expect(backend.stats()).toMatchObject({ blockingReads: 0, keysExpired: 0 });
+    expect([brief.get(0), brief.get(999)]).toEqual([undefined, 999]);
+
+    backend.drop('m');
+    backend.map('m').set(keyOf(0), 1, 'new');
+    const fields = (from: Backend): unknown =>
+      [...from.map('m').keys()].map((key) => [...from.map('m').entries(key)]);
+    await job.checkpoint([backend]);
+    for (const side of [backend, await rig.backend()]) expect(fields(side)).toEqual([[[1, 'new']]]);
+    await Promise.all([backend.compact(), arrive()]);
+    expect(backend.stats().keysExpired).toBe(991);
+    expect(fields(backend)).toEqual([[[1, 'new']]]);
   });
 
   it('refuses wrong keys in ready, whether or not anything is remote', async () => {
@@ -142,6 +163,7 @@ describe('a lazy restore', () => {
     const expected = dump(backend);
     const committed = job.checkpoint([backend]);
     change(backend, 1);
+    await expect.poll(() => fresh.names('data'), patiently).not.toEqual([]); // The overlay's logs need no wait.
     await arrive();
     await committed;
     expect(dump(await fresh.backend())).toEqual(expected);

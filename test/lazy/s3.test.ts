@@ -7,7 +7,7 @@ import { resolveStore } from '../../src/store/location.js';
 import { faultyProxy } from '../support/faulty-proxy.js';
 import { freshBucket, hasMinio, minioEndpoint, minioEnv } from '../support/minio.js';
 import { contentsOf, failure, patiently, recorded } from '../support/rig.js';
-import { change, dump, keyOf, LazyRig, VALUES } from './support.js';
+import { change, dump, keyOf, LazyRig, TIGHT, VALUES } from './support.js';
 
 /** A rig on a filled bucket, which it reaches through `endpoint`. */
 async function filledBucket(endpoint: string): Promise<LazyRig> {
@@ -46,7 +46,7 @@ describe.skipIf(!hasMinio)('a lazy restore from S3', () => {
     const rig = await filledBucket(endpoint);
     const job = await rig.job();
     const eager = await rig.backend();
-    const { backend, arrive } = await rig.held({ lazyTuning: { patienceMs: 1000 } });
+    const { backend, arrive } = await rig.held({ ...TIGHT, lazyTuning: { patienceMs: 1000 } });
     await expect.poll(() => backend.value('v').prefetch([keyOf(1)]), patiently).toBeUndefined();
 
     Atomics.store(silent, 0, 1);

@@ -21,6 +21,9 @@ export const keyOf = (index: number): string => `key ${index}`;
 /** What `v` holds at first: 1,000 characters a key. */
 export const VALUES = rows(KEYS);
 
+/** Little stays in the row cache, and a few hundred kilobytes make a table or fill an overlay. */
+export const TIGHT = { memoryBytes: 2 ** 16 };
+
 /** A lazy backend whose whole files are held back until `arrive` is called. */
 export interface Held {
   readonly backend: Backend;
@@ -34,7 +37,7 @@ export class LazyRig extends Rig {
   }
 
   override backend(options: Partial<BackendOptions> = {}): Promise<Backend> {
-    return super.backend({ store: this.raw, shards: 2, ...options });
+    return super.backend({ store: this.raw, shards: 2, memoryBytes: 2 ** 24, ...options });
   }
 
   async held({ lazyTuning, ...options }: Partial<BackendOptions> = {}): Promise<Held> {
@@ -62,7 +65,7 @@ export class LazyRig extends Rig {
     const job = await this.job({ store });
     const backends = await Promise.all(
       Array.from({ length: parallelism }, (_, index) =>
-        this.backend({ store, range: rangeOf(index, parallelism) }),
+        this.backend({ store, ...TIGHT, range: rangeOf(index, parallelism) }),
       ),
     );
     for (const backend of backends) {
