@@ -18,11 +18,10 @@ export class StateCodec<V> {
       throw invalid(`The codec of state ${describe(state)} must have the methods encode and decode`);
     }
     const { id, reads } = codec ?? {};
-    if (reads !== undefined && !Array.isArray(reads))
-      throw invalid(`A codec's reads must be an array of ids, not ${describe(reads)}`);
     this.isCustom = codec !== undefined;
-    this.id = id === undefined ? undefined : checkName("A codec's id", id);
-    this.#reads = reads && Array.from(reads, (other) => checkName("An id in a codec's reads", other));
+    // A codec may have fields of these names for its own ends, such as the number of a schema.
+    this.id = typeof id === 'string' ? checkName("A codec's id", id) : undefined;
+    this.#reads = Array.isArray(reads) ? [...reads] : undefined;
     this.#state = state;
     this.#codec = codec;
   }

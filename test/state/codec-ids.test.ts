@@ -86,10 +86,15 @@ describe('a codec id', () => {
     },
   );
 
-  it('is INVALID unless it is a name, and then no state is made', async () => {
+  it('is INVALID if it is text but no name, and then no state is made', async () => {
     const backend = await emptyBackend();
-    for (const wrong of [json(''), json(7 as never), json('a', 'b' as never), json('a', [1 as never])])
-      expect(() => backend.value('s', wrong)).toThrow(coded('INVALID', /codec's/));
+    expect(() => backend.value('s', json(''))).toThrow(coded('INVALID', /codec's/));
     expect(backend.states()).toEqual([]);
+  });
+
+  it("is not read from a codec's own fields of another type", async () => {
+    const backend = await emptyBackend();
+    backend.value('s', json(7 as never, 12 as never)).set('k', 'v');
+    expect(backend.value('s', json('v1')).get('k')).toBe('v');
   });
 });
