@@ -13,7 +13,6 @@ import { resolveStore } from '../store/location.js';
 import type { ObjectStore, StoreLocation } from '../store/object-store.js';
 import { inTaskGroup } from '../base/task-group.js';
 import { createEpoch, publishHead } from '../job/epoch.js';
-import { checkChangelogOptions } from '../changelog/options.js';
 import type { Changelog } from '../changelog/types.js';
 import { checkKeyGroups } from '../key-groups/range.js';
 import { rewriteInto } from './rewrite.js';
@@ -38,7 +37,8 @@ export async function copyCheckpoint(options: CopyOptions): Promise<Checkpoint> 
   const { id, fromChangelog = [], signal } = checkObject('options', options);
   if (options.keyGroups !== undefined) checkKeyGroups(options.keyGroups);
   const changelogs = [fromChangelog].flat();
-  for (const each of changelogs) checkChangelogOptions({ fromChangelog: each });
+  if (changelogs.some((changelog) => typeof changelog?.connect !== 'function'))
+    throw invalid('fromChangelog must be a Changelog, such as fileChangelog(path), or an array of them');
   checkSignal(signal);
   const source = resolveStore(options.store);
   const target = resolveStore(options.to);

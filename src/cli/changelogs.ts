@@ -41,7 +41,9 @@ async function inKafka(location: string): Promise<ChangelogOf> {
   // Both clients are optional, so use the one that the project has.
   const client: KafkaClient = await import('kafkajs').then(
     ({ default: { Kafka, logLevel } }) =>
-      kafkajsClient(new Kafka({ brokers: brokers.split(','), logLevel: logLevel.NOTHING })),
+      kafkajsClient(
+        new Kafka({ brokers: brokers.split(','), connectionTimeout: 10_000, logLevel: logLevel.NOTHING }),
+      ),
     () => platformaticClient({ bootstrapBrokers: brokers.split(',') }),
   );
   return (partition) =>

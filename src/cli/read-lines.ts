@@ -30,6 +30,10 @@ export async function readLines(
       throw invalid('It is not UTF-8 text; unpack the file if it is compressed, or save it as UTF-8');
     const text = bytes.toString().trim();
     if (/\}\s*\r\s*\{/.test(text)) throw invalid('Lines end in CR alone; save the file with LF or CRLF');
+    if (text === '{' || text.startsWith('['))
+      throw invalid(
+        "It starts a JSON document; give JSON Lines, which `jq -c .` makes, or `jq -c '.[]'` of an array",
+      );
     if (text) onLine(text);
     number++;
   };

@@ -1,8 +1,10 @@
 import { readCheckpoint } from 'keygroups';
 import type { ConsumerOptions } from 'keygroups/kafka';
 import { expect, it } from 'vitest';
+import { json } from '../cli/helpers.js';
 import { coded } from '../support/coded.js';
 import { count, freshJob } from '../support/kafka-consumer.js';
+import { tempDir } from '../support/temp-dir.js';
 import { makeKafkaLog } from './support/kafka-log.js';
 
 /** Partition 1 has a snapshot at offset 0, a light checkpoint after 'aab', and a member that failed on 'x'. */
@@ -33,6 +35,25 @@ it('resumes from a light checkpoint, and stops on a snapshot that needs no chang
   await member.stop();
   expect(member.handled).toEqual(['1@3', '1@4']);
   expect(await job.stored(1)).toEqual({ offset: 5, counts: { a: 3, b: 1, x: 1 } });
+});
+
+it('lets the command read, check, copy and fix what a crash has left', async () => {
+  const { job, changelog } = await crashed();
+  const named = ['--changelog', `kafka://${process.env.KEYGROUPS_TEST_KAFKA}/${changelog.topic}`];
+  expect(await json(['get', job.store, 'counts', 'a', ...named])).toMatchObject({ value: 2, partition: 1 });
+  expect((await json(['get', `${job.store}/${job.topic}-1`, 'counts', 'b', ...named])).value).toBe(1);
+  expect((await json(['verify', job.store, ...named])).partitions[1].result.checkpoints.at(-1).replayed).toBe(
+    true,
+  );
+  const to = tempDir();
+  await json(['copy', job.store, to, ...named]);
+  expect((await json(['get', to, 'counts', 'a'])).value).toBe(2);
+
+  await json(['set', job.store, 'counts', 'a', '7', '--force', ...named]);
+  const member = job.start({ changelog });
+  await member.until(() => expect(member.handled).toEqual(['1@3']));
+  await member.stop();
+  expect(await job.stored(1)).toEqual({ offset: 4, counts: { a: 7, b: 1, x: 1 } });
 });
 
 it('takes a snapshot each checkpoint interval, even of a partition that has gone quiet', async () => {

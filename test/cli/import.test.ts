@@ -91,6 +91,7 @@ describe('import', () => {
   it.each([
     [GOOD.slice(0, -1), 'Not JSON'],
     [`[${GOOD}]`, 'give JSON Lines'],
+    [JSON.stringify(JSON.parse(GOOD), null, 2), 'jq -c'],
     [`${GOOD}\r${GOOD}`, 'CR alone'],
     [Buffer.from(GOOD, 'latin1'), 'not UTF-8'],
     [Buffer.from(GOOD, 'utf16le'), 'not UTF-8'],

@@ -1,10 +1,12 @@
 import { cpSync, readdirSync, rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
+import { s3Store } from 'keygroups';
 import type { ConsumerOptions } from 'keygroups/kafka';
 import { describe, expect, it } from 'vitest';
 import { javaPartition } from '../../src/kafka/partitioners.js';
 import { coded } from '../support/coded.js';
 import { count, freshJob } from '../support/kafka-consumer.js';
+import { freshBucket, hasMinio, minioEnv } from '../support/minio.js';
 import { tempDir } from '../support/temp-dir.js';
 import { clusterTopic } from '../support/test-cluster.js';
 import { expectFailure, json, keygroups, parseLines, threeCheckpoints } from './helpers.js';
@@ -19,10 +21,10 @@ const handler: ConsumerOptions['handler'] = (message, backend) => {
   backend.value('total').set('all', message.partition);
 };
 
-async function stoppedJob() {
+async function stoppedJob(options: Partial<ConsumerOptions> = {}) {
   const job = await freshJob(3);
   await job.send(KEYS.map((key) => ({ key })));
-  const member = job.start({ handler });
+  const member = job.start({ handler, ...options });
   await member.until(() => expect(member.handled).toHaveLength(KEYS.length));
   await member.stop();
   return job;
@@ -143,6 +145,19 @@ describe("a Kafka job's store", () => {
     const to = tempDir();
     expect((await keygroups(['copy', job.store, to, '--key-groups', '8'])).code).toBe(3);
     await expect(job.start({ store: to }).done).rejects.toThrow('has not finished filling');
+  });
+
+  it.skipIf(!hasMinio)('is found on S3', async () => {
+    const bucket = await freshBucket('données 1/clicks');
+    await stoppedJob({ store: (name) => s3Store({ ...bucket, prefix: `${bucket.prefix}/${name}` }) });
+    const options = { env: minioEnv() };
+    const root = `s3://${bucket.bucket}`;
+    expect((await json(['copy', bucket.url, root, '--key-groups', '4'], options)).partitions).toHaveLength(3);
+    await json(['set', root, 'counts', 'a', '5', '--force'], options);
+    expect(await json(['get', root, 'counts', 'a'], options)).toMatchObject({
+      value: 5,
+      partition: partitionOf('a'),
+    });
   });
 
   it('is told from another job beside it, and from stores that are only named alike', async () => {
