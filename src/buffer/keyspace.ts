@@ -99,6 +99,24 @@ export class Keyspace implements LaneHost {
     this.#enqueue(key, this.cache.reserve(key, keyLength, ABSENT), keyLength);
   }
 
+  /** Reads a row that `putUncached` wrote, and leaves it out of the cache. */
+  getUncached(storedKey: Buffer): Buffer | undefined {
+    this.assertUsable();
+    return this.shardOf(storedKey).get(storedKey);
+  }
+
+  /**
+   * Writes past the cache, for bulk that is read once and would push out the rows that are in use. The cache must
+   * have no value for the key, because that would be left as it is.
+   */
+  putUncached(storedKey: Buffer, payload: Uint8Array, deadline: number): void {
+    this.assertUsable();
+    const value = Buffer.allocUnsafe(storedLength(payload, deadline));
+    writeValue(value, 0, payload, deadline);
+    this.counts.writes++;
+    this.#lane(storedKey).writeNow(storedKey, value);
+  }
+
   /** Deletes each run with a range tombstone. No two are in the same key group, and there is no `onWrite`. */
   deleteRanges(runs: readonly Run[]): void {
     for (const run of runs) {
@@ -177,12 +195,8 @@ export class Keyspace implements LaneHost {
 
   /** A value that is too large for the cache goes straight to its shard. */
   #putLarge(key: Buffer, keyLength: number, payload: Uint8Array, deadline: number): void {
-    const value = Buffer.allocUnsafe(storedLength(payload, deadline));
-    writeValue(value, 0, payload, deadline);
-    const lane = this.#lane(key);
-    lane.flush();
+    this.#lane(key).flush();
     this.cache.reserve(key, keyLength, UNKNOWN); // This hides any older value in the cache.
-    this.counts.writes++;
-    lane.writeNow(key.subarray(0, keyLength), value);
+    this.putUncached(key.subarray(0, keyLength), payload, deadline);
   }
 }

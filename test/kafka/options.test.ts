@@ -30,6 +30,7 @@ it.each<[string, unknown]>([
   ['now', 5],
   ['topics', ['t']],
   ['onTick', 1],
+  ['lazy', 'yes'],
   ['tickIntervalMs', 0],
   ['stopTimeoutMs', -1],
   ['advertise', ''],

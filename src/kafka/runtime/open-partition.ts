@@ -1,4 +1,4 @@
-import { untilAborted } from '../../base/abort.js';
+import { onAbort, untilAborted } from '../../base/abort.js';
 import { hasCode, invalid, KeyGroupsError } from '../../base/errors.js';
 import type { CheckpointRecord } from '../../checkpoint/checkpoint.js';
 import { readHead } from '../../checkpoint/head.js';
@@ -98,6 +98,9 @@ async function restore(
       return { topic, offset: start, leaderEpoch: NO_EPOCH };
     }),
   );
+  // The signal ends only the opening. A lazy backend must go on fetching for the last handler and checkpoint.
+  const opening = new AbortController();
+  const unlink = onAbort(signal, () => opening.abort(signal.reason));
   const backend = await openBackend({
     store,
     dir,
@@ -108,10 +111,13 @@ async function restore(
     changelog: settings.changelog?.logOf(partition),
     bestEffort: settings.changelog?.onInexact === 'best-effort',
     now: settings.now,
-    signal,
-  }).catch((cause: unknown) => {
-    throw fencedIfExpired(store, cause);
-  });
+    lazy: settings.lazy,
+    signal: opening.signal,
+  })
+    .finally(unlink)
+    .catch((cause: unknown) => {
+      throw fencedIfExpired(store, cause);
+    });
   return {
     backend,
     progress: { positions, streamTime: (from && storedSource(from)?.streamTime) ?? 0 },

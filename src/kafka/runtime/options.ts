@@ -31,7 +31,7 @@ export function checkOptions(options: ConsumerOptions): Settings {
   const { client, group, store, dir, handler, onTick, prefetch, signal, shards, retain, now, advertise } =
     checkObject('The options of a consumer', options);
   const { checkpointIntervalMs = 10_000, keepLocalMs = 600_000, outageTimeoutMs = 300_000 } = options;
-  const { tickIntervalMs = 1000, stopTimeoutMs = 30_000 } = options;
+  const { tickIntervalMs = 1000, stopTimeoutMs = 30_000, lazy = false } = options;
   const { onOffsetOutOfRange = 'fail', onPartitionCountChange = 'fail', onGroupChange = 'fail' } = options;
   const { memoryBytes = 256 * 2 ** 20, writeBackRows = 2 ** 17, standby = [], changelog } = options;
 
@@ -45,6 +45,7 @@ export function checkOptions(options: ConsumerOptions): Settings {
   must(isAddress(advertise), 'advertise', advertise, `a string of 1 to ${MAX_ADVERTISE_BYTES} bytes`);
   checkOptional('onTick', onTick, 'function');
   checkOptional('prefetch', prefetch, 'function');
+  checkOptional('lazy', lazy, 'boolean');
   checkOptional('now', now, 'function');
   if (shards !== undefined) checkInteger('shards', shards, 1, DEFAULT_KEY_GROUPS);
   if (retain !== undefined) checkInteger('retain', retain, 1, MAX_RETAIN);
@@ -63,6 +64,7 @@ export function checkOptions(options: ConsumerOptions): Settings {
     retain,
     now,
     advertise,
+    lazy,
     changelog: changelog === undefined ? undefined : checkConsumerChangelog(changelog, client, topics),
     stores: new PartitionStores(store, topics),
     partitionOf: checkPartitioner(options.partitioner),

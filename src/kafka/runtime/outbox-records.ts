@@ -13,11 +13,13 @@ import type { EmittedRecord } from './types.js';
 /** Just under what a topic takes by default. A record that the broker refuses would hold up all after it. */
 const MAX_RECORD_BYTES = 1_000_000;
 const NULL = -1;
+const SHORT_BYTES = 32;
 
 export class RecordWriter {
   /** Of the whole records so far. */
   length = 0;
   #bytes = Buffer.alloc(0);
+  #view = viewOf(this.#bytes);
   #topic: string | undefined;
 
   /** Copies the record. If it is INVALID, nothing of it is kept. */
@@ -53,30 +55,55 @@ export class RecordWriter {
     if (field === null) return this.#integer(at, NULL);
     if (typeof field !== 'string' && !(field instanceof Uint8Array))
       throw invalid(`The ${what} of emit must be a string or a Uint8Array, not ${describe(field)}`);
-    const length = typeof field === 'string' ? Buffer.byteLength(field) : field.length;
-    const bytes = this.#roomUpTo(at + 4 + length);
-    bytes.writeInt32BE(length, at);
-    if (typeof field === 'string') bytes.write(field, at + 4);
-    else bytes.set(field, at + 4);
-    return at + 4 + length;
+    const start = at + 4;
+    let length = field.length;
+    if (!copyIfShort(field, this.#roomUpTo(start + length), start)) {
+      if (typeof field === 'string') length = Buffer.byteLength(field);
+      const bytes = this.#roomUpTo(start + length);
+      if (typeof field === 'string') bytes.write(field, start);
+      else bytes.set(field, start);
+    }
+    return this.#integer(at, length) + length;
   }
 
   #integer(at: number, value: number): number {
-    return this.#roomUpTo(at + 4).writeInt32BE(value, at);
+    this.#roomUpTo(at + 4);
+    this.#view.setInt32(at, value);
+    return at + 4;
   }
 
   #roomUpTo(end: number): Buffer {
     if (end - this.length > MAX_RECORD_BYTES)
       throw invalid(`An emitted record is over the limit of ${MAX_RECORD_BYTES} bytes; split it`);
-    if (end > this.#bytes.length) this.#bytes = Buffer.concat([this.#bytes], Math.ceil(1.5 * end));
+    if (end > this.#bytes.length) {
+      this.#bytes = Buffer.concat([this.#bytes], Math.ceil(1.5 * end));
+      this.#view = viewOf(this.#bytes);
+    }
     return this.#bytes;
   }
+}
+
+/** For a few bytes or ASCII characters, a loop costs less than the native calls. False if they are needed. */
+function copyIfShort(field: string | Uint8Array, target: Buffer, at: number): boolean {
+  if (field.length > SHORT_BYTES) return false;
+  if (typeof field !== 'string') {
+    for (let index = 0; index < field.length; index++) target[at + index] = field[index]!;
+    return true;
+  }
+  let bits = 0;
+  for (let index = 0; index < field.length; index++) bits |= target[at + index] = field.charCodeAt(index);
+  return bits < 0x80;
+}
+
+function viewOf(bytes: Buffer): DataView {
+  return new DataView(bytes.buffer, bytes.byteOffset, bytes.length);
 }
 
 /** Appends the stored records to `output`. They share the memory of `bytes`. */
 export function readRecords(bytes: Buffer, output: KafkaOutput[]): void {
   let at = 0;
-  const integer = (): number => bytes.readInt32BE((at += 4) - 4);
+  const view = viewOf(bytes);
+  const integer = (): number => view.getInt32((at += 4) - 4);
   const field = (): Buffer | null => {
     const length = integer();
     return length === NULL ? null : bytes.subarray(at, (at += length));

@@ -1,8 +1,13 @@
 // Emitted records wait in the partition's own state, so a checkpoint holds them together with the changes and
 // offsets that led to them. They are stored in numbered chunks, and only the open chunk is in memory.
+import { LocalBackend } from '../../backend/backend.js';
 import { KeyGroupsError } from '../../base/errors.js';
+import type { Keyspace } from '../../buffer/keyspace.js';
+import { NEVER, payloadAt } from '../../buffer/stored-value.js';
 import { nonce } from '../../checkpoint/names.js';
 import type { Backend, ValueState } from '../../index.js';
+import { pack, unpack } from '../../state/msgpack.js';
+import { copyScratch, StateKeys } from '../../state/stored-key.js';
 import { RecordWriter } from './outbox-records.js';
 import type { Ownership } from './ownership.js';
 import type { EmittedRecord } from './types.js';
@@ -43,12 +48,17 @@ export class Outbox implements Span {
   /** What `add` throws if the client cannot send. */
   readonly refusal: KeyGroupsError | undefined;
   readonly #backend: Backend;
+  /** Chunks are ordinary values of the state, but go past the row cache, which they would fill. */
+  readonly #keyspace: Keyspace;
+  readonly #keys: StateKeys;
   readonly #origin: Omit<Chunk, 'records'>;
   readonly #open = new RecordWriter();
 
   constructor({ settings, member, name }: Ownership, backend: Backend) {
     ({ start: this.start, end: this.end } = outboxSpan(backend));
     this.#backend = backend;
+    this.#keyspace = LocalBackend.keyspaceOf(backend);
+    this.#keys = new StateKeys(OUTBOX_STATE, 'value', backend.keyGroups, backend.range);
     this.#origin = { writer: nonce(), producerId: `${settings.group}.output.${name}`, topic: settings.topic };
     const message = 'This KafkaClient has no transactions, which emit needs; use one that has `producer`';
     this.refusal = member.connection.producer ? undefined : new KeyGroupsError('UNSUPPORTED', message);
@@ -68,13 +78,15 @@ export class Outbox implements Span {
   /** Moves the open chunk into the state. Call it before every cut. */
   seal(): void {
     if (this.#open.length === 0) return;
-    this.#state.set(this.end++, { ...this.#origin, records: this.#open.take() });
+    const number = this.end++;
     this.#saveSpan();
+    const payload = pack({ ...this.#origin, records: this.#open.take() });
+    this.#keyspace.putUncached(this.#storedKey(number), payload, NEVER);
   }
 
   chunk(number: number): Chunk {
-    const chunk = this.#state.get(number) as Chunk | undefined;
-    if (chunk) return chunk;
+    const stored = this.#keyspace.getUncached(this.#storedKey(number));
+    if (stored) return unpack(stored, payloadAt(stored, 0), stored.length) as Chunk;
     throw new KeyGroupsError(
       'CORRUPT',
       `Output that was not sent yet is missing from the state ${OUTBOX_STATE}; restore an earlier checkpoint, or drop that state to go on without it`,
@@ -86,8 +98,12 @@ export class Outbox implements Span {
     this.#saveSpan();
   }
 
-  get #state(): ValueState<Chunk | Span> {
+  get #state(): ValueState<Span> {
     return this.#backend.value(OUTBOX_STATE);
+  }
+
+  #storedKey(number: number): Buffer {
+    return copyScratch(this.#keys.write(number));
   }
 
   #saveSpan(): void {

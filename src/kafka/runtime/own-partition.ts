@@ -46,8 +46,10 @@ export async function ownPartition(
         withLinkedAbort([], (sending) => work(owned, open, onLive, processing, sending)),
       );
     } catch (error) {
-      if (!hasCode(error, 'FENCED')) throw error;
-      announce(owned, 'fenced'); // What it did since its last checkpoint is discarded by reopening.
+      // Reopening discards what it did since its last checkpoint.
+      if (isFenced(error)) announce(owned, 'fenced');
+      else if (isFailedFetch(error, open.backend)) tolerate(taskOf(owned, 'restore'), error);
+      else throw error;
     } finally {
       await open.backend.close().finally(() => open.job.close());
     }
@@ -132,6 +134,16 @@ async function work(
 
 function isFenced(error: unknown): boolean {
   return hasCode(error, 'FENCED');
+}
+
+/**
+ * Until a lazy restore has ended, a read throws into the handler if the store is down, or if a newer owner has
+ * expired the checkpoint. That is a failure of the restore, which is tried again, and not of the handler.
+ */
+function isFailedFetch(error: unknown, backend: Backend): boolean {
+  const cause = hasCode(error, 'HANDLER') ? (error as Error).cause : undefined;
+  const isOfTheStore = cause instanceof KeyGroupsError && hasCode(cause, 'UNAVAILABLE', 'NOT_FOUND');
+  return isOfTheStore && backend.restored.lazy && backend.stats().shardsRemote > 0;
 }
 
 function timedOut(what: string, ms: number): KeyGroupsError {

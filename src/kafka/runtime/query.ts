@@ -48,7 +48,7 @@ export class Directory {
   ): Promise<T> {
     const bytes = bytesOf('The key of a query', key);
     must(typeof read === 'function', 'read', read, 'a function');
-    const query = { read, isOver: false };
+    const query = { key, read, isOver: false };
     const answer = this.#answer(
       query,
       () => this.#partitionCount && partitionOf(bytes, this.#partitionCount),
@@ -65,6 +65,8 @@ export class Directory {
       const assignment = this.#assignment;
       if (live) {
         try {
+          // Otherwise `read` would block the thread while the store is asked. It meets any failure itself.
+          if (live.backend.restored.lazy) await live.backend.ready([query.key]).catch(() => {});
           return await readBetweenMessages(live, query);
         } catch (error) {
           if (!live.signal.aborted || error !== live.signal.reason) throw error;
@@ -78,6 +80,7 @@ export class Directory {
 }
 
 interface Query<T> {
+  readonly key: string | Uint8Array;
   readonly read: (backend: Backend) => T;
   readonly isOver: boolean;
 }

@@ -40,6 +40,8 @@ export interface ConsumerOptions {
   advertise?: string | undefined;
   /** The one that the input's producers use, which is how `query` finds a key. Default `'java'`. */
   partitioner?: Partitioner | undefined;
+  /** Start on a partition before its files are here. See `openBackend`. Default false. */
+  lazy?: boolean | undefined;
   /** Default 10,000. */
   checkpointIntervalMs?: number | undefined;
   /** Commits between snapshots, through a second topic. */
