@@ -1,3 +1,4 @@
+import { createRequire } from 'node:module';
 import type * as S3 from '@aws-sdk/client-s3';
 import { describe, invalid } from '../../base/errors.js';
 import { isEndpoint, type S3ClientSettings } from './options.js';
@@ -9,11 +10,12 @@ const VERSION_WARNING_SWITCH = 'AWS_SDK_JS_NODE_VERSION_SUPPORT_WARNING_DISABLED
 /** A process that rotates credentials in its environment must not collect a client for each. */
 const MAX_CLIENTS = 16;
 
+let loaded: Sdk | undefined;
 const clients = new Map<string, Promise<S3.S3Client>>();
 
-/** The import takes 100 to 250 ms, so it waits for the first request. */
-export function loadSdk(): Promise<Sdk> {
-  return import('@aws-sdk/client-s3');
+/** Loading takes 100 to 250 ms, so it waits for the first request. `import` would take half as long again. */
+export async function loadSdk(): Promise<Sdk> {
+  return (loaded ??= createRequire(import.meta.url)('@aws-sdk/client-s3') as Sdk);
 }
 
 /** The environment variables that decide how a client is configured, in order of name. */

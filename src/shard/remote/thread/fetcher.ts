@@ -20,13 +20,6 @@ import { SparseBase } from './sparse-base.js';
 
 /** A read follows on the heels of `openBackend`, and of a base's opening. It should not find every lane taken. */
 const HEAD_START_MS = 5;
-const MAX_PAUSE_FOR_OPEN_MS = 1000;
-/**
- * Downloads also pause for a burst of loads, but only so long after the first. A job that catches up on its
- * input loads without end, and gains far more from having its files.
- */
-const BURST_LOADS = 16;
-const MAX_PAUSE_FOR_LOADS_MS = 2000;
 /** An open holds one of libuv's four threads while it replays its logs. */
 const CONCURRENT_BACKGROUND_OPENS = 2;
 const CONCURRENT_LOADS = 64;
@@ -40,9 +33,9 @@ export class Fetcher implements FetchCalls {
   readonly #backgroundOpens = pLimit(CONCURRENT_BACKGROUND_OPENS);
   readonly #loads = pLimit(CONCURRENT_LOADS);
   readonly #patienceMs: number;
+  readonly #loadedBefore = new Set<SparseBase>();
   #hasStarted = false;
   #scratch: Promise<unknown> | undefined;
-  #pauseForLoadsUntil: number | undefined;
   #lastOutage: { readonly error: unknown } | undefined;
 
   constructor({ recipe, files, patienceMs, tally }: FetchSetup) {
@@ -64,7 +57,7 @@ export class Fetcher implements FetchCalls {
   }
 
   async download(fileIds: readonly string[]): Promise<void> {
-    if (!this.#hasStarted) makeWayFor(setTimeout(HEAD_START_MS), HEAD_START_MS);
+    if (!this.#hasStarted) makeWayFor(setTimeout(HEAD_START_MS));
     this.#hasStarted = true;
     await this.#explained(Promise.all(fileIds.map((id) => this.#downloads.get(id)!.fetch())));
   }
@@ -81,10 +74,7 @@ export class Fetcher implements FetchCalls {
     this.#bases.set(plan.loan.path, base);
     if (!waiting) return this.#backgroundOpens(() => Promise.resolve(wayClear()).then(() => base.open()));
     const opened = base.open();
-    makeWayFor(
-      opened.then(() => setTimeout(HEAD_START_MS)),
-      MAX_PAUSE_FOR_OPEN_MS,
-    );
+    makeWayFor(opened.then(() => setTimeout(HEAD_START_MS)));
     await this.#explained(opened);
   }
 
@@ -115,11 +105,9 @@ export class Fetcher implements FetchCalls {
       });
     };
     const loaded = Promise.all(reads.map((read) => this.#loads(load, read)));
-    if (this.#loads.activeCount + this.#loads.pendingCount >= BURST_LOADS) {
-      const leftMs =
-        (this.#pauseForLoadsUntil ??= performance.now() + MAX_PAUSE_FOR_LOADS_MS) - performance.now();
-      if (leftMs > 0) makeWayFor(loaded, leftMs);
-    }
+    // A job that catches up on its input loads without end, and gains far more from having its files.
+    if (!this.#loadedBefore.has(base)) makeWayFor(loaded);
+    this.#loadedBefore.add(base);
     await this.#explained(loaded);
   }
 
