@@ -18,8 +18,10 @@ import { impatientStore } from './impatient-store.js';
 import { makeWayFor, wayClear } from './right-of-way.js';
 import { SparseBase } from './sparse-base.js';
 
-/** A read follows on the heels of `openBackend`, and of a base's opening. It should not find every lane taken. */
+/** A read follows on the heels of `openBackend`, and should not find every lane taken. */
 const HEAD_START_MS = 5;
+/** A caller who waited is soon back: for a block, for another base, or with the next subtask's restore. */
+const LINGER_MS = 25;
 /** An open holds one of libuv's four threads while it replays its logs. */
 const CONCURRENT_BACKGROUND_OPENS = 2;
 const CONCURRENT_LOADS = 64;
@@ -33,7 +35,7 @@ export class Fetcher implements FetchCalls {
   readonly #backgroundOpens = pLimit(CONCURRENT_BACKGROUND_OPENS);
   readonly #loads = pLimit(CONCURRENT_LOADS);
   readonly #patienceMs: number;
-  readonly #loadedBefore = new Set<SparseBase>();
+  readonly #readBefore = new Set<SparseBase>();
   #hasStarted = false;
   #scratch: Promise<unknown> | undefined;
   #lastOutage: { readonly error: unknown } | undefined;
@@ -74,7 +76,7 @@ export class Fetcher implements FetchCalls {
     this.#bases.set(plan.loan.path, base);
     if (!waiting) return this.#backgroundOpens(() => Promise.resolve(wayClear()).then(() => base.open()));
     const opened = base.open();
-    makeWayFor(opened.then(() => setTimeout(HEAD_START_MS)));
+    makeWayFor(opened.then(() => setTimeout(LINGER_MS)));
     await this.#explained(opened);
   }
 
@@ -89,7 +91,8 @@ export class Fetcher implements FetchCalls {
   }
 
   fill(dir: string, hole: Hole): Promise<void> {
-    return this.#explained(this.#bases.get(dir)!.fill(hole));
+    const base = this.#bases.get(dir)!;
+    return this.#waitedFor(base, base.fill(hole));
   }
 
   async load(dir: string, { keys, runs }: Reads): Promise<void> {
@@ -104,11 +107,7 @@ export class Fetcher implements FetchCalls {
         throw error;
       });
     };
-    const loaded = Promise.all(reads.map((read) => this.#loads(load, read)));
-    // A job that catches up on its input loads without end, and gains far more from having its files.
-    if (!this.#loadedBefore.has(base)) makeWayFor(loaded);
-    this.#loadedBefore.add(base);
-    await this.#explained(loaded);
+    await this.#waitedFor(base, Promise.all(reads.map((read) => this.#loads(load, read))));
   }
 
   async release(dir: string): Promise<void> {
@@ -119,6 +118,13 @@ export class Fetcher implements FetchCalls {
     this.#stop.abort(new KeyGroupsError('CLOSED', 'The backend is closed; open a new one'));
     await Promise.all([...this.#bases.values()].map((base) => base.release()));
     await this.#downloader.running.settled();
+  }
+
+  /** Only a base's first reads pause downloads. A job that catches up reads without end, and needs its files. */
+  #waitedFor(base: SparseBase, reads: Promise<unknown>): Promise<void> {
+    if (!this.#readBefore.has(base)) makeWayFor(reads.then(() => setTimeout(LINGER_MS)));
+    this.#readBefore.add(base);
+    return this.#explained(reads);
   }
 
   /** Objects that no retained checkpoint needs are collected, and that is not damage. */
