@@ -1,3 +1,4 @@
+import assert from 'node:assert/strict';
 import { randomBytes, randomUUID } from 'node:crypto';
 import { subscribe } from 'node:diagnostics_channel';
 import { join } from 'node:path';
@@ -10,7 +11,7 @@ export interface Takeover {
   ms: number;
   bytesDownloaded: number;
 }
-export type Takeovers = Record<'cold' | 'local' | 'standby', Takeover>;
+export type Takeovers = Record<'cold' | 'lazy' | 'local' | 'standby', Takeover>;
 
 interface Job {
   readonly bench: KafkaBench;
@@ -33,7 +34,7 @@ const update = ({ bench, topic }: Job, count: number): Promise<void> =>
     value: randomBytes(50),
   }));
 
-function start(job: Job, dir: string, options: Pick<ConsumerOptions, 'client' | 'standby'>) {
+function start(job: Job, dir: string, options: Pick<ConsumerOptions, 'client' | 'standby' | 'lazy'>) {
   const seen: { handled: number; takeover?: Takeover } = { handled: 0 };
   const member = startMember({
     group: job.group,
@@ -48,6 +49,8 @@ function start(job: Job, dir: string, options: Pick<ConsumerOptions, 'client' | 
       state.set(user, { count: (state.get(user)?.count ?? 0) + 1, last: value! });
       if (seen.handled++ > 0) return;
       const ms = performance.now() - eventTimes.get(`${dir} assigned`)!;
+      assert.equal(backend.restored.lazy, options.lazy ?? false);
+      assert(state.get(user)!.count > 1, 'the key lost its count');
       seen.takeover = { ms, bytesDownloaded: backend.restored.bytesDownloaded };
     },
   });
@@ -65,25 +68,26 @@ function start(job: Job, dir: string, options: Pick<ConsumerOptions, 'client' | 
 export async function measureTakeovers(bench: KafkaBench): Promise<Takeovers> {
   const job = { group: randomUUID(), topic: await createTopic(1), bench };
   const newDir = (): string => join(bench.dir, randomUUID());
-  const runAlone = async (where: string, count: number): Promise<Takeover> => {
-    await update(job, count);
-    return start(job, where, { client: client(job) }).finish(count);
+  const runAlone = async (where: string, lazy = false): Promise<Takeover> => {
+    await update(job, 1);
+    return start(job, where, { client: client(job), lazy }).finish(1);
   };
   await seed(job, newDir());
   const rounds: Takeovers[] = [];
   for (let round = 0; round <= bench.runs; round++) {
     progress(round === 0 ? 'Takeover, rehearsing' : `Takeover, run ${round} of ${bench.runs}`);
     const ownerDir = newDir();
-    const cold = await runAlone(ownerDir, 1);
-    const local = await runAlone(ownerDir, 1);
-    rounds.push({ cold, local, standby: await failOver(job, ownerDir, newDir()) });
+    const lazy = await runAlone(newDir(), true);
+    const cold = await runAlone(ownerDir);
+    const local = await runAlone(ownerDir);
+    rounds.push({ cold, lazy, local, standby: await failOver(job, ownerDir, newDir()) });
   }
   rounds.shift();
   const column = (kind: keyof Takeovers): Takeover => ({
     ms: median(rounds.map((round) => round[kind].ms)),
     bytesDownloaded: median(rounds.map((round) => round[kind].bytesDownloaded)),
   });
-  return { cold: column('cold'), local: column('local'), standby: column('standby') };
+  return { cold: column('cold'), lazy: column('lazy'), local: column('local'), standby: column('standby') };
 }
 
 /** Writes the state directly, which is much quicker than sending a message for each key. */
