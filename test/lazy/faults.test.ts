@@ -149,7 +149,8 @@ describe('a lazy restore', () => {
     expect(errors[0]).toMatchObject({ task: 'arrive' });
 
     renameSync(`${data}-back`, data);
-    expect(dump(backend)).toEqual(expected);
+    // A read may still join a download that began before.
+    await expect.poll(() => dump(backend), patiently).toBe(expected);
     await expect.poll(() => backend.stats().shardsRemote, patiently).toBe(0);
     expect(dump(backend)).toEqual(expected);
   });

@@ -18,9 +18,7 @@ import { impatientStore } from './impatient-store.js';
 import { makeWayFor, wayClear } from './right-of-way.js';
 import { SparseBase } from './sparse-base.js';
 
-/** A read follows on the heels of `openBackend`, and should not find every lane taken. */
-const HEAD_START_MS = 5;
-/** A caller who waited is soon back: for a block, for another base, or with the next subtask's restore. */
+/** A caller who has just got a backend, a base or a block is soon back, and should not find every lane taken. */
 const LINGER_MS = 25;
 /** An open holds one of libuv's four threads while it replays its logs. */
 const CONCURRENT_BACKGROUND_OPENS = 2;
@@ -59,7 +57,7 @@ export class Fetcher implements FetchCalls {
   }
 
   async download(fileIds: readonly string[]): Promise<void> {
-    if (!this.#hasStarted) makeWayFor(setTimeout(HEAD_START_MS));
+    if (!this.#hasStarted) makeWayFor(setTimeout(LINGER_MS));
     this.#hasStarted = true;
     await this.#explained(Promise.all(fileIds.map((id) => this.#downloads.get(id)!.fetch())));
   }
