@@ -6,9 +6,14 @@ import { PATHS, type Path, replay } from './replay.js';
 import { MODES, search, SETTINGS } from './search.js';
 
 const seed = Number(process.env.KEYGROUPS_TEST_SEED ?? 1);
-const runs = Number(process.env.KEYGROUPS_TEST_RUNS ?? (process.env.CI === 'true' ? 2 : 1));
+const thorough = process.env.CI === 'true';
+const runs = Number(process.env.KEYGROUPS_TEST_RUNS ?? (thorough ? 2 : 1));
+/** Every third still has each number of key groups, and each way to restore. */
+const settings = SETTINGS.filter(
+  (_, index) => thorough || (index + Math.floor(index / MODES.length)) % 3 === 0,
+);
 
-it.each(SETTINGS)(
+it.each(settings)(
   'equals the model in random histories on $keyGroups key groups, under $strategy with $clip clipping',
   (setting) => search(setting, seed, runs),
   120_000 * runs,
@@ -38,19 +43,37 @@ describe('a scripted history', () => {
     { do: 'restart', layout: layout(parallelism, options), verify: true },
   ];
 
+  const replace = (how: 'idle' | 'compact' | 'arrive', ...meanwhile: Step[]): Step => ({
+    do: how,
+    kind: 'value',
+    name: NAMES.value[0],
+    key: 0,
+    meanwhile,
+  });
+
   it('takes every path of the engine, whatever the seed', async () => {
     const steps: Step[] = [
       ...put(1000, 1200),
       // Compactions run in their own time, and only the handle of a shard that was written shows them.
       { do: 'repeat', steps: [...put(10, 1200), { do: 'checkpoint', meanwhile: [] }], until: 'compaction' },
       ...rescale(2),
-      { do: 'idle' },
+      replace('idle'),
       ...rescale(1),
       ...put(600, 10, 5),
       { do: 'tick', ms: 5 },
       ...put(1000, 10, 5).slice(2),
       ...rescale(3, { strategy: 'merge', overlapThreshold: 0 }),
       ...rescale(2, { strategy: 'merge', clip: 'range' }),
+      ...put(300, 1200),
+      ...remove(100),
+      replace('compact', ...put(50, 100), { do: 'checkpoint', meanwhile: [] }, ...remove(20)),
+      ...rescale(2, { lazy: true, cleanStart: true }),
+      ...remove(200),
+      ...put(30, 10),
+      ...rescale(1, { lazy: true, cleanStart: true }),
+      replace('arrive', ...put(40, 10), { do: 'checkpoint', meanwhile: [] }),
+      replace('idle', ...remove(10)),
+      ...rescale(2, { strategy: 'merge', clip: 'range', overlapThreshold: 0 }),
     ];
     expect(await replay(128, { layout: layout(1), steps })).toEqual(new Set<Path>(PATHS));
   });

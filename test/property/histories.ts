@@ -34,6 +34,11 @@ export interface Layout extends PlanOptions {
   parallelism: number;
   memoryBytes: number;
   writeBackRows?: number;
+  cleanStart?: boolean;
+  /** Its shards stay remote until a step lets them arrive. */
+  lazy?: boolean | undefined;
+  /** Whether background rebuilds come for a few bytes of garbage. */
+  rebuilds?: boolean;
 }
 
 /** `meanwhile` is written while the step is in progress. */
@@ -50,7 +55,9 @@ export type Step =
   | { do: 'prefetch'; name: string; keys: number; meanwhile: Write[] }
   | { do: 'fire'; name: string; key: number; time: number; limit: number; meanwhile: Write[] }
   | { do: 'tick'; ms: number }
-  | { do: 'idle' }
+  | { do: 'ready'; keys: number; meanwhile: Write[] }
+  /** Engines are replaced while the steps run, and under a scan of the target that is left open. */
+  | ({ do: 'idle' | 'compact' | 'arrive'; key: number; meanwhile: Step[] } & Target)
   | { do: 'repeat'; steps: Step[]; until: 'compaction' }
   | { do: 'checkpoint'; meanwhile: Write[] }
   | { do: 'restart'; layout: Layout; verify: boolean };
@@ -105,7 +112,7 @@ const write = weighted<Write>(
 );
 const meanwhile = fc.array(write, { maxLength: 3 });
 
-const work = weighted<Step>(
+const foreground = weighted<Step>(
   [14, write],
   [4, at(fc.record({ do: named('read'), key, start: bound, end: bound, reverse: fc.boolean(), meanwhile }))],
   [2, at(fc.record({ do: named('scan'), key, meanwhile }))],
@@ -121,9 +128,24 @@ const work = weighted<Step>(
       meanwhile,
     }),
   ],
+  [1, fc.record({ do: named('ready'), keys: between(1, 100), meanwhile })],
+  [2, fc.record({ do: named('checkpoint'), meanwhile })],
+);
+
+// The clock stands still under an open scan, which may or may not show a row that expires on the way.
+const work = weighted<Step>(
+  [27, foreground],
   [2, fc.record({ do: named('tick'), ms: oneIn(1, 9, 10, 60) })],
-  [1, fc.record({ do: named('idle') })],
-  [1, fc.record({ do: named('checkpoint'), meanwhile })],
+  [
+    2,
+    at(
+      fc.record({
+        do: oneIn(...(['idle', 'compact', 'arrive'] as const)),
+        key,
+        meanwhile: fc.array(foreground, { maxLength: 5 }),
+      }),
+    ),
+  ],
 );
 
 /** Most restores use `usual`. The others leave strays and tombstones of another kind for it to meet. */
@@ -138,6 +160,9 @@ export function histories(keyGroups: number, usual: PlanOptions): fc.Arbitrary<H
     overlapThreshold: oneIn(undefined, undefined, undefined, 0, 0.75, 1),
     memoryBytes: oneIn(2 ** 16, 2 ** 16, 2 ** 21),
     writeBackRows: oneIn(0, 20, 100_000),
+    lazy: oneIn(true, true, false),
+    cleanStart: oneIn(true, false),
+    rebuilds: oneIn(true, false, false),
   });
   const layout = fc
     .tuple(shape, weighted<PlanOptions>([4, fc.constant(usual)], [1, other]))

@@ -57,23 +57,27 @@ export class Mirror {
   }
 
   /** Goes through all of a backend's keys. */
-  scan(backend: Backend, { kind, name }: Target, meanwhile: Write[]): void {
-    if (kind === 'timers') {
-      const timers = this.#timersOf(backend, name).map(({ key, time }) => `${show(keyAt(key))} at ${time}`);
-      const listed = this.#drain(backend.timers(name).entries(), meanwhile);
-      return equal(listed.map(({ key, time }) => `${show(key)} at ${time}`).sort(), timers.sort());
-    }
-    const expected = this.#keysOf(backend, name).flatMap((index) => {
-      const [first] = this.model.live(name, index, this.now);
-      return first ? [show(keyAt(index)) + (kind === 'value' ? ` = ${first[1]}` : '')] : [];
-    });
-    const found =
-      kind === 'value'
-        ? this.#drain(backend.value<string>(name).entries(), meanwhile).map(
-            ([key, value]) => `${show(key)} = ${value}`,
-          )
-        : this.#drain((kind === 'map' ? backend.map(name) : backend.list(name)).keys(), meanwhile).map(show);
+  scan(backend: Backend, target: Target, meanwhile: Write[]): void {
+    const [items, expected] = this.#openScan(backend, target);
+    equal(this.#drain(items, meanwhile).sort(), expected.sort());
+  }
+
+  /** Takes one item, and the rest only after `pause`. */
+  async scanAround(backend: Backend, target: Target, pause: () => Promise<void>): Promise<void> {
+    const [items, expected] = this.#openScan(backend, target);
+    const found: string[] = [];
+    for (const item of items) if (found.push(item) === 1) await pause();
+    if (found.length === 0) await pause();
     equal(found.sort(), expected.sort());
+  }
+
+  async ready({ keys, meanwhile }: StepOf<'ready'>): Promise<void> {
+    const all = Array.from({ length: keys }, (_, index) => keyAt(index));
+    const loading = this.#cluster.backends.map((backend) =>
+      backend.ready(all.filter((key) => this.#cluster.ownerOf(key) === backend)),
+    );
+    for (const write of meanwhile) this.write(write);
+    await Promise.all(loading);
   }
 
   async prefetch({ name, keys, meanwhile }: StepOf<'prefetch'>): Promise<void> {
@@ -126,6 +130,24 @@ export class Mirror {
           for (const key of this.model.open(name).keys()) this.#readWhole({ kind, name }, key);
       }
     }
+  }
+
+  /** A state's items as text, and what they should be. */
+  #openScan(backend: Backend, { kind, name }: Target): [items: Iterable<string>, expected: string[]] {
+    if (kind === 'timers') {
+      const expected = this.#timersOf(backend, name).map(({ key, time }) => `${show(keyAt(key))} at ${time}`);
+      return [mapped(backend.timers(name).entries(), ({ key, time }) => `${show(key)} at ${time}`), expected];
+    }
+    const expected = this.#keysOf(backend, name).flatMap((index) => {
+      const [first] = this.model.live(name, index, this.now);
+      return first ? [show(keyAt(index)) + (kind === 'value' ? ` = ${first[1]}` : '')] : [];
+    });
+    if (kind === 'value')
+      return [
+        mapped(backend.value<string>(name).entries(), ([key, value]) => `${show(key)} = ${value}`),
+        expected,
+      ];
+    return [mapped((kind === 'map' ? backend.map(name) : backend.list(name)).keys(), show), expected];
   }
 
   #readWhole(target: Target, key: number): void {
@@ -234,4 +256,8 @@ function fieldsOf({ start, end }: FieldRange): { start: Key | undefined; end: Ke
 function isWithin({ start, end }: FieldRange, slot: number): boolean {
   const order = (bound: number): number => compareKeys(keyAt(slot), keyAt(bound));
   return (start === undefined || order(start) >= 0) && (end === undefined || order(end) < 0);
+}
+
+function* mapped<T>(items: Iterable<T>, text: (item: T) => string): Iterable<string> {
+  for (const item of items) yield text(item);
 }

@@ -1,6 +1,8 @@
 import { rm } from 'node:fs/promises';
+import { setTimeout } from 'node:timers/promises';
 import type { Backend } from 'keygroups';
 import { parseCheckpoint } from '../../src/checkpoint/checkpoint.js';
+import { EAGER_REBUILDS, HeldArrival } from '../support/background.js';
 import { Cluster } from '../support/cluster.js';
 import { scratchDir } from '../support/scratch-dir.js';
 import type { History, Layout, Step } from './histories.js';
@@ -16,6 +18,12 @@ export const PATHS = [
   'merge',
   'extra shard',
   'expiry',
+  'rebuild',
+  'step during a rebuild',
+  'pieces joined',
+  'cut before arrival',
+  'blocking read',
+  'arrival',
 ] as const;
 export type Path = (typeof PATHS)[number];
 
@@ -39,6 +47,7 @@ class Run {
   readonly cluster: Cluster;
   readonly mirror: Mirror;
   readonly paths = new Set<Path>();
+  #arrival = new HeldArrival();
   #committed = new Model();
   #restoredTableBytes = new Map<Backend, number>();
 
@@ -67,9 +76,14 @@ class Run {
       case 'tick':
         mirror.now += step.ms;
         return;
+      case 'ready':
+        return mirror.ready(step);
       case 'idle':
-        for (const backend of cluster.backends) await backend.idle();
-        return;
+      case 'compact':
+      case 'arrive':
+        return mirror.scanAround(cluster.ownerOf(keyAt(step.key)), step, () =>
+          this.#replaceEngines(step.do, step.meanwhile),
+        );
       case 'repeat':
         while (!this.paths.has(step.until)) {
           for (const inner of step.steps) await this.step(inner);
@@ -77,6 +91,10 @@ class Run {
         return;
       case 'checkpoint': {
         this.#committed = mirror.model.copy();
+        this.#note(
+          'cut before arrival',
+          cluster.backends.some((backend) => backend.stats().shardsRemote > 0),
+        );
         const uploading = cluster.checkpoint();
         for (const write of step.meanwhile) mirror.write(write);
         const tables = parseCheckpoint(await uploading).handles.flatMap(({ shards }) =>
@@ -95,9 +113,14 @@ class Run {
     }
   }
 
-  async restart({ parallelism, ...options }: Layout): Promise<void> {
+  async restart({ parallelism, lazy, rebuilds, ...options }: Layout): Promise<void> {
     this.noteWorkDone();
-    const backends = await this.cluster.restart(parallelism, options);
+    this.#arrival = new HeldArrival();
+    const backends = await this.cluster.restart(parallelism, {
+      ...options,
+      ...(lazy && this.#arrival.options),
+      ...(rebuilds && EAGER_REBUILDS),
+    });
     this.mirror.model = this.#committed.copy();
     this.#restoredTableBytes = new Map(backends.map((backend) => [backend, backend.stats().tableBytes]));
     for (const { plan, keysMerged } of backends.map((backend) => backend.restored)) {
@@ -109,14 +132,35 @@ class Run {
 
   noteWorkDone(): void {
     for (const backend of this.cluster.backends) {
-      const { tableBytes, keysExpired } = backend.stats();
-      const { plan, keysClipped } = backend.restored;
+      const { tableBytes, keysExpired, rebuilds, shards, shardsRemote, blockingReads } = backend.stats();
+      const { plan, keysClipped, lazy } = backend.restored;
       const onlyInBackground =
         plan.strategy === 'auto' && plan.shards.every(({ merge }) => merge.length === 0);
       this.#note('flush', tableBytes > this.#restoredTableBytes.get(backend)!);
+      this.#note('rebuild', rebuilds > 0);
+      this.#note('pieces joined', shards < plan.shards.length);
+      this.#note('blocking read', blockingReads > 0);
+      this.#note('arrival', lazy && shardsRemote === 0);
       this.#note('expiry', keysExpired > 0);
       this.#note(onlyInBackground ? 'background clip' : 'point clip', keysClipped > 0);
     }
+  }
+
+  /** The pauses spread the steps over the work, so that they land on both sides of a swap. */
+  async #replaceEngines(how: 'idle' | 'compact' | 'arrive', meanwhile: Step[]): Promise<void> {
+    const { backends } = this.cluster;
+    this.#arrival.release();
+    const replaced = Promise.all(backends.map((backend) => backend[how === 'arrive' ? 'ready' : how]()));
+    let done = false;
+    void replaced.finally(() => (done = true)).catch(() => {});
+    const isRebuilding = (): boolean => backends.some((backend) => backend.stats().rebuilding);
+    for (const [index, step] of meanwhile.entries()) {
+      await setTimeout(index * index);
+      while (how !== 'arrive' && !isRebuilding() && !done) await setTimeout(1);
+      this.#note('step during a rebuild', isRebuilding());
+      await this.step(step);
+    }
+    await replaced;
   }
 
   #note(path: Path, taken: boolean): void {

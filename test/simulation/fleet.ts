@@ -1,4 +1,5 @@
 // The backends of a history: where they are opened, from which checkpoint, and what harm they have met.
+import assert from 'node:assert/strict';
 import { join } from 'node:path';
 import {
   type BackendOptions,
@@ -10,6 +11,7 @@ import {
   rangeOf,
   readCheckpoint,
 } from 'keygroups';
+import { EAGER_REBUILDS } from '../support/background.js';
 import { Disk } from './disk.js';
 import type { Journal } from './journal.js';
 import type { Link } from './network.js';
@@ -63,7 +65,14 @@ export class Fleet {
         this.#random.percent(40) && this.#random.pick((await listCheckpoints(store)).slice(0, -1));
       if (older) this.#journal.note('olderCheckpointChosen', older.id);
       const from = await readCheckpoint(store, older ? older.id : undefined);
-      await this.#open(pipeline, from, { changelog: this.#changelog && pipeline.link.to(this.#changelog) });
+      const { lazy, rebuilds } = this.#variant;
+      if (lazy) pipeline.fetchesFrom = from?.id;
+      if (older) pipeline.overtaken = lazy;
+      await this.#open(pipeline, from, {
+        changelog: this.#changelog && pipeline.link.to(this.#changelog),
+        ...(rebuilds && EAGER_REBUILDS),
+        ...(lazy && pipeline.arrival.options),
+      });
       return pipeline;
     } catch (error) {
       await this.close(pipeline);
@@ -71,16 +80,29 @@ export class Fleet {
     }
   }
 
-  /** Restores each retained checkpoint that is light or of harmed backends, since nothing else shows a write that it lacks. */
+  /** Call whenever the store has changed. */
+  noteRetained(ids: readonly number[]): void {
+    for (const pipeline of this.#pipelines) {
+      const { fetchesFrom = Infinity, backends } = pipeline;
+      const byOthers = ids.some((id) => id > fetchesFrom && this.barriers.get(id)!.of !== pipeline);
+      if (byOthers && (backends.length === 0 || pipeline.remote)) pipeline.overtaken = true;
+      // A snapshot that is under way may now need them.
+      if (pipeline.overtaken && pipeline.uploading > 0) pipeline.arrival.release();
+    }
+  }
+
+  /** Restores each retained checkpoint that is not a plain one, since nothing else shows a write that it lacks. */
   async audit(link: Link): Promise<void> {
     for (const { id, snapshotId } of await listCheckpoints(link.store)) {
-      const { harmed } = this.barriers.get(id)!.of!;
-      if ((!harmed && snapshotId === undefined) || this.#audited.has(id)) continue;
+      const { of, during } = this.barriers.get(id)!;
+      const { harmed } = of!;
+      if ((!harmed && !during && snapshotId === undefined) || this.#audited.has(id)) continue;
       this.#audited.add(id);
       const reader = this.plan(link);
       await this.#open(reader, await readCheckpoint(link.store, id), { fromChangelog: this.#changelog });
       await this.close(reader);
       if (harmed) this.#journal.note('harmedCheckpointAudited', id);
+      if (during) this.#journal.note(`cutDuring${during}Audited`, id);
     }
   }
 
@@ -102,6 +124,7 @@ export class Fleet {
   /** Its directories, with whatever they have cached, go to later backends of any range. */
   async close(pipeline: Pipeline): Promise<void> {
     if (pipeline.closed) return;
+    this.#journal.trace.push(`  closing ${String(pipeline)}`);
     await pipeline.close();
     this.#pipelines.delete(pipeline);
     this.#freeDirs.push(...pipeline.dirs);
@@ -112,10 +135,15 @@ export class Fleet {
     this.disk.close();
   }
 
-  async #open(pipeline: Pipeline, from: Checkpoint | undefined, log: Partial<BackendOptions>): Promise<void> {
+  async #open(
+    pipeline: Pipeline,
+    from: Checkpoint | undefined,
+    more: Partial<BackendOptions>,
+  ): Promise<void> {
     const { dirs, link } = pipeline;
+    this.#journal.trace.push(`  opening ${String(pipeline)} from ${from?.id}`);
     const options = {
-      ...log,
+      ...more,
       store: link.store,
       shards: this.#variant.shards,
       memoryBytes: 2 ** 16,
@@ -136,8 +164,13 @@ export class Fleet {
       await Promise.all(backends.map((backend) => backend.close()));
       results.forEach(valueOf);
     }
-    pipeline.begin(backends, from ? this.barriers.get(from.id)! : START);
-    pipeline.checkRestored(from);
+    const barrier = from ? this.barriers.get(from.id)! : START;
+    pipeline.begin(backends, barrier);
+    assert.equal(from?.offsets['source'] ?? '0', String(barrier.offset));
+    // A check fetches every block, so half of the lazy restores are left to meet their holes later.
+    const lazy = backends.some(({ restored }) => restored.lazy);
+    if (!lazy || this.#random.percent(50)) pipeline.check(`restored ${from?.id}`);
+    if (lazy) this.#journal.note('restoredLazily');
     if (from) this.#journal.note(from.snapshotId === undefined ? 'restored' : 'restoredLight', from.id);
   }
 }

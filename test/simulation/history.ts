@@ -2,6 +2,7 @@
 // history is several schedules on one store. Its seed fixes the choices, but RocksDB's threads and the
 // local disk can still reorder calls, so a failure carries the trace of its schedule.
 import assert from 'node:assert/strict';
+import { join } from 'node:path';
 import { inspect } from 'node:util';
 import {
   type Checkpoint,
@@ -11,9 +12,9 @@ import {
   openJob,
   type SnapshotOptions,
 } from 'keygroups';
-import { unguardedMemoryStore } from '../support/memory-store.js';
 import { Fleet, valueOf } from './fleet.js';
 import { type Counts, Journal } from './journal.js';
+import { MirroredObjects } from './mirrored-objects.js';
 import { type Link, Network } from './network.js';
 import { Oracle } from './oracle.js';
 import { type Barrier, KEY_GROUPS, type Pipeline } from './pipeline.js';
@@ -23,7 +24,7 @@ import { type Variant, variantOf } from './variant.js';
 const STEPS = 20;
 const ABORTED = new Error('aborted by the schedule');
 /** What a race may cause. */
-const RACES = ['FENCED', 'SUPERSEDED', 'NOT_FOUND', 'CLOSED'];
+const RACES = ['FENCED', 'SUPERSEDED', 'CLOSED'];
 
 /** A job, perhaps a zombie, and backends that it drives, which may have outlived another job. */
 interface Runtime {
@@ -32,7 +33,6 @@ interface Runtime {
   pipeline: Pipeline;
   /** The job's whole sets of handles, committed or not. */
   readonly snapshots: Handle[][];
-  uploading: number;
 }
 
 export class History {
@@ -40,7 +40,7 @@ export class History {
   readonly #random: Random;
   readonly #variant: Variant;
   readonly #journal: Journal;
-  readonly #oracle = new Oracle();
+  readonly #oracle: Oracle;
   readonly #network: Network;
   readonly #fleet: Fleet;
   readonly #jobs: Job[] = [];
@@ -55,7 +55,8 @@ export class History {
     this.#variant = variantOf(seed, random);
     this.#journal = new Journal(counts);
     this.#fleet = new Fleet(root, canMount, this.#variant, random, this.#journal);
-    this.#network = new Network(unguardedMemoryStore(this.#oracle.objects), random, 0, {
+    this.#oracle = new Oracle(this.#variant.lazy ? new MirroredObjects(join(root, 'store')) : new Map());
+    this.#network = new Network(this.#oracle.objects, random, 0, {
       fault: (fault, call) => this.#journal.note(fault, call),
       changed: () => this.#check(),
     });
@@ -67,16 +68,20 @@ export class History {
     try {
       const link = this.#network.link();
       const job = await this.#openJob(link);
-      this.#runtimes = [{ job, link, pipeline: await this.#restore(link), snapshots: [], uploading: 0 }];
+      this.#runtimes = [{ job, link, pipeline: await this.#restore(link), snapshots: [] }];
       for (let left = schedules; left > 0 && journal.clean; left--) await this.#schedule(left === 1);
     } catch (error) {
       journal.violations.push(error);
     }
     await this.#network.heal();
     await Promise.all([this.#fleet.closeAll(), ...this.#jobs.map((job) => job.close())]);
-    if (journal.clean) return undefined;
-    const heading = `Seed ${this.#seed}, ${JSON.stringify(this.#variant)}: ${inspect(journal.violations[0])}`;
-    return [heading, ...journal.trace].join('\n');
+    return journal.clean ? undefined : this.account(inspect(journal.violations[0]));
+  }
+
+  account(what: string): string {
+    return [`Seed ${this.#seed}, ${JSON.stringify(this.#variant)}: ${what}`, ...this.#journal.trace].join(
+      '\n',
+    );
   }
 
   async #schedule(last: boolean): Promise<void> {
@@ -99,6 +104,8 @@ export class History {
     const runtime = random.pick(random.percent(70) ? alive.slice(-2) : alive);
     if (runtime && this.#variant.localFaults && random.percent(this.#fleet.disk.full ? 20 : 5))
       return this.#fleet.harm(runtime.pipeline);
+    const { lazy, rebuilds } = this.#variant;
+    if (runtime && (lazy || rebuilds) && random.percent(rebuilds ? 12 : 4)) this.#chore(runtime.pipeline);
     const roll = random.below(100);
     if (roll < 18) this.#network.releaseOne();
     else if (roll < 22 || !runtime) this.#takeOver(runtime);
@@ -110,8 +117,22 @@ export class History {
     else if (this.#restoresLeft > 0) this.#crash(runtime);
   }
 
+  /** Starts background work, and the next steps land on both sides of its swap. */
+  #chore(pipeline: Pipeline): void {
+    const what = this.#random.pick(
+      this.#variant.rebuilds ? (['compact', 'idle'] as const) : (['ready'] as const),
+    )!;
+    this.#journal.trace.push(what);
+    pipeline.arrival.release();
+    for (const backend of pipeline.backends) {
+      const done = backend[what]().then(() => this.#journal.note(what));
+      pipeline.chores.push(done.catch((error) => this.#judge(what, pipeline, error)));
+    }
+  }
+
   /** Writes, makes the barrier of a new id, and gives the options for it. */
   #barrier(pipeline: Pipeline): { barrier: Barrier } & Omit<SnapshotOptions, 'checkpointId'> {
+    if (pipeline.overtaken) pipeline.arrival.release(); // Its snapshot has to upload those files again.
     if (this.#random.percent(75)) this.#write(pipeline, this.#variant.bigWrites && this.#random.percent(40));
     const barrier = pipeline.barrier();
     const controller = new AbortController();
@@ -137,6 +158,7 @@ export class History {
   async #checkpointNow(job: Job, pipeline: Pipeline): Promise<void> {
     const { barrier, ...options } = this.#barrier(pipeline);
     let wasFenced = false;
+    this.#journal.trace.push(`  of ${String(pipeline)}`);
     const committed = pipeline.checkpoint(job, options, (id) => {
       this.#fleet.barriers.set(id, barrier);
       wasFenced = this.#oracle.isFenced(id);
@@ -150,12 +172,12 @@ export class History {
     const checkpointId = job.nextCheckpointId();
     const { barrier, ...options } = this.#barrier(pipeline);
     this.#fleet.barriers.set(checkpointId, barrier);
-    if (runtime.uploading++ > 0) this.#journal.note('overlappingSnapshot');
+    if (pipeline.uploading++ > 0) this.#journal.note('overlappingSnapshot');
     this.#start(`snapshot ${checkpointId}`, [pipeline.link], pipeline, async () => {
       const results = await Promise.allSettled(
         pipeline.backends.map(async (backend) => backend.snapshot({ checkpointId, ...options })),
       );
-      runtime.uploading--;
+      pipeline.uploading--;
       runtime.snapshots.push(results.map(valueOf));
     });
   }
@@ -196,7 +218,7 @@ export class History {
       try {
         const job = await this.#openJob(link);
         if (restores) await this.#fleet.restore(pipeline);
-        this.#runtimes.push({ job, link, pipeline, snapshots: [], uploading: 0 });
+        this.#runtimes.push({ job, link, pipeline, snapshots: [] });
       } catch (error) {
         if (!restores) throw error;
         this.#restoresLeft++;
@@ -221,22 +243,27 @@ export class History {
     return this.#fleet.restore(this.#fleet.plan(this.#network.link()), link);
   }
 
-  /** With the faults over, only harmed backends may fail: the others checkpoint at the first try. */
+  /** With the faults over, only harmed or overtaken backends may fail: the others checkpoint at the first try. */
   async #recover(restores: boolean): Promise<void> {
     const fleet = this.#fleet;
     this.#journal.trace.push('recover');
     const link = this.#network.link();
     const job = await this.#openJob(link);
     await fleet.audit(link);
-    for (const harmed of fleet.open.filter(({ harmed, link }) => harmed && !link.cut)) {
-      await this.#checkpointNow(job, harmed).catch((error) => this.#judge('last checkpoint', harmed, error));
-      await fleet.close(harmed);
+    for (const doubtful of fleet.open.filter(
+      ({ harmed, overtaken, link }) => (harmed || overtaken) && !link.cut,
+    )) {
+      await this.#checkpointNow(job, doubtful).catch((error) =>
+        this.#judge('last checkpoint', doubtful, error),
+      );
+      await fleet.close(doubtful);
       await fleet.audit(link);
     }
-    const survivors = fleet.open.filter(({ link }) => !link.cut);
+    const survivors = fleet.open.filter(({ link, overtaken }) => !link.cut && !overtaken);
     const pipeline = this.#random.pick(survivors) ?? (await this.#restore(link));
     await this.#checkpointNow(job, pipeline);
     await job.collect();
+    pipeline.check('after the schedule');
     this.#oracle.checkNoGarbage();
 
     // One job goes on with two sets of backends, so that either's commits expire what the other builds on.
@@ -246,7 +273,7 @@ export class History {
     if (restores) await this.#restore(link);
     await Promise.all(this.#jobs.splice(0, this.#jobs.length - 1).map((earlier) => earlier.close()));
     const snapshots: Handle[][] = [];
-    this.#runtimes = fleet.open.map((open) => ({ job, link, pipeline: open, snapshots, uploading: 0 }));
+    this.#runtimes = fleet.open.map((open) => ({ job, link, pipeline: open, snapshots }));
   }
 
   /** `on` is the pipeline whose local faults can make the task fail. */
@@ -267,6 +294,9 @@ export class History {
     if (error === ABORTED) this.#journal.note('aborted', what);
     else if (RACES.includes(code) || (code === 'UNAVAILABLE' && message.includes('injected')))
       this.#journal.note(code, what);
+    // A job's own commits keep the files that it is still fetching.
+    else if (code === 'NOT_FOUND' && (/^(takeOver|commit)/.test(what) || on?.overtaken))
+      this.#journal.note(code, what);
     else if (on?.harmed && (code === 'UNAVAILABLE' || code === 'CORRUPT'))
       this.#journal.note('failedLocally', `${what}: ${message}`);
     else this.#journal.violations.push(error);
@@ -275,6 +305,7 @@ export class History {
   #check(): void {
     try {
       this.#oracle.check();
+      if (this.#variant.lazy) this.#fleet.noteRetained(this.#oracle.retained);
     } catch (error) {
       this.#journal.violations.push(error);
     }

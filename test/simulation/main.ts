@@ -10,6 +10,8 @@ import type { Outcome } from './simulate.js';
 const SCHEDULES_PER_SEED = 10;
 /** Histories in flight. Each spends much of its time waiting for RocksDB's threads. */
 const LANES = 4;
+/** A seed takes a few seconds. */
+const HUNG_MS = 100_000;
 
 let [nextSeed, left] = process.argv.slice(2).map(Number) as [number, number];
 const canMount = process.argv[4] === 'mount';
@@ -20,11 +22,24 @@ subscribe('keygroups:background-error', (message) => {
   if (error.code === 'INTERNAL') outcome.failures.push(`In the background: ${inspect(message)}`);
 });
 
+subscribe('keygroups:rebuild', (message) => {
+  const event = `rebuilt (${(message as { reason: string }).reason})`;
+  outcome.counts[event] = (outcome.counts[event] ?? 0) + 1;
+});
+
+function giveUp(history: History): void {
+  outcome.failures.push(history.account('a promise never settled'));
+  process.stdout.write(`${JSON.stringify(outcome)}\n`, () => process.exit(1));
+}
+
 async function lane(): Promise<void> {
   while (left > 0) {
     const [seed, length, root] = [nextSeed++, Math.min(left, SCHEDULES_PER_SEED), scratchDir()];
     left -= length;
-    const failure = await new History(seed, root, canMount, outcome.counts).run(length);
+    const history = new History(seed, root, canMount, outcome.counts);
+    const watchdog = setTimeout(() => giveUp(history), HUNG_MS);
+    const failure = await history.run(length);
+    clearTimeout(watchdog);
     if (failure) outcome.failures.push(failure);
     await rm(root, { recursive: true });
     const { user, system } = process.cpuUsage();

@@ -2,7 +2,11 @@
 // schedule when every task has either ended or is waiting for a delayed call.
 import { setImmediate } from 'node:timers/promises';
 import type { Changelog, ObjectStore } from 'keygroups';
+import { resolveStore } from '../../src/store/location.js';
+import { markReopenable } from '../../src/store/recipe.js';
 import { type Call, intercepted, type Interceptor } from '../support/intercepted-store.js';
+import { unguardedMemoryStore } from '../support/memory-store.js';
+import { MirroredObjects } from './mirrored-objects.js';
 import type { Random } from './random.js';
 
 const FAULTS = ['failBefore', 'failAfter', 'landLate', 'delayBefore', 'delayAfter'] as const;
@@ -27,15 +31,15 @@ export interface NetworkEvents {
 
 export class Network {
   faultPercent: number;
-  readonly #store: ObjectStore;
+  readonly #objects: Map<string, Buffer>;
   readonly #random: Random;
   readonly #events: NetworkEvents;
   readonly #held: (() => void)[] = [];
   readonly #tasks = new Set<readonly Link[]>();
   #wake = (): void => {};
 
-  constructor(store: ObjectStore, random: Random, faultPercent: number, events: NetworkEvents) {
-    this.#store = store;
+  constructor(objects: Map<string, Buffer>, random: Random, faultPercent: number, events: NetworkEvents) {
+    this.#objects = objects;
     this.#random = random;
     this.faultPercent = faultPercent;
     this.#events = events;
@@ -43,8 +47,12 @@ export class Network {
 
   link(): Link {
     const send: Interceptor = (call, effect) => this.#send(link, call, effect);
+    const objects = this.#objects;
+    const store = resolveStore(intercepted(unguardedMemoryStore(objects), send));
+    // The thread of a lazy restore meets no fault of the network, but does see what collection deletes.
+    if (objects instanceof MirroredObjects) markReopenable(store, () => ({ directory: objects.directory }));
     const link: Link = {
-      store: intercepted(this.#store, send),
+      store,
       to: (changelog) => interceptedLog(changelog, send),
       delayed: 0,
       cut: false,
@@ -117,6 +125,7 @@ export class Network {
   }
 
   async #delay(link: Link): Promise<void> {
+    if (this.faultPercent === 0) return; // The network healed while the call took effect.
     link.delayed++;
     this.#wake();
     await new Promise<void>((resolve) =>

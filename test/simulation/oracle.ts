@@ -9,15 +9,23 @@ interface HeadBody {
 const padded = (id: number): string => String(id).padStart(16, '0');
 
 export class Oracle {
-  readonly objects = new Map<string, Buffer>();
+  readonly objects: Map<string, Buffer>;
   /** The ids that some job was told it committed, and whether each is light. */
   readonly acknowledged = new Map<number, boolean>();
   readonly #needs = new Map<number, string[]>();
 
+  constructor(objects: Map<string, Buffer>) {
+    this.objects = objects;
+  }
+
+  get retained(): number[] {
+    return this.#head()?.body.checkpoints.map(({ id }) => id) ?? [];
+  }
+
   /** The retained checkpoints are whole, and an acknowledged one has only ever made way for later ones. */
   check(): void {
     const head = this.#head();
-    const ids = head?.body.checkpoints.map(({ id }) => id) ?? [];
+    const ids = this.retained;
     for (const id of ids) {
       for (const name of this.#needsOf(id)) assert(this.objects.has(name), `checkpoint ${id} lost ${name}`);
     }

@@ -1,6 +1,15 @@
 import assert from 'node:assert/strict';
 import { createHash } from 'node:crypto';
-import { type Backend, type Checkpoint, type CheckpointOptions, type Job, subtaskOf } from 'keygroups';
+import { basename } from 'node:path';
+import {
+  type Backend,
+  type BackendStats,
+  type Checkpoint,
+  type CheckpointOptions,
+  type Job,
+  subtaskOf,
+} from 'keygroups';
+import { HeldArrival } from '../support/background.js';
 import type { Link } from './network.js';
 import type { Random } from './random.js';
 
@@ -16,6 +25,8 @@ export interface Barrier {
   readonly state: ReadonlyMap<number, string>;
   readonly offset: number;
   readonly of?: Pipeline;
+  /** The background work that the cut fell into. */
+  readonly during?: 'Arrival' | 'Rebuild' | undefined;
 }
 
 export const START: Barrier = { state: new Map(), offset: 0 };
@@ -29,6 +40,15 @@ export class Pipeline {
   closed = false;
   /** Whether they have met a local fault. From then on they may fail, but never be wrong. */
   harmed = false;
+  /** The checkpoint that they are restored from lazily. */
+  fetchesFrom: number | undefined;
+  /** Whether others have committed past that one before its files arrived, which may then be collected. */
+  overtaken = false;
+  /** Snapshots under way. */
+  uploading = 0;
+  readonly arrival = new HeldArrival();
+  /** Calls of `compact` and `idle`, which the schedule does not wait for. */
+  readonly chores: Promise<void>[] = [];
   #state = new Map<number, string>();
   #offset = 0;
   #watched: Backend[] = [];
@@ -37,6 +57,15 @@ export class Pipeline {
   constructor(link: Link, dirs: string[]) {
     this.link = link;
     this.dirs = dirs;
+  }
+
+  get remote(): boolean {
+    return !this.closed && this.#stats().some(({ shardsRemote }) => shardsRemote > 0);
+  }
+
+  toString(): string {
+    const marks = (['remote', 'harmed', 'overtaken'] as const).filter((mark) => this[mark]);
+    return [this.dirs.map((dir) => basename(dir)).join('+'), ...marks].join(' ');
   }
 
   begin(backends: Backend[], from: Barrier): void {
@@ -71,25 +100,38 @@ export class Pipeline {
   }
 
   barrier(): Barrier {
-    return { state: new Map(this.#state), offset: this.#offset, of: this };
+    const rebuilding = this.#stats().some(({ rebuilding }) => rebuilding);
+    const during = this.remote ? 'Arrival' : rebuilding ? 'Rebuild' : undefined;
+    return { state: new Map(this.#state), offset: this.#offset, of: this, during };
   }
 
   /** The id is the job's to take, so `onId` is told it as it reaches a backend. */
   checkpoint(job: Job, options: CheckpointOptions, onId: (id: number) => void): Promise<Checkpoint> {
     this.#onId = onId;
-    return job.checkpoint(this.#watched, options);
+    this.uploading++;
+    return job.checkpoint(this.#watched, options).finally(() => this.uploading--);
   }
 
-  checkRestored(checkpoint: Checkpoint | undefined): void {
+  check(what: string): void {
     const entries = this.backends.flatMap((backend) => [...backend.value<string, number>('v').entries()]);
     const same =
       entries.length === this.#state.size && entries.every(([key, value]) => this.#state.get(key) === value);
-    assert(same, `checkpoint ${checkpoint?.id} restored other state than its barrier's`);
-    assert.equal(checkpoint?.offsets['source'] ?? '0', String(this.#offset));
+    assert(same, `${what}: the state is not the model's`);
   }
 
   async close(): Promise<void> {
     this.closed = true;
     await Promise.all(this.backends.map((backend) => backend.close()));
+    await Promise.all(this.chores);
+  }
+
+  /** None of a backend that has failed. */
+  #stats(): BackendStats[] {
+    try {
+      return this.backends.map((backend) => backend.stats());
+    } catch (error) {
+      if (this.closed || this.harmed || this.overtaken) return [];
+      throw error;
+    }
   }
 }

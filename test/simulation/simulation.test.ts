@@ -28,6 +28,11 @@ it('loses nothing in 160 schedules of failing storage and disks, zombies and ove
       'fileOverwritten',
       'failedLocally',
       'harmedCheckpointAudited',
+      'rebuilt (garbage)',
+      'rebuilt (requested)',
+      'cutDuringRebuildAudited',
+      'restoredLazily',
+      'cutDuringArrivalAudited',
       ...(canMount() ? ['diskFilled'] : []),
     ]),
   );

@@ -3,6 +3,7 @@
 // JSON for each thing that it does. Its argument is a CountingJob (counting-process.ts), as JSON.
 import assert from 'node:assert/strict';
 import { randomBytes } from 'node:crypto';
+import { subscribe } from 'node:diagnostics_channel';
 import { writeSync } from 'node:fs';
 import { join } from 'node:path';
 import { directoryStore, openBackend, openJob, rangeOf, subtaskOf } from 'keygroups';
@@ -14,6 +15,8 @@ const {
   parallelism = 1,
   checkpoints = Infinity,
   ending = 'exit',
+  arriveAfter,
+  rebuilds,
 } = JSON.parse(process.argv[2]);
 const say = (event, fields) => writeSync(1, `${JSON.stringify({ event, ...fields })}\n`);
 const hang = (event) => new Promise(() => say(event));
@@ -36,6 +39,13 @@ async function* half(body) {
   }
 }
 
+let letArrive;
+const mayArrive = new Promise((resolve) => (letArrive = resolve));
+// The thread that fetches cannot open our wrapper of the store.
+const lazily = { store: path, lazy: true, lazyTuning: { beforeArrival: () => mayArrive } };
+const upkeep = { periodMs: 10, garbageShare: 0.05, minGarbageBytes: 1 };
+subscribe('keygroups:rebuild', () => say('rebuilt'));
+
 const job = await openJob({ store, retain: 2 });
 const backends = await Promise.all(
   Array.from({ length: parallelism }, (_, subtask) =>
@@ -47,6 +57,8 @@ const backends = await Promise.all(
       memoryBytes: 2 ** 19,
       workers: 1,
       onProgress: ({ phase }) => say(phase),
+      ...(arriveAfter !== undefined && lazily),
+      ...(rebuilds && { upkeep }),
     }),
   ),
 );
@@ -63,6 +75,22 @@ say('restored', {
   bytesDownloaded: backends.reduce((sum, { restored }) => sum + restored.bytesDownloaded, 0),
 });
 
+/** Says when background work begins and ends. */
+function watch(isBusy, begins, ends) {
+  let busy = false;
+  const look = () => {
+    if (busy === backends.some((backend) => isBusy(backend.stats()))) return;
+    busy = !busy;
+    say(busy ? begins : ends);
+  };
+  look();
+  return setInterval(look, 1);
+}
+const watches = [];
+if (arriveAfter !== undefined)
+  watches.push(watch(({ shardsRemote }) => shardsRemote > 0, 'remote', 'arrived'));
+if (rebuilds) watches.push(watch(({ rebuilding }) => rebuilding, 'rebuilding', 'resting'));
+
 function count(events) {
   for (const end = offset + events; offset < end; offset++) {
     const key = offset % KEYS;
@@ -78,7 +106,13 @@ async function checkpoint() {
 }
 
 for (let done = 0; done < checkpoints; done++) {
+  if (done === arriveAfter) {
+    say('arriving');
+    letArrive();
+  }
   count(301);
+  if (rebuilds && done % 2 === 0)
+    for (const backend of backends) void backend[done % 4 ? 'idle' : 'compact']();
   await checkpoint();
 }
 if (ending === 'hang in upload') {
@@ -94,5 +128,6 @@ if (ending === 'flush and hang') {
   }
   await hang('hanging');
 }
+watches.forEach(clearInterval);
 await Promise.all([...backends, job].map((owner) => owner.close()));
 process.exit(0);

@@ -8,6 +8,10 @@ export interface CountingJob {
   parallelism?: number;
   /** Default: no end. */
   checkpoints?: number;
+  /** Restores lazily, and lets the files arrive after this many checkpoints. */
+  arriveAfter?: number;
+  /** Rebuilds its shards all the time. */
+  rebuilds?: boolean;
   /** What it does after them. Before it hangs, it says `hanging`. */
   ending?: 'exit' | 'hang in upload' | 'flush and hang';
 }
