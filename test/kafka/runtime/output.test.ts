@@ -163,6 +163,8 @@ it('sends nothing from an owner that was paused before it opened its producer', 
   const timing = { rebalanceTimeoutMs: 500 };
   const client = patchedClient(
     (real) => ({
+      // With a second message it would checkpoint, and learn that way that it is fenced.
+      read: (request) => (request.offset > 0n ? new Promise(() => {}) : real.read(request)),
       async producer(request) {
         paused = true;
         await asleep.passed;
@@ -179,6 +181,7 @@ it('sends nothing from an owner that was paused before it opened its producer', 
   await job.sendKeys(0, 'b');
   await job.expectOutput(owner, 'ab');
 
+  expect(zombie.seen('fenced')).toEqual([]);
   asleep.open();
   await zombie.until(async () => expect(zombie.seen('fenced').length + (await job.output()).length).toBe(3));
   await zombie.stop();
