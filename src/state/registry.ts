@@ -139,6 +139,7 @@ export class StateRegistry implements StateHost, ListCounter {
   }
 
   #rows<V>(name: string, kind: StateKind, options: StateOptions<V>): Rows<V> {
+    this.keyspace.assertUsable();
     const state = this.#find(name, kind);
     const rows = new Rows(state, checkObject('options', options));
     rows.claim();
