@@ -1,4 +1,5 @@
 // Faults after a SIGKILL that other engines shipped. Each test is named after the public report.
+import { readdirSync } from 'node:fs';
 import { expect, it } from 'vitest';
 import { runCountingJob } from '../support/counting-process.js';
 import { bytesUnder, Rig } from '../support/rig.js';
@@ -8,13 +9,15 @@ it('apache/spark#39897: only referenced objects remain after 20 kills in mid-upl
   const place = { store: rig.raw.location, dir: rig.dir() };
   await runCountingJob({ ...place, checkpoints: 1 });
   const localBytes: number[] = [];
+  const torn = () =>
+    readdirSync(place.store, { recursive: true, encoding: 'utf8' }).filter((name) => name.endsWith('.tmp'));
   for (let kill = 0; kill < 20; kill++) {
     await runCountingJob({ ...place, checkpoints: 0, ending: 'hang in upload' });
+    expect(torn()).not.toEqual([]);
     localBytes.push(bytesUnder(place.dir));
   }
-  expect((await rig.garbage()).filter((name) => name.startsWith('data/')).length).toBeGreaterThanOrEqual(20);
   await runCountingJob({ ...place, checkpoints: 1 });
-  expect(await rig.garbage()).toEqual([]);
+  expect([...(await rig.garbage()), ...torn()]).toEqual([]);
   // apache/flink#20249, for crashes.
   expect(Math.max(...localBytes.slice(10))).toBeLessThan(1.5 * Math.max(...localBytes.slice(0, 10)));
 });

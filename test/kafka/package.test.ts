@@ -31,6 +31,9 @@ it('exports these functions', async () => {
     'kafkaChangelog',
     'kafkajsClient',
     'platformaticClient',
+    'repartition',
     'runConsumer',
+    'startConsumer',
+    'testConsumer',
   ]);
 });
