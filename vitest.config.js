@@ -19,6 +19,13 @@ const CLIENTS = `test/kafka/clients/${BROKER}`;
 // These run twice: on the Kafka in memory, and on a broker.
 const KAFKA_RUNTIME = 'test/kafka/runtime/*.test.ts';
 const PACKAGE = 'test/package/**/*.test.ts';
+/** These replace modules. The other files share theirs, since loading the source again takes a second each. */
+const MOCKING = [
+  'test/changelog/failures.test.ts',
+  'test/kafka/lazy.test.ts',
+  'test/kafka/runtime/memory.test.ts',
+  'test/store/directory-store.test.ts',
+];
 const needsMinio = { globalSetup: ['test/support/minio-setup.ts'] };
 const onBroker = {
   env: { ...env, KEYGROUPS_TEST_ON_BROKER: 'true' },
@@ -29,7 +36,13 @@ export default defineConfig({
   test: {
     maxWorkers: 2,
     projects: [
-      project('core', { include: ['test/**/*.test.ts'], exclude: [BROKER, PACKAGE], ...needsMinio }),
+      project('core', {
+        include: ['test/**/*.test.ts'],
+        exclude: [BROKER, PACKAGE, ...MOCKING],
+        isolate: false,
+        ...needsMinio,
+      }),
+      project('core-mocking', { include: MOCKING }),
       project('kafka', {
         include: [`test/${BROKER}`, KAFKA_RUNTIME],
         exclude: ['test/changelog/**', CLIENTS],
