@@ -26,6 +26,11 @@ const MOCKING = [
   'test/kafka/runtime/memory.test.ts',
   'test/store/directory-store.test.ts',
 ];
+/** Most of their time goes on child processes. They need no server, but would take `npm test` past 5 minutes. */
+const SLOW = [
+  'test/{bench,cli,examples,field-faults,simulation,soak}/*.test.ts',
+  'test/backend/{exit,limits}.test.ts',
+];
 const needsMinio = { globalSetup: ['test/support/minio-setup.ts'] };
 const onBroker = {
   env: { ...env, KEYGROUPS_TEST_ON_BROKER: 'true' },
@@ -38,10 +43,11 @@ export default defineConfig({
     projects: [
       project('core', {
         include: ['test/**/*.test.ts'],
-        exclude: [BROKER, PACKAGE, ...MOCKING],
+        exclude: [BROKER, PACKAGE, ...MOCKING, ...SLOW],
         isolate: false,
         ...needsMinio,
       }),
+      project('slow', { include: SLOW, exclude: [BROKER], isolate: false, ...needsMinio }),
       project('core-mocking', { include: MOCKING }),
       project('kafka', {
         include: [`test/${BROKER}`, KAFKA_RUNTIME],

@@ -147,7 +147,7 @@ it('installs where RocksDB has no build, and then says which platforms work', as
   await expect(run(cwd, [bin, 'get', 'store', 'names', 'key 7'], { env })).rejects.toMatchObject({
     code: 1,
     stderr: expect.stringMatching(
-      /^keygroups: RocksDB does not load on .*; run on linux-x64 .* darwin-arm64.*\n$/,
+      /^keygroups: RocksDB does not load on .*; it needs linux-x64 with glibc 2\.34 .* macOS 13\.4 on arm64.*\n$/,
     ),
   });
 });

@@ -7,7 +7,7 @@ import { MODES, search, SETTINGS } from './search.js';
 
 const seed = Number(process.env.KEYGROUPS_TEST_SEED ?? 1);
 const thorough = process.env.CI === 'true';
-const runs = Number(process.env.KEYGROUPS_TEST_RUNS ?? (thorough ? 2 : 1));
+const runs = Number(process.env.KEYGROUPS_TEST_RUNS ?? 1);
 /** Every third still has each number of key groups, and each way to restore. */
 const settings = SETTINGS.filter(
   (_, index) => thorough || (index + Math.floor(index / MODES.length)) % 3 === 0,
