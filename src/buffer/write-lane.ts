@@ -55,7 +55,6 @@ export class WriteLane {
     table.markPending(row);
     queue.push(keyGroup, row, bytes);
     if (batch.isFull || batch.bytes > this.#maxBytes) {
-      this.#host.write(() => this.#shard().deferBatch()); // Nobody is waiting to read these rows.
       this.#drain(batch);
     }
   }

@@ -47,8 +47,6 @@ export interface Engine {
   /** Sees the rows as they are now, until it is closed. */
   iterator(bounds: Bounds, values?: boolean): DatabaseIterator;
 
-  /** Lets another thread apply the next batch. Whatever is done with the engine afterwards still sees it. */
-  deferBatch?(): void;
   /** Adds a row to the batch, or without a value a delete. Call `write` before the event loop turns. */
   add(key: Uint8Array, value: Uint8Array | undefined): void;
   /** Applies the batch. */

@@ -1,16 +1,18 @@
+// The writes that shards take while their successor is being built. Each entry is
+//
+//   | kind: u8 | length: u32 LE | length: u32 LE | key | value |    or, for a range, its two bounds
 import { closeSync, openSync, readSync, unlinkSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { nonce } from '../checkpoint/names.js';
 import type { Bounds, Engine } from './engine.js';
-import { applyEntries, DELETE, DELETE_RANGE, entryBytes, PUT, writeEntry } from './entries.js';
 
 /** A slice takes about 10 ms to apply. */
 const SLICE_BYTES = 256 * 1024;
+const HEADER_BYTES = 9;
+const [PUT, DELETE, DELETE_RANGE] = [0, 1, 2];
+const NOTHING = new Uint8Array();
 
-/**
- * The writes that shards take while their successor is being built. It holds one slice in memory, and those
- * before it in a file. Its failures never reach the writer.
- */
+/** Holds one slice in memory, and those before it in a file. Its failures never reach the writer. */
 export class Journal {
   readonly #fd: number;
   /** The sizes of the slices in the file that are yet to be applied. */
@@ -29,7 +31,7 @@ export class Journal {
   }
 
   add(key: Uint8Array, value: Uint8Array | undefined): void {
-    this.#append(value ? PUT : DELETE, key, value);
+    this.#append(value ? PUT : DELETE, key, value ?? NOTHING);
   }
 
   deleteRange({ gte, lt }: Bounds): void {
@@ -41,7 +43,7 @@ export class Journal {
     if (this.#failure) throw this.#failure.error;
     this.#successor = successor;
     if (this.#applyFromFile(successor)) return false;
-    applyEntries(this.#buffer.subarray(0, this.#used), successor);
+    apply(this.#buffer.subarray(0, this.#used), successor);
     this.#used = 0;
     return true;
   }
@@ -50,16 +52,22 @@ export class Journal {
     closeSync(this.#fd);
   }
 
-  #append(kind: number, first: Uint8Array, second: Uint8Array | undefined): void {
+  #append(kind: number, first: Uint8Array, second: Uint8Array): void {
     if (this.#failure) return;
-    const size = entryBytes(first, second);
+    const size = HEADER_BYTES + first.length + second.length;
     try {
       if (this.#used + size > this.#buffer.length) this.#makeRoom(size);
     } catch (error) {
       this.#failure = { error };
       return;
     }
-    writeEntry(this.#buffer, this.#used, kind, first, second);
+    const buffer = this.#buffer;
+    const at = this.#used;
+    buffer[at] = kind;
+    buffer.writeUInt32LE(first.length, at + 1);
+    buffer.writeUInt32LE(second.length, at + 5);
+    buffer.set(first, at + HEADER_BYTES);
+    buffer.set(second, at + HEADER_BYTES + first.length);
     this.#used += size;
   }
 
@@ -79,7 +87,23 @@ export class Journal {
     const slice = Buffer.allocUnsafe(size);
     if (readSync(this.#fd, slice, 0, size, this.#readAt) < size) throw new Error('The journal was cut short');
     this.#readAt += size;
-    applyEntries(slice, successor);
+    apply(slice, successor);
     return true;
   }
+}
+
+function apply(slice: Buffer, engine: Engine): void {
+  if (slice.length === 0) return;
+  for (let at = 0; at < slice.length;) {
+    const kind = slice[at];
+    const [firstLength, secondLength] = [slice.readUInt32LE(at + 1), slice.readUInt32LE(at + 5)];
+    const first = slice.subarray((at += HEADER_BYTES), (at += firstLength));
+    const second = slice.subarray(at, (at += secondLength));
+    if (kind !== DELETE_RANGE) engine.add(first, kind === PUT ? second : undefined);
+    else {
+      engine.write();
+      engine.deleteRange({ gte: first, lt: second });
+    }
+  }
+  engine.write();
 }

@@ -14,7 +14,6 @@ import type { Cut } from './cut.js';
 import { Cutter } from './cutter.js';
 import type { Bounds, Engine, EngineStats, Found, RowIterator, Rows } from './engine.js';
 import { openDatabase } from './open-database.js';
-import { WriteBehind } from './write-behind.js';
 
 /** Where a backend's engines live. */
 export interface Site {
@@ -30,8 +29,7 @@ let opened = 0;
 
 /** A RocksDB database whose files are all on the local disk. */
 export class LocalEngine implements Engine {
-  readonly #db: Database;
-  readonly #behind: WriteBehind;
+  readonly db: Database;
   /** Whether what it owns was written since the last cut. */
   #changed = false;
   readonly #cutter: Cutter;
@@ -39,8 +37,7 @@ export class LocalEngine implements Engine {
   #batchBytes = 0;
 
   private constructor(db: Database, cutter: Cutter, budget: DatabaseBudget) {
-    this.#db = db;
-    this.#behind = new WriteBehind(db);
+    this.db = db;
     this.#cutter = cutter;
     this.#pressure = new WritePressure(db, writeBufferBytes(budget), keyGroupPrefix(cutter.last.range.start));
   }
@@ -82,18 +79,12 @@ export class LocalEngine implements Engine {
     }
   }
 
-  /** With every write so far in it. */
-  get db(): Database {
-    this.#behind.settle();
-    return this.#db;
-  }
-
   get lastCut(): Cut {
     return this.#cutter.last;
   }
 
   get damaged(): boolean {
-    return this.#db.damaged;
+    return this.db.damaged;
   }
 
   get needsDrain(): boolean {
@@ -126,12 +117,8 @@ export class LocalEngine implements Engine {
     return this.db.iterator(bounds, values);
   }
 
-  deferBatch(): void {
-    this.#behind.offer();
-  }
-
   add(key: Uint8Array, value: Uint8Array | undefined): void {
-    if (!this.#behind.add(key, value)) this.#db.add(key, value);
+    this.db.add(key, value);
     this.#batchBytes += key.length + (value?.length ?? 0);
   }
 
@@ -139,7 +126,7 @@ export class LocalEngine implements Engine {
     const bytes = this.#batchBytes;
     this.#batchBytes = 0;
     this.#changed = true;
-    if (!this.#behind.send()) this.db.write();
+    this.db.write();
     this.#pressure.wrote(bytes);
   }
 
@@ -155,7 +142,6 @@ export class LocalEngine implements Engine {
   }
 
   cut(): Cut {
-    this.#behind.settle();
     if (this.#changed) this.#cutter.cut();
     this.#changed = false;
     return this.lastCut;
@@ -174,7 +160,7 @@ export class LocalEngine implements Engine {
   }
 
   stats(): EngineStats {
-    const db = this.#db;
+    const { db } = this;
     return {
       tableBytes: db.property('live-sst-files-size'),
       memtableBytes: db.property('size-all-mem-tables'),
@@ -184,9 +170,8 @@ export class LocalEngine implements Engine {
   }
 
   async close(): Promise<void> {
-    this.#behind.wait();
-    await this.#db.close();
-    await removeFolder(this.#db.path);
+    await this.db.close();
+    await removeFolder(this.db.path);
   }
 }
 

@@ -52,10 +52,6 @@ export class Shard {
     return this.engine.iterator(bounds, values);
   }
 
-  deferBatch(): void {
-    this.engine.deferBatch?.();
-  }
-
   add(key: Uint8Array, value: Uint8Array | undefined): void {
     this.engine.add(key, value);
     this.journal?.add(key, value);
