@@ -1,4 +1,5 @@
 // How soon the space of removed state comes back, with default options and no call to `compact`.
+import { subscribe } from 'node:diagnostics_channel';
 import { lstatSync, mkdtempSync, readdirSync } from 'node:fs';
 import { rm } from 'node:fs/promises';
 import { join } from 'node:path';
@@ -22,6 +23,7 @@ const TTL_MS = 3_600_000;
 const WRITES_PER_BEAT = 10;
 
 export async function benchSpace(flags: SpaceFlags, scratch: string): Promise<Row[]> {
+  subscribe('keygroups:background-error', (event) => progress(String((event as { error: unknown }).error)));
   const rows: Row[] = [];
   for (const megabytes of flags.megabytes) {
     for (const removal of flags.removal) {

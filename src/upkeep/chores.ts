@@ -22,6 +22,8 @@ export interface ChoreOptions {
 /** Carries out what the policy has chosen, and records the outcome. */
 export class Chores {
   readonly counts = { rebuilding: false, rebuilds: 0, bytesReclaimed: 0 };
+  /** How much the latest measurement read. */
+  lastScanBytes = 0;
   readonly #shards: Shards;
   readonly #ledger: Ledger;
   readonly #options: ChoreOptions;
@@ -53,7 +55,9 @@ export class Chores {
 
   async #measure(shard: Shard, workers: ShardWorkers, signal: AbortSignal): Promise<void> {
     const storedBytes = localEngineOf(shard).storedBytes();
-    this.#ledger.measured(shard, storedBytes, await liveBytesOf(shard, storedBytes, workers, signal));
+    const { liveBytes, scannedBytes } = await liveBytesOf(shard, storedBytes, workers, signal);
+    this.#ledger.measured(shard, storedBytes, liveBytes);
+    this.lastScanBytes = scannedBytes;
   }
 
   async #rebuild(

@@ -18,14 +18,15 @@ export async function liveBytesOf(
   storedBytes: number,
   workers: ShardWorkers,
   signal: AbortSignal,
-): Promise<number> {
+): Promise<{ liveBytes: number; scannedBytes: number }> {
   const { range } = shard;
   if (storedBytes >= MIN_SAMPLED_BYTES && widthOf(range) >= MIN_SAMPLED_GROUPS) {
     const inGroup = (start: number): Promise<number> =>
       workers.measure(shard, { start, end: start + 1 }, signal);
     const group = randomInt(range.start, range.end - 1);
     const estimate = widthOf(range) * Math.min(await inGroup(group), await inGroup(group + 1));
-    if (estimate >= BELIEVED_SHARE * storedBytes) return estimate;
+    if (estimate >= BELIEVED_SHARE * storedBytes)
+      return { liveBytes: estimate, scannedBytes: (2 * storedBytes) / widthOf(range) };
   }
-  return workers.measure(shard, range, signal);
+  return { liveBytes: await workers.measure(shard, range, signal), scannedBytes: storedBytes };
 }

@@ -9,9 +9,12 @@ import { type ChoreOptions, Chores } from './chores.js';
 import { Ledger } from './ledger.js';
 import { type Chore, nextChore, piecesOf, type UpkeepLimits } from './policy.js';
 
-/** Measuring that leads to no rebuild may take this share of the time, saved up for at most a minute. */
-const MEASURING_SHARE = 0.02;
-const MAX_MEASURING_MS = MEASURING_SHARE * 60_000;
+/**
+ * What measuring may read without finding a reason to rebuild: 2 MB a second, saved up for at most a minute.
+ * It counts bytes and not time, since a busy event loop makes a scan seem long, and would stop all for minutes.
+ */
+const SCAN_BYTES_PER_MS = 2000;
+const MAX_SCAN_BYTES = SCAN_BYTES_PER_MS * 60_000;
 /** After each failure in a row the wait doubles, up to this many periods. A rebuild is too dear to retry soon. */
 const MAX_PERIODS_AFTER_FAILURE = 64;
 
@@ -30,7 +33,7 @@ export class Upkeep {
   /** Rounds of chores take turns, so no shard is clipped while it is being rebuilt. */
   readonly #inTurn = pLimit(1);
   readonly #stop = new AbortController();
-  #measuringMs = MAX_MEASURING_MS;
+  #scanBytesLeft = MAX_SCAN_BYTES;
   #timer: NodeJS.Timeout | undefined;
 
   constructor(shards: Shards, options: UpkeepOptions) {
@@ -101,14 +104,13 @@ export class Upkeep {
 
   #tick(periods: number, ms: number): void {
     if (this.#shards.isRemote) return this.#schedule(1); // A round would wait, and keep the process alive.
-    this.#measuringMs = Math.min(MAX_MEASURING_MS, this.#measuringMs + MEASURING_SHARE * ms);
-    let measuringSince: number | undefined;
+    this.#scanBytesLeft = Math.min(MAX_SCAN_BYTES, this.#scanBytesLeft + SCAN_BYTES_PER_MS * ms);
+    let chore: Chore | undefined;
     const next = (): Chore | undefined => {
-      const chore = this.#nextChore();
-      if (measuringSince && chore?.kind !== 'rebuild')
-        this.#measuringMs -= performance.now() - measuringSince;
-      measuringSince = chore?.kind === 'measure' ? performance.now() : undefined;
-      return measuringSince && this.#measuringMs <= 0 ? undefined : chore;
+      const hasMeasured = chore?.kind === 'measure';
+      chore = this.#nextChore();
+      if (hasMeasured && chore?.kind !== 'rebuild') this.#scanBytesLeft -= this.#chores.lastScanBytes;
+      return chore?.kind === 'measure' && this.#scanBytesLeft <= 0 ? undefined : chore;
     };
     this.#round(this.#stop.signal, false, next).then(
       () => this.#schedule(1),

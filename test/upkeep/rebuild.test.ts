@@ -1,8 +1,9 @@
 import { readdirSync, statSync, truncateSync } from 'node:fs';
 import { join } from 'node:path';
 import { setTimeout } from 'node:timers/promises';
-import { describe, expect, it } from 'vitest';
+import { describe, expect, it, onTestFinished, vi } from 'vitest';
 import { type Backend, type Checkpoint, rangeOf } from '../../src/index.js';
+import { ShardWorkers } from '../../src/shard/workers.js';
 import {
   bytesUnder,
   type Contents,
@@ -77,6 +78,22 @@ it('rebuilds by itself, and says so', async () => {
     .poll(() => events, patiently)
     .toMatchObject([{ reason: 'garbage', range: { start: 0, end: 128 } }]);
   expect(backend.stats().bytesReclaimed).toBeGreaterThan(2_000_000);
+});
+
+it('goes on measuring after a scan that found nothing, however long the event loop was held during it', async () => {
+  const backend = await new Rig().backend({ memoryBytes, upkeep: { periodMs: 20 } });
+  set(backend, rows(600));
+  const now = performance.now.bind(performance);
+  const measure = vi.spyOn(ShardWorkers.prototype, 'measure');
+  const clock = vi
+    .spyOn(performance, 'now')
+    .mockImplementation(() => now() + 3_600_000 * measure.mock.calls.length);
+  onTestFinished(() => void vi.restoreAllMocks());
+  await expect.poll(() => measure.mock.settledResults[0]?.type, patiently).toBe('fulfilled');
+  await setTimeout(50);
+  clock.mockRestore();
+  backend.drop('v');
+  await expect.poll(() => backend.stats().rebuilds, patiently).toBe(1);
 });
 
 it('leaves a shard with little garbage alone, until it is told to compact', async () => {
