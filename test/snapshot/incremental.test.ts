@@ -18,7 +18,9 @@ it('uploads no data for unchanged state, also after a restore and after a rescal
   expect(putsTo(rig)).not.toEqual([]);
   await job.checkpoint([backend]);
   await job.checkpoint([await rig.backend()]);
-  const halves = [await rig.backend({ range: rangeOf(0, 2) }), await rig.backend({ range: rangeOf(1, 2) })];
+  // They clip their strays. A rebuild would remove them from the files, and that is uploaded.
+  const upkeep = { minGarbageBytes: Infinity };
+  const halves = await Promise.all([0, 1].map((half) => rig.backend({ range: rangeOf(half, 2), upkeep })));
   for (const half of halves) await half.idle();
   await job.checkpoint(halves);
   expect(putsTo(rig)).toEqual([]);

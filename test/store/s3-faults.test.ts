@@ -2,7 +2,8 @@ import { createHash, randomBytes } from 'node:crypto';
 import { subscribe, unsubscribe } from 'node:diagnostics_channel';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { ListMultipartUploadsCommand } from '@aws-sdk/client-s3';
-import { describe, expect, it, onTestFinished } from 'vitest';
+import { describe, expect, it, onTestFinished, vi } from 'vitest';
+import { ByteBudget } from '../../src/base/byte-budget.js';
 import type { DiagnosticEvents } from '../../src/base/diagnostics.js';
 import { s3Store, type S3StoreOptions } from '../../src/store/s3/s3-store.js';
 import { faultyProxy, type Fault } from '../support/faulty-proxy.js';
@@ -326,13 +327,16 @@ describe.skipIf(!hasMinio)('an S3 store', () => {
           yield bytes.subarray(0, MiB);
         }
       }
+      const asked = vi.spyOn(ByteBudget.prototype, 'take');
+      onTestFinished(() => asked.mockRestore());
       const controller = new AbortController();
       const options = { size: 64 * MiB, signal: controller.signal };
       const puts = Promise.allSettled(
         Array.from({ length: 16 }, (_, i) => store.put(`data/${i}`, body(), options)),
       );
-      const progress = () => [proxy.requests.length, proxy.busy()];
-      await expect.poll(progress, { timeout: 60_000 }).toEqual([16 + 8, 8]);
+      // A put that asks for room has heard its upload's id, without which it could not discard the upload.
+      const progress = () => [proxy.requests.length, proxy.busy(), asked.mock.calls.length];
+      await expect.poll(progress, { timeout: 60_000 }).toEqual([16 + 8, 8, 16 + 8]);
       controller.abort('stop');
       expect(await puts).toEqual(Array.from({ length: 16 }, () => ({ status: 'rejected', reason: 'stop' })));
       expect(bytesRead).toBe(64 * MiB);

@@ -12,6 +12,7 @@ import {
   subtaskOf,
 } from 'keygroups';
 import { onTestFinished } from 'vitest';
+import { UPKEEP_ON_REQUEST } from './background.js';
 import { tempDir } from './temp-dir.js';
 
 export type ClusterOptions = Partial<BackendOptions>;
@@ -26,7 +27,7 @@ export class Cluster {
 
   constructor(root: string, options: ClusterOptions = {}) {
     this.#root = root;
-    this.#options = options;
+    this.#options = { ...UPKEEP_ON_REQUEST, ...options };
     this.store = join(root, 'store');
   }
 

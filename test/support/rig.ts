@@ -24,6 +24,7 @@ import {
   s3Store,
 } from '../../src/index.js';
 import { listAll, readObject } from '../../src/store/read-object.js';
+import { UPKEEP_ON_REQUEST } from './background.js';
 import { intercepted, type InterceptedStore } from './intercepted-store.js';
 import { memoryStore, streamOf } from './memory-store.js';
 import { freshBucket, hasMinio } from './minio.js';
@@ -72,6 +73,7 @@ export class Rig {
       shards: 1,
       memoryBytes: 2 ** 16,
       workers: 1,
+      ...UPKEEP_ON_REQUEST,
       ...options,
     });
     this.#owned.push(backend);
