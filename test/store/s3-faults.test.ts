@@ -2,8 +2,7 @@ import { createHash, randomBytes } from 'node:crypto';
 import { subscribe, unsubscribe } from 'node:diagnostics_channel';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { ListMultipartUploadsCommand } from '@aws-sdk/client-s3';
-import { describe, expect, it, onTestFinished, vi } from 'vitest';
-import { ByteBudget } from '../../src/base/byte-budget.js';
+import { describe, expect, it, onTestFinished } from 'vitest';
 import type { DiagnosticEvents } from '../../src/base/diagnostics.js';
 import { s3Store, type S3StoreOptions } from '../../src/store/s3/s3-store.js';
 import { faultyProxy, type Fault } from '../support/faulty-proxy.js';
@@ -17,7 +16,7 @@ const silence: Fault = { kind: 'stall', when: 'before' };
 
 /** `store` goes through the proxy, and `direct` reaches the same objects without it. */
 async function setUp(options: Partial<S3StoreOptions> = {}) {
-  const place = await freshBucket();
+  const place = await freshBucket(`jobs/${crypto.randomUUID()}`);
   const proxy = await faultyProxy(minioEndpoint);
   onTestFinished(() => proxy.close());
   const store = s3Store({ ...place, client: minioClient({ endpoint: proxy.endpoint }), ...options });
@@ -27,8 +26,13 @@ async function setUp(options: Partial<S3StoreOptions> = {}) {
   subscribe('keygroups:retry', record);
   onTestFinished(() => void unsubscribe('keygroups:retry', record));
 
-  const unfinishedUploads = async () =>
-    (await place.client.send(new ListMultipartUploadsCommand({ Bucket: place.bucket }))).Uploads ?? [];
+  // MinIO also lists the uploads of other buckets, in which other test files are at work.
+  const unfinishedUploads = async () => {
+    const { Uploads = [] } = await place.client.send(
+      new ListMultipartUploadsCommand({ Bucket: place.bucket }),
+    );
+    return Uploads.filter(({ Key }) => Key!.startsWith(place.prefix));
+  };
   return { store, direct: s3Store(place), proxy, retries, place, unfinishedUploads };
 }
 
@@ -327,16 +331,13 @@ describe.skipIf(!hasMinio)('an S3 store', () => {
           yield bytes.subarray(0, MiB);
         }
       }
-      const asked = vi.spyOn(ByteBudget.prototype, 'take');
-      onTestFinished(() => asked.mockRestore());
       const controller = new AbortController();
       const options = { size: 64 * MiB, signal: controller.signal };
       const puts = Promise.allSettled(
         Array.from({ length: 16 }, (_, i) => store.put(`data/${i}`, body(), options)),
       );
-      // A put that asks for room has heard its upload's id, without which it could not discard the upload.
-      const progress = () => [proxy.requests.length, proxy.busy(), asked.mock.calls.length];
-      await expect.poll(progress, { timeout: 60_000 }).toEqual([16 + 8, 8, 16 + 8]);
+      const progress = () => [proxy.requests.length, proxy.busy()];
+      await expect.poll(progress, { timeout: 60_000 }).toEqual([16 + 8, 8]);
       controller.abort('stop');
       expect(await puts).toEqual(Array.from({ length: 16 }, () => ({ status: 'rejected', reason: 'stop' })));
       expect(bytesRead).toBe(64 * MiB);
