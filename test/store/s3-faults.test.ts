@@ -15,8 +15,11 @@ const lostReply: Fault = { kind: 'reset', when: 'after' };
 const silence: Fault = { kind: 'stall', when: 'before' };
 
 /** `store` goes through the proxy, and `direct` reaches the same objects without it. */
+/** No other test file uses it. */
+const PREFIX = 'jobs/faults';
+
 async function setUp(options: Partial<S3StoreOptions> = {}) {
-  const place = await freshBucket(`jobs/${crypto.randomUUID()}`);
+  const place = await freshBucket(PREFIX);
   const proxy = await faultyProxy(minioEndpoint);
   onTestFinished(() => proxy.close());
   const store = s3Store({ ...place, client: minioClient({ endpoint: proxy.endpoint }), ...options });
@@ -238,7 +241,7 @@ describe.skipIf(!hasMinio)('an S3 store', () => {
     });
 
     function failureOn(key: string, code: string): Fault {
-      const error = `<Error><Key>jobs/test/${key}</Key><Code>${code}</Code></Error>`;
+      const error = `<Error><Key>${PREFIX}/${key}</Key><Code>${code}</Code></Error>`;
       return { kind: 'reply', status: 200, body: `<DeleteResult>${error}</DeleteResult>` };
     }
 
