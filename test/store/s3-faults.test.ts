@@ -14,10 +14,10 @@ const slowDown: Fault = { kind: 'reply', status: 503, code: 'SlowDown' };
 const lostReply: Fault = { kind: 'reset', when: 'after' };
 const silence: Fault = { kind: 'stall', when: 'before' };
 
-/** `store` goes through the proxy, and `direct` reaches the same objects without it. */
 /** No other test file uses it. */
 const PREFIX = 'jobs/faults';
 
+/** `store` goes through the proxy, and `direct` reaches the same objects without it. */
 async function setUp(options: Partial<S3StoreOptions> = {}) {
   const place = await freshBucket(PREFIX);
   const proxy = await faultyProxy(minioEndpoint);
