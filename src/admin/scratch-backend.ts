@@ -3,9 +3,12 @@ import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { openBackend } from '../backend/open-backend.js';
 import type { Backend, BackendOptions } from '../backend/types.js';
+import { MAX_INT32 } from '../base/arguments.js';
 import { typed } from '../base/errors.js';
 
 const MEMORY_BYTES = 32 * 2 ** 20;
+/** Measuring and rebuilding in the background would only tidy files that are about to be removed. */
+const NO_UPKEEP = { periodMs: MAX_INT32 };
 
 /** Restores a range into a temporary directory, for as long as `use` runs. */
 export function withScratchBackend<T>(
@@ -30,7 +33,12 @@ export async function withScratchBackends<T>(
     try {
       for (const each of options)
         backends.push(
-          await openBackend({ ...each, now: beforeAnyDeadline, dir: join(dir, String(backends.length)) }),
+          await openBackend({
+            ...each,
+            now: beforeAnyDeadline,
+            upkeep: NO_UPKEEP,
+            dir: join(dir, String(backends.length)),
+          }),
         );
       return await use(backends);
     } finally {

@@ -61,16 +61,6 @@ export class StoredRows {
     return scanState(this.#keyspace, this.#keys, (cursor) => this.#take(cursor));
   }
 
-  /** Each key of a map or list state, once. */
-  keys(): Iterable<Key> {
-    const { restAt } = this.#keys;
-    return scanState(this.#keyspace, this.#keys, (cursor) => {
-      const storedKey = cursor.key;
-      cursor.seek(startingWith(storedKey.subarray(0, skipKey(storedKey, restAt))).lt);
-      return readKey(storedKey, restAt);
-    });
-  }
-
   of(key: Key): Iterable<StoredRow> {
     const keys = this.#keys;
     const prefix = copyScratch(keys.write(key));

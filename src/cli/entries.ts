@@ -2,7 +2,7 @@
 import { type StoredRow, StoredRows } from '../admin/stored-rows.js';
 import type { Backend } from '../backend/types.js';
 import type { StoredState } from '../checkpoint/handle.js';
-import { describe } from '../base/errors.js';
+import { describe, messageOf } from '../base/errors.js';
 import type { Key } from '../key-groups/hash.js';
 import { hasPassed } from '../state/expiry.js';
 import { unpack } from '../state/msgpack.js';
@@ -13,12 +13,15 @@ import { taggedJson } from './tagged-json.js';
 import type { Terminal } from './terminal.js';
 
 const WRITE_CHARS = 64 * 1024;
+/** A line's deadlines follow its items. If there are more than this, the key is read again for them. */
+const MAX_HELD_DEADLINES = 10_000;
 
 /** A key's value, map or list, or one of its timers. */
 export interface Entry {
   readonly key: Key;
+  /** Read it to its end before asking for `rest` or the next entry. */
   readonly value: Iterable<string>;
-  /** The fields that follow the value on a line, each after a comma. Read `value` first. */
+  /** The fields that follow the value on a line, each after a comma. */
   readonly rest?: Iterable<string>;
 }
 
@@ -29,74 +32,72 @@ export function* entriesOf(
   { raw = false, now = -Infinity }: ReadOptions,
   only?: Key,
 ): Generator<Entry> {
-  const { name, kind, expiring, ...codec } = state;
+  const { name, kind, expiring: _, ...codec } = state;
   const rows = new StoredRows(backend, state);
   const fields = {
     ...(kind !== 'value' && { kind }),
     ...(raw && kind !== 'timers' && { raw, ...codec }),
   };
   const rest = Object.keys(fields).length > 0 ? `,${jsonText(fields).slice(1, -1)}` : '';
-  const decode = ({ payload }: StoredRow): unknown => {
+  const valueOf = ({ payload }: StoredRow): string => {
     try {
-      return raw ? new Uint8Array(payload) : unpack(payload, 0, payload.length);
+      return taggedJson(raw ? new Uint8Array(payload) : unpack(payload, 0, payload.length));
     } catch (error) {
-      throw needsRaw(`A value of state ${describe(name)} does not decode`, error);
+      throw needsRaw(`A value of state ${describe(name)} cannot be printed (${messageOf(error)})`, error);
     }
   };
   function* live(all: Iterable<StoredRow>): Generator<StoredRow> {
     for (const row of all) if (!hasPassed(row.deadline, now)) yield row;
   }
+  const all = live(only === undefined ? rows.all() : rows.of(only));
 
   if (kind === 'value' || kind === 'timers') {
-    for (const row of live(only === undefined ? rows.all() : rows.of(only))) {
+    for (const row of all) {
       yield {
         key: row.key,
-        value: [taggedJson(kind === 'timers' ? row.place : decode(row))],
+        value: [kind === 'timers' ? String(row.place) : valueOf(row)],
         rest: [row.deadline === NEVER ? rest : `${rest},"expiresAt":${row.deadline}`],
       };
     }
     return;
   }
-  for (const key of only === undefined ? rows.keys() : [only]) {
-    if ((expiring || only !== undefined) && isEmpty(live(rows.of(key)))) continue;
-    let expires = false;
-    const item = (row: StoredRow): unknown => {
+
+  // One scan serves every key, because a read for each costs far more than a short map or list does.
+  let next = all.next();
+  let held: number[] = [];
+  let expires = false;
+  function* items(key: Key): Generator<string> {
+    [held, expires] = [[], false];
+    yield kind === 'map' ? '{"$map":[' : '[';
+    for (let comma = ''; !next.done && isSameKey(next.value.key, key); next = all.next(), comma = ',') {
+      const row = next.value;
+      if (held.length <= MAX_HELD_DEADLINES) held.push(row.deadline);
       expires ||= row.deadline !== NEVER;
-      return kind === 'map' ? [row.place, decode(row)] : decode(row);
-    };
-    const deadline = (row: StoredRow): unknown => (row.deadline === NEVER ? null : row.deadline);
-    const [open, close] = kind === 'map' ? ['{"$map":[', ']}'] : ['[', ']'];
-    yield {
-      key,
-      value: joined(open, live(rows.of(key)), item, close),
-      rest: {
-        *[Symbol.iterator]() {
-          yield rest;
-          if (expires) yield* joined(',"expiresAt":[', live(rows.of(key)), deadline, ']');
-        },
-      },
-    };
+      yield comma + (kind === 'map' ? `[${taggedJson(row.place)},${valueOf(row)}]` : valueOf(row));
+    }
+    yield kind === 'map' ? ']}' : ']';
+  }
+  function* readDeadlines(key: Key): Generator<number> {
+    for (const row of live(rows.of(key))) yield row.deadline;
+  }
+  function* laterFields(key: Key): Generator<string> {
+    yield rest;
+    if (!expires) return;
+    let before = ',"expiresAt":[';
+    for (const deadline of held.length > MAX_HELD_DEADLINES ? readDeadlines(key) : held) {
+      yield before + (deadline === NEVER ? 'null' : String(deadline));
+      before = ',';
+    }
+    yield ']';
+  }
+  while (!next.done) {
+    const { key } = next.value;
+    yield { key, value: items(key), rest: laterFields(key) };
   }
 }
 
-function isEmpty(items: Iterable<unknown>): boolean {
-  for (const _ of items) return false;
-  return true;
-}
-
-function* joined(
-  open: string,
-  rows: Iterable<StoredRow>,
-  show: (row: StoredRow) => unknown,
-  close: string,
-): Generator<string> {
-  yield open;
-  let comma = '';
-  for (const row of rows) {
-    yield comma + taggedJson(show(row));
-    comma = ',';
-  }
-  yield close;
+function isSameKey(a: Key, b: Key): boolean {
+  return typeof a === 'object' && typeof b === 'object' ? Buffer.compare(a, b) === 0 : a === b;
 }
 
 /** Prints a line for each entry, at the reader's pace, and resolves to their number. */

@@ -5,6 +5,7 @@ const UNPRINTABLE = /[\p{Cc}\p{Zl}\p{Zp}\p{Bidi_Control}]/gu;
 const UNITS = ['B', 'KiB', 'MiB', 'GiB', 'TiB'];
 
 export function printable(text: string): string {
+  if (!/[^ -~]/.test(text)) return text; // Most text is plain ASCII, and this test is much quicker.
   return text.replace(UNPRINTABLE, (char) => `\\u${char.charCodeAt(0).toString(16).padStart(4, '0')}`);
 }
 

@@ -10,12 +10,12 @@ import { MAX_VALUE_BYTES, NEVER } from '../buffer/stored-value.js';
 import { isObject, isPair, untagged } from './untag-json.js';
 
 const StateSchema = HandleSchema.entries.states.item;
-/** What the catalog says about a state's codec. A raw line carries it over whole. */
-const CODEC_FIELDS = Object.keys(StateSchema.entries).filter(
-  (field) => !['name', 'kind', 'expiring'].includes(field),
+/** What a line says about its state: the kind, and on a raw line all that the catalog knows of the codec. */
+const STATE_FIELDS = Object.keys(StateSchema.entries).filter(
+  (field) => !['name', 'expiring'].includes(field),
 );
 const REQUIRED = ['state', 'key', 'value'];
-const FIELDS = [...REQUIRED, 'kind', 'expiresAt', 'raw', 'partition', ...CODEC_FIELDS];
+const FIELDS = [...REQUIRED, 'expiresAt', 'raw', 'partition', ...STATE_FIELDS];
 const NO_PAYLOAD = new Uint8Array(0);
 
 /** Reads the lines of one import, which have to agree on what each state is. */
@@ -29,11 +29,13 @@ export class LineParser {
       throw invalid(
         `Found ${describe(line)}; give JSON Lines, with one {"state","key","value"} on each line`,
       );
-    const missing = REQUIRED.find((field) => line[field] === undefined);
-    if (missing) throw invalid(`There is no "${missing}"; give each line "state", "key" and "value"`);
-    const unknown = Object.keys(line).find((field) => !FIELDS.includes(field));
-    if (unknown !== undefined)
-      throw invalid(`The field ${describe(unknown)} is unknown; use only ${FIELDS.join(', ')}`);
+    if (line.state === undefined || line.key === undefined || line.value === undefined) {
+      const missing = REQUIRED.find((field) => line[field] === undefined);
+      throw invalid(`There is no "${missing}"; give each line "state", "key" and "value"`);
+    }
+    for (const field in line)
+      if (!FIELDS.includes(field))
+        throw invalid(`The field ${describe(field)} is unknown; use only ${FIELDS.join(', ')}`);
     const { raw = false, value, expiresAt } = line;
     if (typeof raw !== 'boolean') throw invalid(`"raw" is ${describe(raw)}; give true or false`);
     if (line.partition !== undefined)
@@ -45,11 +47,7 @@ export class LineParser {
   #stateOf(line: Record<string, unknown>): StoredState {
     const known = this.#states.get(line.state);
     if (known) {
-      const fieldOf = (of: Record<string, unknown>, field: string): string | undefined =>
-        JSON.stringify(of[field] ?? (field === 'kind' ? 'value' : undefined));
-      const differs = (field: string): boolean =>
-        line[field] !== known.line[field] && fieldOf(line, field) !== fieldOf(known.line, field);
-      const field = differs('kind') ? 'kind' : CODEC_FIELDS.find(differs);
+      const field = STATE_FIELDS.find((field) => !isSame(field, line[field], known.line[field]));
       if (field === undefined) return known.state;
       throw invalid(
         `State ${describe(line.state)} has another "${field}" on an earlier line; give all its lines the same`,
@@ -70,6 +68,11 @@ export class LineParser {
     });
     return state;
   }
+}
+
+function isSame(field: string, a: unknown, b: unknown): boolean {
+  const absent = field === 'kind' ? 'value' : undefined;
+  return a === b || JSON.stringify(a ?? absent) === JSON.stringify(b ?? absent);
 }
 
 /**
@@ -100,11 +103,12 @@ export function* rowsOf(
   if (each && each.length !== items.length)
     throw invalid(`"expiresAt" has ${each.length} deadlines for ${items.length} items; give one for each`);
   const codec = new StateCodec<unknown>(name, undefined);
-  for (const [index, item] of items.entries()) {
-    const [field, json] = kind === 'map' ? (item as [unknown, unknown]) : [undefined, item];
+  for (let index = 0; index < items.length; index++) {
+    const item = items[index];
+    const json = kind === 'map' ? (item as unknown[])[1] : item;
     yield {
       key,
-      place: kind === 'map' ? keyOf(field) : undefined,
+      place: kind === 'map' ? keyOf((item as unknown[])[0]) : undefined,
       deadline: deadlineFrom(each ? each[index] : expiresAt),
       payload: raw ? bytesOf(json) : codec.encode(untagged(json)),
     };

@@ -16,26 +16,27 @@ export async function readLines(
   onLine: (text: string) => void,
 ): Promise<void> {
   let number = 1;
-  let pieces: Buffer[] = [];
-  let length = 0;
-  const add = (piece: Buffer): void => {
-    pieces.push(piece);
-    if ((length += piece.length) > MAX_LINE_BYTES)
-      throw invalid(`It is over ${formatBytes(MAX_LINE_BYTES)}; spread a map or list over several lines`);
-  };
-  const finish = (): void => {
-    const bytes = pieces.length === 1 ? pieces[0]! : Buffer.concat(pieces);
-    [pieces, length] = [[], 0];
-    if (!isUtf8(bytes) || bytes.includes(0))
-      throw invalid('It is not UTF-8 text; unpack the file if it is compressed, or save it as UTF-8');
-    const text = bytes.toString().trim();
-    if (/\}\s*\r\s*\{/.test(text)) throw invalid('Lines end in CR alone; save the file with LF or CRLF');
+  const take = (line: string): void => {
+    const text = line.trim();
+    if (text.includes('\r') && /\}[ \t]*\r\s*\{/.test(text))
+      throw invalid('Lines end in CR alone; save the file with LF or CRLF');
     if (text === '{' || text.startsWith('['))
       throw invalid(
         "It starts a JSON document; give JSON Lines, which `jq -c .` makes, or `jq -c '.[]'` of an array",
       );
     if (text) onLine(text);
     number++;
+  };
+  /** Takes the lines of `bytes`, which lack the last one's LF. Checking them together is much quicker. */
+  const takeAll = (bytes: Buffer): void => {
+    const areText = isText(bytes);
+    for (let start = 0, end = 0; start <= bytes.length; start = end + 1) {
+      end = bytes.indexOf(LF, start);
+      if (end < 0) end = bytes.length;
+      if (!areText && !isText(bytes.subarray(start, end)))
+        throw invalid('It is not UTF-8 text; unpack the file if it is compressed, or save it as UTF-8');
+      take(bytes.toString('utf8', start, end));
+    }
   };
   const naming = (work: () => void): void => {
     try {
@@ -46,15 +47,26 @@ export async function readLines(
       throw new KeyGroupsError('INVALID', message, { cause });
     }
   };
+
+  // The start of a line whose end has yet to come.
+  let pieces: Buffer[] = [];
+  let length = 0;
   for await (const chunk of chunks) {
     naming(() => {
-      let start = 0;
-      for (let end; (end = chunk.indexOf(LF, start)) >= 0; start = end + 1) {
-        add(chunk.subarray(start, end));
-        finish();
-      }
-      if (start < chunk.length) add(chunk.subarray(start));
+      const first = chunk.indexOf(LF);
+      if ((length += first < 0 ? chunk.length : first) > MAX_LINE_BYTES)
+        throw invalid(`It is over ${formatBytes(MAX_LINE_BYTES)}; spread a map or list over several lines`);
+      if (first < 0) return void pieces.push(chunk);
+      const last = chunk.lastIndexOf(LF);
+      const lines = Buffer.concat([...pieces, chunk.subarray(0, last)]);
+      [pieces, length] = [[chunk.subarray(last + 1)], chunk.length - last - 1];
+      takeAll(lines);
     });
   }
-  naming(finish);
+  naming(() => takeAll(Buffer.concat(pieces)));
+}
+
+/** UTF-16 text of plain letters is valid UTF-8 too, but is full of zeros. */
+function isText(bytes: Buffer): boolean {
+  return isUtf8(bytes) && !bytes.includes(0);
 }

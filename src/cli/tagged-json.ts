@@ -14,6 +14,7 @@ function tagged(value: unknown): unknown {
   if (typeof value !== 'object' || value === null) return value;
 
   if (Array.isArray(value)) return Array.from(value, tagged);
+  if (ArrayBuffer.isView(value)) return taggedView(value);
   if (value instanceof Date) return { $date: value.toJSON() };
   if (value instanceof Map) return { $map: Array.from(value, tagged) };
   if (value instanceof Set) return { $set: Array.from(value, tagged) };
@@ -25,15 +26,15 @@ function tagged(value: unknown): unknown {
     return { $error: tagged(Object.fromEntries(fields.filter(([, field]) => field !== undefined))) };
   }
   if (value instanceof ArrayBuffer) return { $ArrayBuffer: base64(new Uint8Array(value)) };
-  if (ArrayBuffer.isView(value)) return taggedView(value);
 
-  const entries = Object.entries(value).map(([key, field]) => [key, tagged(field)] as const);
-  const object = Object.fromEntries(entries);
-  return entries.length === 1 && entries[0]![0].startsWith('$') ? { $object: object } : object;
+  const object: Record<string, unknown> = { ...value };
+  const names = Object.keys(object);
+  for (const name of names) object[name] = tagged(object[name]);
+  return names.length === 1 && names[0]!.startsWith('$') ? { $object: object } : object;
 }
 
 function taggedView(view: ArrayBufferView): unknown {
-  if (Buffer.isBuffer(view)) return { $buffer: base64(view) };
+  if (Buffer.isBuffer(view)) return { $buffer: view.toString('base64') };
   if (view instanceof Uint8Array) return { $bytes: base64(view) };
   if (view instanceof DataView) return { $DataView: base64(view) };
   return { [`$${view.constructor.name}`]: Array.from(view as Float64Array, tagged) };

@@ -40,15 +40,19 @@ export function isObject(json: unknown): json is Record<string, unknown> {
   return typeof json === 'object' && json !== null && !Array.isArray(json);
 }
 
+/** The value that parsed JSON stands for. It is built in place, so `json` cannot be used again. */
 export function untagged(json: unknown, depth = 0): unknown {
   if (typeof json !== 'object' || json === null) return json;
-  if (depth > MAX_DEPTH) throw invalid(`A value is nested over ${MAX_DEPTH} deep; flatten it`);
+  if (depth > MAX_DEPTH)
+    throw invalid(`A value is nested over ${MAX_DEPTH} deep; give its bytes, as \`export --raw\` does`);
   if (Array.isArray(json)) return json.map((item) => untagged(item, depth + 1));
-  const entries = Object.entries(json);
-  const [tag, body] = entries[0] ?? [];
-  if (entries.length !== 1 || !tag!.startsWith('$')) return fieldsOf(json, depth);
+  const fields = json as Record<string, unknown>;
+  const names = Object.keys(fields);
+  const tag = names[0]!;
+  if (names.length !== 1 || !tag.startsWith('$')) return untagFields(fields, names, depth);
+  const body = fields[tag];
   if (tag === '$undefined' && body === true) return undefined;
-  const value = fromTag(tag!, body, depth);
+  const value = fromTag(tag, body, depth);
   if (value !== undefined) return value;
   throw invalid(
     `${describe(tag)} with ${describe(body)} is not a tag that export writes; correct it, or wrap a plain object in {"$object":…}`,
@@ -62,8 +66,14 @@ export function fromBase64(text: string): Buffer | undefined {
   return text === canonical || text === canonical.replace(/=+$/, '') ? bytes : undefined;
 }
 
-function fieldsOf(json: object, depth: number): Record<string, unknown> {
-  return Object.fromEntries(Object.entries(json).map(([name, field]) => [name, untagged(field, depth + 1)]));
+function untagFields(
+  fields: Record<string, unknown>,
+  names: string[],
+  depth: number,
+): Record<string, unknown> {
+  for (const name of names)
+    if (typeof fields[name] === 'object') fields[name] = untagged(fields[name], depth + 1);
+  return fields;
 }
 
 function fromTag(tag: string, body: unknown, depth: number): unknown {
@@ -71,7 +81,7 @@ function fromTag(tag: string, body: unknown, depth: number): unknown {
   if (Array.isArray(body)) return fromItems(tag, untagged(body, depth) as unknown[]);
   if (body === null) return tag === '$date' ? new Date(NaN) : undefined;
   if (!isObject(body)) return undefined;
-  const fields = fieldsOf(body, depth);
+  const fields = untagFields(body, Object.keys(body), depth);
   if (tag === '$object') return fields;
   if (tag === '$error') return toError(fields);
   const { source, flags = '' } = fields;

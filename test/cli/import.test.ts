@@ -30,14 +30,14 @@ function importText(
   return keygroups(['import', store, '-', ...args], env && { env }, text);
 }
 
-/** The keys of the rows, with the input cut into single bytes. */
-async function keysIn(text: string | Buffer): Promise<unknown[]> {
-  async function* bytes(): AsyncGenerator<Buffer> {
-    for (const byte of Buffer.from(text)) yield Buffer.of(byte);
+/** The keys of the rows, with the input cut into chunks of this size. */
+async function keysIn(text: string | Buffer, chunkBytes: number): Promise<unknown[]> {
+  async function* chunks(bytes = Buffer.from(text)): AsyncGenerator<Buffer> {
+    for (let at = 0; at < bytes.length; at += chunkBytes) yield bytes.subarray(at, at + chunkBytes);
   }
   const parser = new LineParser();
   const keys: unknown[] = [];
-  await readLines(bytes(), 'input', (line) => {
+  await readLines(chunks(), 'input', (line) => {
     for (const { key } of parser.parse(parseJson(line)).rows) keys.push(key);
   });
   return keys;
@@ -85,7 +85,11 @@ describe('import', () => {
   });
 
   it('takes a byte-order mark, CRLF, blank lines and no last newline', async () => {
-    expect(await keysIn(`\uFEFF${GOOD}\r\n\r\n \t\n${GOOD}`)).toEqual(['é', 'é']);
+    const text = `\uFEFF${GOOD}\r\n\r\n \t\n\n${GOOD}`;
+    for (let chunkBytes = 1; chunkBytes < 100; chunkBytes++) {
+      expect(await keysIn(text, chunkBytes)).toEqual(['é', 'é']);
+      await expect(keysIn(`${text}\n?\n`, chunkBytes)).rejects.toThrow('line 6 of');
+    }
   });
 
   it.each([
@@ -111,9 +115,12 @@ describe('import', () => {
     ['{"state":"s","key":1,"value":{"$date":"2030-02-30"}}', 'not a tag'],
     ['{"state":"s","key":1,"value":{"$Int8Array":[300]}}', 'not a tag'],
   ])('names the line and the fault of %s', async (line, fault) => {
-    const failure = keysIn(Buffer.concat([Buffer.from(`${GOOD}\n`), Buffer.from(line)]));
-    await expect(failure).rejects.toThrow('line 2 of input');
-    await expect(failure).rejects.toThrow(fault);
+    for (const chunkBytes of [1, 1000]) {
+      const input = Buffer.concat([Buffer.from(`${GOOD}\n`), Buffer.from(line), Buffer.from(`\n${GOOD}`)]);
+      const failure = keysIn(input, chunkBytes);
+      await expect(failure).rejects.toThrow('line 2 of input');
+      await expect(failure).rejects.toThrow(fault);
+    }
   });
 
   it('reads every tag back', () => {
@@ -123,7 +130,7 @@ describe('import', () => {
       [bytes, Buffer.from(bytes), bytes.buffer, new DataView(bytes.buffer)],
       [new Float32Array([0.1, NaN]), new BigInt64Array([-1n]), new Date(1), new Date(8e15), new Date(NaN)],
       [new Map([[1n, new Set([null])]]), /a/gu, new TypeError('no', { cause: 1n })],
-      [{ $object: { $date: 1n } }, { $a: 1, $b: 2 }, {}],
+      [{ $object: { $date: 1n } }, { $a: 1, $b: 2 }, {}, { ['__proto__']: { at: new Date(1) }, b: null }],
     ];
     expect(untagged(parseJson(taggedJson(values)))).toStrictEqual(values);
   });

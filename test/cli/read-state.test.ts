@@ -168,6 +168,35 @@ describe('get and export', () => {
 });
 
 describe('export', () => {
+  it('keeps neighbouring keys apart, each with its own deadlines, however long its list', async () => {
+    const { store, job, backend } = await runningJob({ keyGroups: 1 }, { now: () => 1000 });
+    const long = Array.from({ length: 10_005 }, (_, index) => index);
+    for (const key of [1, 1n, Uint8Array.of(1), Uint8Array.of(2)]) backend.list('l').pushAll(key, ['a', 'b']);
+    backend.list('l', { ttlMs: 5 }).push(1, 'gone');
+    backend.list('l', { ttlMs: 10 }).push(1n, 'c');
+    backend.list('l').pushAll('long', long);
+    backend.list('l', { ttlMs: 5 }).push('long', 'gone');
+    backend.list('l', { ttlMs: 10 }).push('long', 'last');
+    await job.checkpoint([backend]);
+
+    const lines = parseLines((await keygroups(['export', store, '--now', '1005'])).stdout);
+    expect(lines.map(({ key, value, expiresAt }) => [key, value, expiresAt])).toEqual([
+      [1, ['a', 'b'], undefined],
+      [{ $bigint: '1' }, ['a', 'b', 'c'], [null, null, 1010]],
+      ['long', [...long, 'last'], [...long.map(() => null), 1010]],
+      [{ $bytes: 'AQ==' }, ['a', 'b'], undefined],
+      [{ $bytes: 'Ag==' }, ['a', 'b'], undefined],
+    ]);
+  });
+
+  it('asks for --raw when a value is too deep for JSON text', async () => {
+    const { store, job, backend } = await runningJob();
+    backend.value('s').set('deep', JSON.parse('['.repeat(50_000) + ']'.repeat(50_000)));
+    await job.checkpoint([backend]);
+    expectFailure(await keygroups(['export', store]), 1, /state "s" cannot be printed .* pass --raw/);
+    expect(await json(['export', store, '--raw'])).toMatchObject({ key: 'deep', raw: true });
+  });
+
   it('prints each key once after a rescale, and no stray', async () => {
     const { store, job, backend } = await runningJob();
     const keys = Array.from({ length: 500 }, (_, key) => key);
