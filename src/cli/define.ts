@@ -1,6 +1,7 @@
 // What the commands' definitions share.
 import { type Command, InvalidArgumentError, Option } from 'commander';
 import { MAX_KEY_GROUPS } from '../key-groups/range.js';
+import { fromIsoTime } from './iso-time.js';
 import type { Terminal } from './terminal.js';
 
 export interface Context {
@@ -70,9 +71,8 @@ export function append(text: string, earlier: string[] | undefined): string[] {
 export function parseTime(text: string): number {
   if (text === 'now') return Date.now();
   if (/^-?\d+(\.\d+)?$/.test(text)) return Number(text);
-  // A time of day needs its zone, or the answer would depend on the machine.
-  const time = /^\d{4}-\d\d-\d\d(T.+(Z|[+-]\d\d:\d\d))?$/.test(text) ? Date.parse(text) : NaN;
-  if (!Number.isNaN(time)) return time;
+  const date = fromIsoTime(text);
+  if (date) return date.getTime();
   throw new InvalidArgumentError('Give milliseconds, a time like 2030-01-31T12:00:00Z, or "now".');
 }
 

@@ -1,5 +1,6 @@
 // The reverse of tagged-json.ts. Text that has no exact reading is INVALID.
 import { describe, invalid, KeyGroupsError, messageOf } from '../base/errors.js';
+import { fromIsoTime } from './iso-time.js';
 
 const TYPED_ARRAYS = [
   Int8Array,
@@ -96,20 +97,13 @@ function fromTag(tag: string, body: unknown, depth: number): unknown {
 function fromText(tag: string, text: string): unknown {
   if (tag === '$bigint') return /^-?\d+$/.test(text) ? BigInt(text) : undefined;
   if (tag === '$number') return /^(NaN|-?Infinity|-0)$/.test(text) ? Number(text) : undefined;
-  if (tag === '$date') return toDate(text);
+  if (tag === '$date') return fromIsoTime(text);
   const buffer = fromBase64(text);
   if (!buffer || tag === '$buffer') return buffer;
   const bytes = new Uint8Array(buffer);
   if (tag === '$bytes') return bytes;
   if (tag === '$ArrayBuffer') return bytes.buffer;
   return tag === '$DataView' ? new DataView(bytes.buffer) : undefined;
-}
-
-function toDate(text: string): Date | undefined {
-  // A time of day needs its zone, or the value would depend on the machine.
-  const day = /^((?:\d{4}|[+-]\d{6})-\d\d-\d\d)(T.+(Z|[+-]\d\d:\d\d))?$/.exec(text)?.[1];
-  if (day === undefined || Number.isNaN(Date.parse(text))) return undefined;
-  return new Date(day).toJSON()?.startsWith(day) ? new Date(text) : undefined; // Not 30 February.
 }
 
 function fromItems(tag: string, items: unknown[]): unknown {

@@ -123,6 +123,11 @@ describe('import', () => {
     }
   });
 
+  it.each(['2030-01-31 12:00:00Z', '2030-01-31T13:00+0100', '2030-01-31 07:00:00.000000-05:00'])(
+    'reads the time %s',
+    (text) => expect(untagged({ $date: text })).toEqual(new Date('2030-01-31T12:00:00Z')),
+  );
+
   it('reads every tag back', () => {
     const bytes = new Uint8Array([1, 255]);
     const values = [

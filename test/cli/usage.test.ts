@@ -42,6 +42,7 @@ describe('usage', () => {
     expectFailure(await keygroups(['lst', 'x']), 2, 'Did you mean list?');
     expectFailure(await keygroups(['plan', 'x']), 2, /--parallelism.*keygroups help plan/);
     expectFailure(await keygroups(['export', 'x', '--now', '2030-01-01T10:00']), 2, '2030-01-31T12:00:00Z');
+    expectFailure(await keygroups(['compact', 'x', '--expire-at', '2030-02-30']), 2, '2030-01-31T12:00:00Z');
   });
 
   it("has examples in each command's help, and they parse", async () => {
