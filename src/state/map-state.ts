@@ -1,4 +1,5 @@
 import { checkObject, checkOptional } from '../base/arguments.js';
+import { describe, invalid } from '../base/errors.js';
 import { clearRuns } from '../buffer/clear.js';
 import { type Run, startingWith } from '../buffer/runs.js';
 import type { Key } from '../key-groups/hash.js';
@@ -6,6 +7,9 @@ import { readKey, writeKey } from '../key-groups/key-encoding.js';
 import type { Rows } from './rows.js';
 import { copyScratch, scratch } from './stored-key.js';
 import type { FieldRange, MapState } from './types.js';
+
+/** With `reverse`, so that one range can serve `entries` and then `clear`. */
+const RANGE_FIELDS = ['start', 'end', 'reverse'];
 
 export class StoredMaps<F extends Key, V, K extends Key> implements MapState<F, V, K> {
   readonly #rows: Rows<V>;
@@ -42,6 +46,10 @@ export class StoredMaps<F extends Key, V, K extends Key> implements MapState<F, 
 
   clear(key: K, range: FieldRange<F> = {}): void {
     const { start, end } = checkObject('range', range);
+    // A misnamed bound, such as `lt`, would pass for no bound, and the whole map would go.
+    for (const name in range)
+      if (!RANGE_FIELDS.includes(name))
+        throw invalid(`clear takes a range of start and end, not ${describe(name)}`);
     const { keyspace, keys } = this.#rows;
     clearRuns(keyspace, [fieldRun(keys.write(key), start, end)]);
   }

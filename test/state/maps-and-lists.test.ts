@@ -5,6 +5,13 @@ import { coded } from '../support/coded.js';
 const upTo = (length: number): number[] => Array.from({ length }, (_, index) => index);
 
 describe('map state', () => {
+  it('refuses to clear a range whose bound is misnamed', async () => {
+    const map = (await emptyBackend()).map('m');
+    map.set('k', 9, 'kept');
+    expect(() => map.clear('k', { lt: 5 } as object)).toThrow(coded('INVALID'));
+    expect(map.get('k', 9)).toBe('kept');
+  });
+
   it.each([
     ['numbers numerically', [Number.MIN_SAFE_INTEGER, -(2 ** 32), -1, 0, 2, 10, 2 ** 31, 2 ** 32]],
     ['strings by code point', ['', '\0', '10', '2', 'Z', 'a', 'a\0', 'é', '\uffff', '😀']],
