@@ -7,7 +7,7 @@ export function checkpointLine({ id, bytes, bytesUploaded }: Checkpoint, positio
 export function restoreLine(report: RestoreReport): string {
   const { plan, lazy, keysClipped, keysMerged, bytesDownloaded } = report;
   const { operator, range, shards } = plan;
-  const restored = `  restored ${operator}, groups ${`${range.start}-${range.end - 1}:`.padEnd(8)}`;
+  const restored = `  "${operator}" restored groups ${`${range.start}-${range.end - 1}:`.padEnd(8)}`;
   if (lazy)
     return `${restored} started after downloading ${size(bytesDownloaded)} of its ${size(plan.bytes)}`;
   return (

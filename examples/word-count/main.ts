@@ -14,9 +14,10 @@ from the latest checkpoint. The result is compared with a plain in-memory count.
 UTF-16 with a byte order mark. Without any, it reads a few MB of documentation from node_modules.`;
 
 const INTRODUCTION = `
-Each word's count is kept on disk, as state. Words are hashed into 128 key groups, and each process owns a
-range of them. A checkpoint saves all the counts together with the position in the input, and uploads only
-what the last one lacked. We kill the processes twice, and restart with a different number of them.`;
+The job has one step, named "count", which keeps each word's count on disk, as state. Words are hashed into
+128 key groups, and each process owns a range of them. A checkpoint saves all the counts together with the
+position in the input, and uploads only what the last one lacked. We kill the processes twice, and restart
+with a different number of them. The first digit of a checkpoint's id says which start it belongs to.`;
 
 /** One run of the job. Positions are percentages of the input. */
 interface Life {
