@@ -1,6 +1,6 @@
-import { invalid, KeyGroupsError } from '../../base/errors.js';
+import { KeyGroupsError } from '../../base/errors.js';
 import type { KafkaPartition, KafkaProducer, KafkaTopic } from '../client.js';
-import { javaPartition } from '../partitioners.js';
+import { commonCount, javaPartition } from '../partitioners.js';
 import { Group } from './group.js';
 import { type MemoryRecord, PartitionLog, type TransactionState } from './partition-log.js';
 
@@ -88,7 +88,6 @@ export class MemoryCluster {
 
   #commonCount(topics: readonly string[]): number {
     const counts = topics.map((topic) => this.describe(topic).partitionCount);
-    if (new Set(counts).size === 1) return counts[0]!;
-    throw invalid(`${topics.join(' and ')} have ${counts.join(' and ')} partitions; give them all the same`);
+    return commonCount(topics, counts);
   }
 }

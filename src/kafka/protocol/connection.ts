@@ -1,7 +1,7 @@
-import { untilAborted } from '../../base/abort.js';
 import { KeyGroupsError } from '../../base/errors.js';
 import { InFlight } from '../../base/task-group.js';
 import type { KafkaConnection } from '../client.js';
+import { within } from '../waiting.js';
 import { type Assignor, stickyAssignor } from './assignor.js';
 import { Brokers } from './brokers.js';
 import { Cluster } from './cluster.js';
@@ -41,8 +41,8 @@ export async function connectThrough(
   const batchLimit = new BatchLimit();
 
   const close = async (): Promise<void> => {
-    await atMost(LEAVE_TIMEOUT_MS, membership.leave());
-    await atMost(DRAIN_TIMEOUT_MS, calls.settled());
+    await within(LEAVE_TIMEOUT_MS, membership.leave());
+    await within(DRAIN_TIMEOUT_MS, calls.settled());
     brokers.close();
     await calls.settled();
     await assignor.close?.();
@@ -93,8 +93,4 @@ export async function connectThrough(
       }),
     close: () => (closed ??= close()),
   };
-}
-
-async function atMost(ms: number, work: Promise<void>): Promise<void> {
-  await untilAborted(work, AbortSignal.timeout(ms)).catch(() => {});
 }

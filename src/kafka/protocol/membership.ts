@@ -1,6 +1,7 @@
 import pLimit from 'p-limit';
 import { invalid, KeyGroupsError } from '../../base/errors.js';
 import type { KafkaAssignment, KafkaJoin } from '../client.js';
+import { commonCount } from '../partitioners.js';
 import { type Assignor, ownersIn } from './assignor.js';
 import type { Cluster } from './cluster.js';
 import type { ConsumerProtocol, Generation, Joined, Link, MemberBytes } from './driver.js';
@@ -156,10 +157,7 @@ export class Membership {
   }
 
   async #partitionCount(topics: readonly string[]): Promise<number> {
-    const counts = await this.#counts(topics);
-    if (new Set(counts).size === 1) return counts[0]!;
-    const list = topics.map((topic, i) => `${topic} has ${counts[i]}`).join(', ');
-    throw invalid(`Topics that are read together need equal partition counts, but ${list}; make them equal`);
+    return commonCount(topics, await this.#counts(topics));
   }
 
   async #counts(topics: readonly string[]): Promise<number[]> {

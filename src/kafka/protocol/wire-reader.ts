@@ -40,8 +40,11 @@ export class WireReader {
 
   /** Zigzag, seven bits to a byte. It is exact up to 2^52, which covers any difference of timestamps. */
   varint(): number {
-    let zigzag = 0;
-    for (let scale = 1; ; scale *= 128) {
+    // Most of a record's numbers fit in a byte, and this spares them the floating-point work below.
+    const first = this.#bytes[this.skip(1)]!;
+    if (first < 0x80) return (first >>> 1) ^ -(first & 1);
+    let zigzag = first & 0x7f;
+    for (let scale = 128; ; scale *= 128) {
       const byte = this.#bytes[this.skip(1)]!;
       zigzag += (byte & 0x7f) * scale;
       if (byte < 0x80) return zigzag & 1 ? -(zigzag + 1) / 2 : zigzag / 2;

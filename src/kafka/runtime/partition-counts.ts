@@ -1,6 +1,6 @@
 import { setImmediate as nextTurn } from 'node:timers/promises';
-import { invalid } from '../../base/errors.js';
 import type { KafkaConnection } from '../client.js';
+import { commonCount } from '../partitioners.js';
 
 /** Asks the broker how many partitions topics have. Callers that ask together share one request. */
 export class PartitionCounts {
@@ -22,10 +22,7 @@ export class PartitionCounts {
 
   /** The count that all these topics have. */
   async common(topics: readonly string[]): Promise<number | undefined> {
-    const counts = await Promise.all(topics.map((topic) => this.of(topic)));
-    if (new Set(counts).size === 1) return counts[0];
-    const each = topics.map((topic, at) => `${topic} has ${counts[at]}`).join(', ');
-    throw invalid(`The topics must have equal numbers of partitions, but ${each}; give them all the same`);
+    return commonCount(topics, await Promise.all(topics.map((topic) => this.of(topic))));
   }
 
   async #send(topic: string): Promise<number> {
