@@ -3,7 +3,7 @@ import type { KafkaOutput, KafkaPartition } from '../client.js';
 import { javaPartition } from '../partitioners.js';
 import { nameOf } from './brokers.js';
 import { type Cluster, whileBusy } from './cluster.js';
-import type { Address, Link, OutgoingBatch, ProducerId } from './driver.js';
+import { type Address, byTopic, type Link, type OutgoingBatch, type ProducerId } from './driver.js';
 import { answered, BrokerError } from './failure.js';
 
 /** How long a dead producer's open transaction holds readers back, unless its successor fences it first. */
@@ -31,6 +31,8 @@ export class Transactions {
   /** By `<topic>-<partition>`. */
   readonly #nextSequences = new Map<string, number>();
   readonly #counts = new Map<string, { count: number; at: number }>();
+  /** The limit that the present transaction's batches were cut to. */
+  #batchBytes = 0;
   #state: 'ready' | 'sending' | 'spent' = 'ready';
 
   private constructor(cluster: Cluster, id: ProducerId, home: KafkaPartition, limit: BatchLimit) {
@@ -94,23 +96,14 @@ export class Transactions {
 
   /** The batches of each partition that gets any, in order. */
   async #route(records: readonly KafkaOutput[]): Promise<OutgoingBatch[][]> {
-    const topics = new Map<string, KafkaOutput[][]>();
-    for (const record of records) {
-      const { topic, key } = record;
-      if (!topics.has(topic))
-        topics.set(
-          topic,
-          Array.from({ length: await this.#countOf(topic) }, () => []),
-        );
-      const partitions = topics.get(topic)!;
-      const count = partitions.length;
-      partitions[key ? javaPartition(key, count) : this.#home.partition % count]!.push(record);
+    const queues: OutgoingBatch[][] = [];
+    this.#batchBytes = this.#limit.bytes;
+    for (const [topic, all] of byTopic(records)) {
+      const partitions = byPartition(all, await this.#countOf(topic), this.#home.partition);
+      for (const [partition, own] of partitions.entries())
+        if (own.length > 0) queues.push(this.#batch({ topic, partition }, own));
     }
-    return [...topics]
-      .flatMap(([topic, partitions]) =>
-        partitions.map((own, partition) => this.#batch({ topic, partition }, own)),
-      )
-      .filter((queue) => queue.length > 0);
+    return queues;
   }
 
   async #countOf(topic: string): Promise<number> {
@@ -125,16 +118,15 @@ export class Transactions {
     const name = `${at.topic}-${at.partition}`;
     const first = this.#nextSequences.get(name) ?? 0;
     this.#nextSequences.set(name, (first + records.length) % SEQUENCE_WRAP);
-    const batches: (OutgoingBatch & { records: KafkaOutput[] })[] = [];
-    let room = 0;
-    for (const [i, record] of records.entries()) {
-      const bytes = sizeOf(record);
-      if (bytes > room) {
-        batches.push({ ...at, records: [], firstSequence: (first + i) % SEQUENCE_WRAP });
-        room = this.#limit.bytes;
-      }
-      batches.at(-1)!.records.push(record);
-      room -= bytes;
+    const batches: OutgoingBatch[] = [];
+    for (let start = 0, end = 0; start < records.length; start = end) {
+      let room = this.#batchBytes - sizeOf(records[end++]!);
+      while (end < records.length && (room -= sizeOf(records[end]!)) >= 0) end++;
+      batches.push({
+        ...at,
+        records: records.slice(start, end),
+        firstSequence: (first + start) % SEQUENCE_WRAP,
+      });
     }
     return batches;
   }
@@ -167,7 +159,8 @@ export class Transactions {
       for (const batch of batches) this.#cluster.forgetLeader(batch);
       const tooLarge = answered(error, 'MESSAGE_TOO_LARGE', 'RECORD_LIST_TOO_LARGE');
       if (!tooLarge || batches.every(({ records }) => records.length === 1)) throw error;
-      this.#limit.bytes = Math.floor(this.#limit.bytes / 4);
+      // Other producers may have been refused the same size meanwhile, which is no reason to go lower still.
+      this.#limit.bytes = Math.min(this.#limit.bytes, Math.floor(this.#batchBytes / 4));
       throw new Error('a batch is too large for its topic, so the next try sends smaller ones', {
         cause: error,
       });
@@ -177,6 +170,14 @@ export class Transactions {
   #askCoordinator(request: (link: Link) => Promise<unknown>): Promise<unknown> {
     return this.#cluster.askCoordinator({ type: 1, key: this.#id.transactionalId }, request);
   }
+}
+
+/** Records without a key go to the partition `home`, modulo the count. */
+function byPartition(records: readonly KafkaOutput[], count: number, home: number): KafkaOutput[][] {
+  const partitions = Array.from({ length: count }, (): KafkaOutput[] => []);
+  for (const record of records)
+    partitions[record.key ? javaPartition(record.key, count) : home % count]!.push(record);
+  return partitions;
 }
 
 function sizeOf({ key, value, headers }: KafkaOutput): number {
