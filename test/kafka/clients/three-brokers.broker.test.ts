@@ -7,6 +7,7 @@ import { join } from 'node:path';
 import type { Admin } from 'kafkajs';
 import { afterAll, beforeAll, expect, it, onTestFinished } from 'vitest';
 import type { KafkaConnection } from '../../../src/kafka/client.js';
+import { startConsumer } from '../../../src/kafka/index.js';
 import {
   CLIENT_NAMES,
   eventually,
@@ -15,6 +16,7 @@ import {
   testConnection,
   testKafka,
 } from '../../support/kafka.js';
+import { tempDir } from '../../support/temp-dir.js';
 import { type NodeId, PASSWORD, startThreeBrokers, type ThreeBrokers } from '../../support/three-brokers.js';
 
 type Connection = Required<KafkaConnection>;
@@ -42,6 +44,31 @@ function connectBoth(): Promise<Connection[]> {
     testConnection(namedClient(name, { heartbeatIntervalMs: 500 }, seeds)),
   );
   return Promise.all(connecting) as Promise<Connection[]>;
+}
+
+/** A whole job on the recommended client, which copies each value to `output` if there is one. */
+function startJob(topic: string, output?: string): { handled: string[]; finished: Promise<void> } {
+  const seeds = { brokers: [brokers.addressOf(2), brokers.addressOf(1)], requestTimeout };
+  const [handled, stopping] = [[] as string[], new AbortController()];
+  const { finished } = startConsumer({
+    client: namedClient('platformatic', { heartbeatIntervalMs: 500 }, seeds),
+    group: randomUUID(),
+    topic,
+    store: tempDir(),
+    dir: tempDir(),
+    checkpointIntervalMs: 100,
+    signal: stopping.signal,
+    handler({ value }, _, { emit }) {
+      handled.push(String(value));
+      if (output) emit({ topic: output, value });
+    },
+  });
+  const ended = finished.catch(() => {});
+  onTestFinished(() => {
+    stopping.abort();
+    return ended;
+  });
+  return { handled, finished };
 }
 
 /** By partition, its replicas. The first is its leader. */
@@ -141,6 +168,9 @@ it('goes on reading, beating and sending once a paused broker has been replaced'
   // A changelog's connection is in no group, so no heartbeat makes it look at the cluster.
   const loggers = await connectBoth();
   for (const connection of loggers) await append(connection, topic, 0, ['before']);
+  const copy = await createTopic([[2, 1]]);
+  const job = startJob(topic, copy);
+  await expect.poll(() => valuesIn(loggers[0]!, copy)).toEqual(['before', 'before']);
 
   brokers.signal(2, 'SIGSTOP');
   onTestFinished(() => brokers.signal(2, 'SIGCONT'));
@@ -165,6 +195,10 @@ it('goes on reading, beating and sending once a paused broker has been replaced'
   const expected = members.map(({ request }) => request.id).sort();
   for (const connection of late)
     await expect.poll(async () => (await valuesIn(connection, output)).sort()).toEqual(expected);
+  const input = await valuesIn(late[0]!, topic);
+  expect(input).toContain('after');
+  await expect.poll(() => valuesIn(late[0]!, copy)).toEqual(input);
+  expect(job.handled).toEqual(input);
 }, 240_000);
 
 it('reads past a partition without a leader, and notices when an unclean election cuts its log', async () => {
@@ -178,6 +212,7 @@ it('reads past a partition without a leader, and notices when an unclean electio
   );
   const both = await connectBoth();
   const writer = both[0]!;
+  const job = startJob(topic);
   const at = { topic, partition: 0 };
   const readAt = (connection: Connection, offset: bigint, leaderEpoch: number) =>
     eventually(async () => {
@@ -193,6 +228,7 @@ it('reads past a partition without a leader, and notices when an unclean electio
   await append(writer, topic, 0, ['lost', 'lost']);
   const doomed = await readAt(writer, 2n, shared.leaderEpoch!);
   expect(doomed.nextOffset).toBe(4n);
+  await expect.poll(() => job.handled).toEqual(['a', 'b', 'lost', 'lost']);
 
   await brokers.kill(2);
   await append(writer, topic, 1, ['healthy']);
@@ -205,6 +241,8 @@ it('reads past a partition without a leader, and notices when an unclean electio
     ]);
     expect(healthy).toMatchObject({ value: { nextOffset: 1n } });
   }
+  await append(writer, topic, 1, ['still healthy']);
+  await expect.poll(() => job.handled.slice(4)).toEqual(['healthy', 'still healthy']);
 
   await brokers.start(3);
   await append(writer, topic, 0, ['c', 'd', 'e', 'f']);
@@ -223,4 +261,9 @@ it('reads past a partition without a leader, and notices when an unclean electio
       leaderEpoch: shared.leaderEpoch,
     });
   }
+  await expect(job.finished).rejects.toMatchObject({
+    code: 'NOT_FOUND',
+    message: expect.stringContaining('truncated'),
+  });
+  expect(job.handled).toHaveLength(6);
 }, 240_000);
