@@ -8,11 +8,20 @@ import { count, freshJob, gate } from '../support/kafka-consumer.js';
 import { tempDir } from '../support/temp-dir.js';
 import { eventually } from '../support/test-cluster.js';
 
+/** Each is awaited after one opening. */
+const afterOpening = vi.hoisted((): (() => Promise<void>)[] => []);
+
 // Whole files never arrive, so every cold read goes to the store.
 vi.mock('../../src/backend/open-backend.js', async (importOriginal) => {
   const original = await importOriginal<typeof import('../../src/backend/open-backend.js')>();
   const lazyTuning = { beforeArrival: () => new Promise(() => {}) };
-  return { openBackend: (options: BackendOptions) => original.openBackend({ ...options, lazyTuning }) };
+  return {
+    async openBackend(options: BackendOptions) {
+      const backend = await original.openBackend({ ...options, lazyTuning });
+      await afterOpening.shift()?.();
+      return backend;
+    },
+  };
 });
 
 /** Commits new table files for partition 0, in which `a` counts to `start`, and expires all earlier ones. */
@@ -21,6 +30,7 @@ async function seed(job: { store: string; topic: string }, start: number): Promi
   const writer = await openJob({ store, retain: 1 });
   const backend = await openBackend({ store, dir: tempDir(), from: null, shards: 1, memoryBytes: 2 ** 20 });
   backend.value('counts').set('a', start);
+  backend.value('keygroups:outbox').set('span', { start: 1, end: 1 });
   for (let key = 0; key < 2000; key++) backend.value('ballast').set(key, randomBytes(1000));
   await eventually(() => expect(backend.stats().tableBytes).toBeGreaterThan(0));
   await writer.checkpoint([backend], { offsets: { [`${job.topic}/0`]: '0' } });
@@ -57,4 +67,12 @@ it('reopens, instead of blaming the handler, when a newer job has expired what i
   open();
   await member.until(() => expect(member.handled).toEqual(['0@0', '0@0']));
   expect(await member.query('a', (backend) => backend.value('counts').get('a'))).toBe(201);
+});
+
+it('reopens when the first read of its outbox fails', async () => {
+  const job = await freshJob(1);
+  await seed(job, 100);
+  afterOpening.push(() => seed(job, 200));
+  const member = job.start({ lazy: true });
+  expect(await member.query('a', (backend) => backend.value('counts').get('a'))).toBe(200);
 });

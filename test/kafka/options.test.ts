@@ -29,6 +29,8 @@ it.each<[string, unknown]>([
   ['retain', 5000],
   ['now', 5],
   ['topics', ['t']],
+  ['outputTopics', 'out'],
+  ['outputTopics', ['a/b']],
   ['onTick', 1],
   ['lazy', 'yes'],
   ['tickIntervalMs', 0],

@@ -40,8 +40,10 @@ async function moveState(settings: Settings, connection: KafkaConnection): Promi
   // 2. Mark the new stores, so that a job refuses any that a failure leaves without its checkpoint.
   const stores: ObjectStore[] = [];
   for (const partition of before.starts.keys()) {
-    stores.push(await to.stores.claim(partition, signal));
-    await expectState(stores.at(-1)!, signal);
+    const { store, leavePointers } = await to.stores.findToWrite(partition, signal);
+    await leavePointers();
+    await expectState(store, signal);
+    stores.push(store);
   }
 
   // 3. Copy and upload. That can take long, so check again afterwards.

@@ -1,3 +1,4 @@
+import { LocalBackend } from '../../backend/backend.js';
 import { Outage } from '../outage.js';
 import { OffsetReporter } from './offset-reporter.js';
 import type { OpenPartition } from './open-partition.js';
@@ -24,8 +25,6 @@ export class Checkpointer {
   readonly #timer: NodeJS.Timeout;
   /** The `#versionOf` what the store has. */
   #stored: string | undefined;
-  /** The backend's count of writes, as it was after this many ticks. */
-  #ticked = { ticks: 0, writes: 0 };
   /** Whether the last checkpoint was light, and when the last snapshot was begun. */
   #onlyLogged = false;
   #snapshotAt = performance.now();
@@ -41,8 +40,7 @@ export class Checkpointer {
     this.#onFailure = onFailure;
     this.#outage = new Outage(taskOf(owned, 'checkpoint'));
     this.#offsets = new OffsetReporter(owned);
-    const { isStored, progress, backend } = parts.open;
-    this.#ticked.writes = backend.stats().writes;
+    const { isStored, progress } = parts.open;
     if (isStored) {
       this.#stored = this.#versionOf(progress);
       this.#offsets.report(progress.positions); // The last owner may have died before it did.
@@ -97,14 +95,16 @@ export class Checkpointer {
     const { progress } = processor;
     outbox.seal();
     const { end } = outbox;
-    const version = this.#versionOf(progress);
-    if (version === this.#stored && (light || !this.#onlyLogged)) return this.#offsets.report();
+    if (this.#versionOf(progress) === this.#stored && (light || !this.#onlyLogged))
+      return this.#offsets.report();
 
     const start = performance.now();
     const { settings, partition, partitionCount } = this.#owned;
     const source = sourceRecord({ group: settings.group, partition, partitionCount }, progress);
     this.#stored = undefined; // A checkpoint that fails may have been committed all the same.
-    const { snapshotId } = await open.job.checkpoint([open.backend], { ...source, light });
+    const committing = open.job.checkpoint([open.backend], { ...source, light });
+    const version = this.#versionOf(progress); // The cut has changed it, by writing the rows that were waiting.
+    const { snapshotId } = await committing;
     this.#stored = version;
     this.#onlyLogged = snapshotId !== undefined;
     if (!this.#onlyLogged) this.#snapshotAt = start;
@@ -113,12 +113,10 @@ export class Checkpointer {
     for (const { topic, offset } of progress.positions) announce(this.#owned, 'checkpointed', offset, topic);
   }
 
-  /** Changes with each message, each tick that writes, and all output that is emitted or sent. */
+  /** Changes with each message and each write, the outbox's included. A range that is deleted is only a batch. */
   #versionOf({ positions }: Progress): string {
-    const { open, processor, outbox } = this.#parts;
-    const { ticks } = processor.ticker;
-    if (ticks !== this.#ticked.ticks) this.#ticked = { ticks, writes: open.backend.stats().writes };
+    const { counts, batches } = LocalBackend.keyspaceOf(this.#parts.open.backend);
     const offsets = positions.map(({ offset, leaderEpoch }) => `${offset}@${leaderEpoch}`);
-    return [...offsets, this.#ticked.writes, outbox.start, outbox.end].join();
+    return [...offsets, counts.writes, batches].join();
   }
 }

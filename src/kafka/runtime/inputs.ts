@@ -36,30 +36,31 @@ export class Inputs {
     return earliest;
   }
 
-  async refreshEnds(except?: Input): Promise<void> {
-    await Promise.all(this.#all.filter((input) => input !== except).map((input) => input.refreshEnd()));
-  }
-
   /** Reads until the signal aborts or a read fails for good. It never resolves. */
   pump(onChange: () => void): Promise<never> {
-    const listener = { onChange, beforeOffering: (input: Input) => this.#survey(input) };
+    const listener = { onChange, beforeOffering: (input: Input) => this.survey(input) };
     return Promise.race(this.#all.map((input) => input.pump(listener)));
   }
 
   /**
-   * New messages wait for two answers that are newer than they are. A backlog needs them only once.
+   * New messages and ticks wait for two answers that are newer than they are. A backlog needs them only once.
    *
-   * 1. The topic has not grown. Producers move keys as soon as it has, and a moved key must not be handled
-   *    by a partition that lacks its state.
+   * 1. No topic has grown. Producers move keys as soon as one has. A moved key must not be handled by a
+   *    partition that lacks its state, and its timers must not fire while its messages wait in a new partition.
    * 2. Where the other inputs end. One that looks idle may only be slow to answer, with older messages waiting.
    */
-  async #survey(input: Input): Promise<void> {
-    const { settings, member, partitionCount } = this.#owned;
-    const [count] = await Promise.all([
-      settings.onPartitionCountChange === 'fail' ? member.counts.of(input.topic) : undefined,
-      this.refreshEnds(input),
+  async survey(except?: Input): Promise<void> {
+    const others = this.#all.filter((input) => input !== except);
+    await Promise.all([
+      ...this.#all.map(({ topic }) => this.#assertNotGrown(topic)),
+      ...others.map((input) => input.refreshEnd()),
     ]);
+  }
+
+  async #assertNotGrown(topic: string): Promise<void> {
+    const { settings, member, partitionCount } = this.#owned;
+    const count = settings.onPartitionCountChange === 'fail' ? await member.counts.of(topic) : undefined;
     if (count !== undefined && count > partitionCount)
-      throw partitionCountChanged(input.topic, partitionCount, count);
+      throw partitionCountChanged(topic, partitionCount, count);
   }
 }

@@ -6,6 +6,7 @@ import { retrying } from '../outage.js';
 import type { LocalCache } from './local-cache.js';
 import { shareMemory } from './memory-shares.js';
 import { checkAgainstTopic, type Settings } from './options.js';
+import { noTransactions } from './outbox.js';
 import { type LivePartition, ownPartition } from './own-partition.js';
 import { announce, type Membership } from './ownership.js';
 import { PartitionCounts } from './partition-counts.js';
@@ -75,8 +76,10 @@ export class Member implements Membership {
 
   /** Finds what it can before joining, because a member that joins and then fails disturbs its whole group. */
   async #checkTopics(): Promise<void> {
-    const { topics, changelog, stores, topic } = this.settings;
+    const { topics, outputTopics, changelog, stores, topic } = this.settings;
     stores.named(topic, 0);
+    if (outputTopics.length > 0 && !this.connection.producer) throw noTransactions();
+    await Promise.all(outputTopics.map((one) => this.counts.of(one)));
     const partitionCount = await this.counts.common(topics);
     if (partitionCount === undefined) return;
     checkAgainstTopic(this.settings, partitionCount);

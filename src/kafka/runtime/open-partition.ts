@@ -6,6 +6,7 @@ import { epochOf } from '../../checkpoint/names.js';
 import { findCheckpoint } from '../../checkpoint/read.js';
 import { type Backend, type Job, openBackend, openJob } from '../../index.js';
 import type { ObjectStore } from '../../store/object-store.js';
+import { loadOutboxSpan } from './outbox.js';
 import { type Ownership, taskOf, tolerate } from './ownership.js';
 import { assertNoStateExpected } from './partition-stores.js';
 import { checkSource, NO_EPOCH, type Progress, storedPosition, storedSource } from './source-record.js';
@@ -24,7 +25,7 @@ export interface OpenPartition {
 /** Fences the previous owner and restores the latest checkpoint. Leaves nothing open if it fails. */
 export async function openPartition(owned: Ownership, signal: AbortSignal): Promise<OpenPartition> {
   const { settings, partition, member } = owned;
-  const store = await settings.stores.claim(partition, signal);
+  const { store, leavePointers } = await settings.stores.findToWrite(partition, signal);
   // 1. Only the broker knows whether this member was dropped while it was paused. Without asking, a former
   //    owner and the new one would fence each other in turn. A pause right after the answer costs the new
   //    owner one reopening, and no state: whoever holds the job continues from its latest checkpoint.
@@ -39,7 +40,9 @@ export async function openPartition(owned: Ownership, signal: AbortSignal): Prom
     };
     // 3. Restore.
     const { checkpoint } = await findCheckpoint(store, undefined, signal);
-    if (!checkpoint) await checkNewPartition(owned, store, signal);
+    if (checkpoint) checkSource(owned, checkpoint);
+    else await checkNewPartition(owned, store, signal);
+    await leavePointers();
     const restored = await restore(owned, store, checkpoint, signal).catch((error: unknown) => {
       if (!hasCode(error, 'INEXACT') || settings.changelog?.onInexact !== 'snapshot') throw error;
       return rewind(owned, store, error as KeyGroupsError, signal);
@@ -114,6 +117,7 @@ async function restore(
     lazy: settings.lazy,
     signal: opening.signal,
   })
+    .then(withOutboxSpan)
     .finally(unlink)
     .catch((cause: unknown) => {
       throw fencedIfExpired(store, cause);
@@ -123,6 +127,17 @@ async function restore(
     progress: { positions, streamTime: (from && storedSource(from)?.streamTime) ?? 0 },
     isStored: isOurs && stored.every(Boolean) && from.snapshotId === undefined,
   };
+}
+
+/** Closes the backend if it fails. */
+async function withOutboxSpan(backend: Backend): Promise<Backend> {
+  try {
+    await loadOutboxSpan(backend);
+    return backend;
+  } catch (error) {
+    await backend.close();
+    throw error;
+  }
 }
 
 /** This job has committed nothing, so only a newer one can have expired its checkpoint. */

@@ -5,7 +5,7 @@ import { MAX_RETAIN } from '../../job/open-job.js';
 import { DEFAULT_KEY_GROUPS } from '../../key-groups/range.js';
 import { foreignClient } from '../foreign-client.js';
 import { checkPartitioner, type PartitionOf } from '../partitioners.js';
-import { checkClient, checkGroup, checkTopics, must } from './arguments.js';
+import { checkClient, checkGroup, checkTopic, checkTopics, must } from './arguments.js';
 import { checkConsumerChangelog, type ConsumerChangelog } from './consumer-changelog.js';
 import { MIN_PARTITION_MEMORY_BYTES } from './memory-shares.js';
 import { PartitionStores } from './partition-stores.js';
@@ -31,7 +31,7 @@ export function checkOptions(options: ConsumerOptions): Settings {
   const { client, group, store, dir, handler, onTick, prefetch, signal, shards, retain, now, advertise } =
     checkObject('The options of a consumer', options);
   const { checkpointIntervalMs = 10_000, keepLocalMs = 600_000, outageTimeoutMs = 300_000 } = options;
-  const { tickIntervalMs = 1000, stopTimeoutMs = 30_000, lazy = false } = options;
+  const { tickIntervalMs = 1000, stopTimeoutMs = 30_000, lazy = false, outputTopics = [] } = options;
   const { onOffsetOutOfRange = 'fail', onPartitionCountChange = 'fail', onGroupChange = 'fail' } = options;
   const { memoryBytes = 256 * 2 ** 20, writeBackRows = 2 ** 17, standby = [], changelog } = options;
 
@@ -42,6 +42,7 @@ export function checkOptions(options: ConsumerOptions): Settings {
   must(typeof handler === 'function', 'handler', handler, 'a function');
   must(signal === undefined || signal instanceof AbortSignal, 'signal', signal, 'an AbortSignal');
   must(standby === 'all' || Array.isArray(standby), 'standby', standby, `an array of partitions or 'all'`);
+  must(Array.isArray(outputTopics), 'outputTopics', outputTopics, 'an array of topics');
   must(isAddress(advertise), 'advertise', advertise, `a string of 1 to ${MAX_ADVERTISE_BYTES} bytes`);
   checkOptional('onTick', onTick, 'function');
   checkOptional('prefetch', prefetch, 'function');
@@ -55,6 +56,7 @@ export function checkOptions(options: ConsumerOptions): Settings {
     group,
     topic: topics.toSorted()[0]!,
     topics,
+    outputTopics: Array.from(outputTopics, (one) => checkTopic('Each of outputTopics', one)),
     dir,
     handler,
     onTick,

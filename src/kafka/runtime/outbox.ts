@@ -37,16 +37,29 @@ export interface Chunk {
 }
 
 export function outboxSpan(backend: Backend): Span {
-  // Opening the state would list it, in a job that may never emit.
-  const exists = backend.states().some(({ name }) => name === OUTBOX_STATE);
-  return (exists ? backend.value<Span>(OUTBOX_STATE).get(SPAN_KEY) : undefined) ?? { start: 0, end: 0 };
+  const stored = hasOutbox(backend) ? backend.value<Span>(OUTBOX_STATE).get(SPAN_KEY) : undefined;
+  return stored ?? { start: 0, end: 0 };
+}
+
+/** After a lazy restore, `outboxSpan` would otherwise block the thread, and fail if the store does. */
+export async function loadOutboxSpan(backend: Backend): Promise<void> {
+  if (backend.restored.lazy && hasOutbox(backend)) await backend.ready([SPAN_KEY]);
+}
+
+/** Opening the state would list it, in a job that may never emit. */
+function hasOutbox(backend: Backend): boolean {
+  return backend.states().some(({ name }) => name === OUTBOX_STATE);
+}
+
+export function noTransactions(): KeyGroupsError {
+  const message = 'This KafkaClient has no transactions, which emit needs; use one that has `producer`';
+  return new KeyGroupsError('UNSUPPORTED', message);
 }
 
 export class Outbox implements Span {
   start: number;
   end: number;
-  /** What `add` throws if the client cannot send. */
-  readonly refusal: KeyGroupsError | undefined;
+  readonly canSend: boolean;
   readonly #backend: Backend;
   /** Chunks are ordinary values of the state, but go past the row cache, which they would fill. */
   readonly #keyspace: Keyspace;
@@ -60,9 +73,8 @@ export class Outbox implements Span {
     this.#keyspace = LocalBackend.keyspaceOf(backend);
     this.#keys = new StateKeys(OUTBOX_STATE, 'value', backend.keyGroups, backend.range);
     this.#origin = { writer: nonce(), producerId: `${settings.group}.output.${name}`, topic: settings.topic };
-    const message = 'This KafkaClient has no transactions, which emit needs; use one that has `producer`';
-    this.refusal = member.connection.producer ? undefined : new KeyGroupsError('UNSUPPORTED', message);
-    if (this.refusal && this.start < this.end) throw this.refusal;
+    this.canSend = member.connection.producer !== undefined;
+    if (!this.canSend && this.start < this.end) throw noTransactions();
   }
 
   get isEmpty(): boolean {
@@ -70,7 +82,6 @@ export class Outbox implements Span {
   }
 
   add(record: EmittedRecord): void {
-    if (this.refusal) throw this.refusal;
     this.#open.write(record);
     if (this.#open.length >= CHUNK_BYTES) this.seal();
   }

@@ -51,16 +51,21 @@ export class PartitionStores {
 
   /** Writes nothing. */
   async find(partition: number, signal: AbortSignal | undefined): Promise<ObjectStore> {
-    return this.named((await this.#search(partition, signal)).home, partition);
+    return (await this.findToWrite(partition, signal)).store;
   }
 
-  /** For the partition's writer, which also leaves the pointers. */
-  async claim(partition: number, signal: AbortSignal | undefined): Promise<ObjectStore> {
+  /** The pointers are for good, so leave them once the state is known to be this job's, and before a checkpoint. */
+  async findToWrite(
+    partition: number,
+    signal: AbortSignal | undefined,
+  ): Promise<{ store: ObjectStore; leavePointers: () => Promise<void> }> {
     const { home, unmarked } = await this.#search(partition, signal);
     const store = this.named(home, partition);
-    for (const other of unmarked.map((topic) => this.named(topic, partition)))
-      if (other.location !== store.location) await other.create(POINTER, Buffer.from(home), { signal });
-    return store;
+    const leavePointers = async (): Promise<void> => {
+      for (const other of unmarked.map((topic) => this.named(topic, partition)))
+        if (other.location !== store.location) await other.create(POINTER, Buffer.from(home), { signal });
+    };
+    return { store, leavePointers };
   }
 
   named(topic: string, partition: number): ObjectStore {

@@ -55,7 +55,7 @@ export class Directory {
     );
     if (await within(QUERY_WAIT_MS, answer)) return answer;
     query.isOver = true;
-    throw new KeyGroupsError('UNAVAILABLE', `The partition of ${describe(key)} is not ready; retry later`);
+    throw notReady(key);
   }
 
   async #answer<T>(query: Query<T>, findPartition: () => number | undefined): Promise<T> {
@@ -89,8 +89,9 @@ interface Query<T> {
 function readBetweenMessages<T>({ backend, processor, signal }: LivePartition, query: Query<T>): Promise<T> {
   const answer = new Promise<T>((resolve, reject) => {
     processor.between(() => {
-      if (signal.aborted || query.isOver) return;
+      if (signal.aborted) return;
       try {
+        if (query.isOver) throw notReady(query.key);
         const result = query.read(backend);
         if (!isThenable(result)) return resolve(result);
         result.then(undefined, () => {});
@@ -103,6 +104,10 @@ function readBetweenMessages<T>({ backend, processor, signal }: LivePartition, q
     });
   });
   return untilAborted(answer, signal);
+}
+
+function notReady(key: string | Uint8Array): KeyGroupsError {
+  return new KeyGroupsError('UNAVAILABLE', `The partition of ${describe(key)} is not ready; retry later`);
 }
 
 function notOwner(partition: number, advertise: string | undefined): KeyGroupsError {

@@ -65,9 +65,13 @@ export class Sender {
   async #sendSome(signal: AbortSignal): Promise<number> {
     const outbox = this.#outbox;
     let chunk = outbox.chunk(outbox.start);
-    const producer = this.#producer;
-    if (producer?.id !== chunk.producerId) return this.#openProducer(chunk, signal);
+    if (this.#producer?.id !== chunk.producerId) {
+      // Opening a producer must not count as a success, or sends could fail for ever without ending the outage.
+      const unsent = await this.#openProducer(chunk, signal);
+      if (unsent > outbox.start) return unsent;
+    }
 
+    const producer = this.#producer!;
     const records: KafkaOutput[] = [];
     let end = outbox.start + 1;
     readRecords(chunk.records, records);

@@ -17,7 +17,7 @@ export class Ticker {
   ticks = 0;
   readonly #inputs: Inputs;
   readonly #taken = new Bell();
-  readonly #hurried = new Bell();
+  readonly #alarm = new Bell();
   #due: 'no' | 'once caught up' | 'now' = 'no';
   #askedAt = -Infinity;
 
@@ -37,7 +37,7 @@ export class Ticker {
 
   /** Ends the wait for the next tick. */
   hurry(): void {
-    this.#hurried.ring();
+    this.#alarm.ring();
   }
 
   done(): void {
@@ -49,10 +49,11 @@ export class Ticker {
   /** Runs until `signal` aborts. It never resolves. */
   async run(intervalMs: number, onDue: () => void, signal: AbortSignal): Promise<never> {
     for (let startedAt = performance.now(); ;) {
-      await within(startedAt + intervalMs - performance.now(), untilAborted(this.#hurried.next(), signal));
+      const timer = setTimeout(this.#alarm.ring, Math.max(0, startedAt + intervalMs - performance.now()));
+      await untilAborted(this.#alarm.next(), signal).finally(() => clearTimeout(timer));
       startedAt = performance.now();
-      // The reads report a broker's failures.
-      const answered = await within(ANSWER_WAIT_MS, this.#inputs.refreshEnds()).catch(() => false);
+      // The reads report a broker's failures, and the group a topic's growth.
+      const answered = await within(ANSWER_WAIT_MS, this.#inputs.survey()).catch(() => false);
       this.#askedAt = answered ? startedAt : -Infinity;
       const taken = untilAborted(this.#taken.next(), signal);
       this.#due = 'once caught up';

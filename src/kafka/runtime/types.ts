@@ -26,6 +26,8 @@ export interface ConsumerOptions {
    * must not use the backend after that.
    */
   handler: (message: KafkaMessage, backend: Backend, context: PartitionContext) => unknown;
+  /** Topics that `emit` will write to. The start then checks that they exist, and that the client can send. */
+  outputTopics?: readonly string[] | undefined;
   /** Called between messages, on idle partitions too. What it writes and emits is checkpointed. */
   onTick?: ((backend: Backend, context: PartitionContext) => unknown) | undefined;
   /** Default 1,000. */

@@ -70,6 +70,20 @@ describe('several topics', () => {
     expect(await readCheckpoint(`${job!.store}/${added!.topic}-0`)).toBeUndefined();
   });
 
+  it("leaves no trace in a topic's store when it is refused another group's state", async () => {
+    const job = await freshJob(1);
+    const other = await freshJob(1, job.store);
+    const owner = job.start();
+    await owner.until(() => expect(owner.seen('checkpointed')).toEqual([0]));
+    await owner.stop();
+    await expect(other.start({ topics: [job.topic, other.topic] }).done).rejects.toThrow(
+      coded('INVALID', /belongs to the group/),
+    );
+    await other.sendKeys(0, 'a');
+    const alone = other.start();
+    await alone.until(() => expect(alone.handled).toEqual(['0@0']));
+  });
+
   it('refuses two topics that both have state, and unequal partition counts, without joining', async () => {
     const job = await freshJob(1);
     const [other, wide] = await Promise.all([freshJob(1, job.store), clusterTopic(2)]);
@@ -88,6 +102,42 @@ describe('several topics', () => {
 });
 
 describe('ticks', () => {
+  it('is not caught up once a topic has grown, since a new partition may have a backlog', async () => {
+    const job = await freshJob(1);
+    const client = patchedClient((real) => ({
+      async join(request) {
+        const { signal } = new AbortController(); // The group never hears of it.
+        return { ...(await real.join(request)), revoked: signal, lost: signal };
+      },
+    }));
+    const ticks: boolean[] = [];
+    const member = job.start({
+      client,
+      tickIntervalMs: 5,
+      onTick: (_, { caughtUp }) => ticks.push(caughtUp),
+    });
+    await member.until(() => expect(ticks.at(-1)).toBe(true));
+    await job.grow(2);
+    await member.until(() => expect(ticks.slice(-10)).toEqual(Array(10).fill(false)));
+  });
+
+  it('checkpoints a tick that only drops a large state', async () => {
+    const job = await freshJob(1);
+    await job.sendKeys(0, 'a');
+    const first = job.start({
+      handler(_, backend) {
+        for (let field = 0; field < 5000; field++) backend.map('large').set('k', field, field);
+      },
+    });
+    await first.until(() => expect(first.handled).toHaveLength(1));
+    await first.stop();
+    let ticks = 0;
+    const second = job.start({ tickIntervalMs: 1, onTick: (backend) => [backend.drop('large'), ticks++] });
+    await second.until(() => expect(ticks).toBeGreaterThan(0));
+    await second.stop();
+    expect(await job.start().query('k', (backend) => backend.states())).toEqual([]);
+  });
+
   it('is caught up only once the backlog is handled, and keeps the stream time through a restart', async () => {
     const job = await freshJob(1);
     await job.send(at(...Array.from({ length: 40 }, (_, i) => 1000 - Math.abs(i - 30))));
@@ -209,5 +259,22 @@ describe('a client that has only the required calls', () => {
     ];
     for (const options of features)
       await expect(job.start({ client: basic(), ...options }).done).rejects.toThrow(coded('UNSUPPORTED'));
+  });
+
+  it('is UNSUPPORTED for outputTopics, without joining', async () => {
+    const job = await freshJob(1);
+    const client = patchedClient(() => ({ join: () => expect.unreachable() }), basic());
+    await expect(job.start({ client, outputTopics: [job.topic] }).done).rejects.toThrow(coded('UNSUPPORTED'));
+  });
+
+  it('is UNSUPPORTED for an emit whose failure the handler catches, and loses no message', async () => {
+    const job = await freshJob(1);
+    await job.sendKeys(0, 'a');
+    const member = job.start({
+      client: basic(),
+      handler: (_, __, { emit }) => expect(() => emit({ topic: 'out', value: '' })).toThrow(),
+    });
+    await expect(member.done).rejects.toThrow(coded('UNSUPPORTED'));
+    expect((await job.stored(0)).offset).toBe(0);
   });
 });

@@ -103,6 +103,16 @@ it('sends once although each transaction fails before it is sent, and then loses
   }
 });
 
+it('stops once transactions have failed for outageTimeoutMs, although each new producer opens', async () => {
+  const job = await echoJob();
+  await job.sendKeys(0, 'a');
+  let sends = 0;
+  const client = sendingWith((send) => (++sends > 5 ? send() : Promise.reject(new Error('no leader'))));
+  const member = job.start({ client, outageTimeoutMs: 20, stopTimeoutMs: 0 });
+  await expect(job.expectOutput(member, 'a')).rejects.toThrow(coded('UNAVAILABLE', /no leader/));
+  await job.expectOutput(job.start(), 'a');
+});
+
 it.each([
   ['before its transaction', fatal],
   ['after its transaction', (send: () => Promise<void>) => send().then(fatal)],
@@ -208,6 +218,15 @@ it('loses no output of a store that starts afresh, or from an earlier checkpoint
     await member.stop();
     afterwards();
   }
+});
+
+it('starts only if its outputTopics exist', async () => {
+  const job = await echoJob();
+  await job.sendKeys(0, 'a');
+  const refused = job.start({ outputTopics: [job.outputTopic, 'missing'] });
+  await expect(refused.done).rejects.toThrow(coded('NOT_FOUND', /missing/));
+  expect(refused.seen('assigned')).toEqual([]);
+  await job.expectOutput(job.start({ outputTopics: [job.outputTopic] }), 'a');
 });
 
 it('keeps output for a topic that is missing until it has been created', async () => {
