@@ -40,6 +40,10 @@ export function invalid(message: string): KeyGroupsError {
   return new KeyGroupsError('INVALID', message);
 }
 
+export function backendClosed(dir?: string): KeyGroupsError {
+  return new KeyGroupsError('CLOSED', `The backend${dir ? ` in ${dir}` : ''} is closed; open a new one`);
+}
+
 export function hasCode(error: unknown, ...codes: string[]): boolean {
   return codes.includes((error as { code?: string } | null | undefined)?.code ?? '');
 }

@@ -1,5 +1,5 @@
 import { publish } from '../base/diagnostics.js';
-import { KeyGroupsError } from '../base/errors.js';
+import { backendClosed, KeyGroupsError } from '../base/errors.js';
 import { readKeyGroup } from '../key-groups/key-encoding.js';
 import type { KeyGroupRange } from '../key-groups/range.js';
 import type { Shard } from '../shard/shard.js';
@@ -179,7 +179,7 @@ export class Keyspace implements LaneHost {
 
   /** Refuses all further use. Writes that are still waiting are dropped, like all since the last snapshot. */
   close(): void {
-    this.#unusable = new KeyGroupsError('CLOSED', `The backend in ${this.dir} is closed; open a new one`);
+    this.#unusable = backendClosed(this.dir);
     this.cache.release();
     this.#indexes.clear();
   }

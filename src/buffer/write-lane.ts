@@ -54,9 +54,7 @@ export class WriteLane {
     const queue = table.wasWritten(row) && !this.#held.isFull ? this.#held : batch;
     table.markPending(row);
     queue.push(keyGroup, row, bytes);
-    if (batch.isFull || batch.bytes > this.#maxBytes) {
-      this.#drain(batch);
-    }
+    if (batch.isFull || batch.bytes > this.#maxBytes) this.#drain(batch);
   }
 
   /** Hands every waiting row to the shard. */

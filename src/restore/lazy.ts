@@ -4,18 +4,19 @@ import { untilAborted } from '../base/abort.js';
 import { publish } from '../base/diagnostics.js';
 import { hasCode } from '../base/errors.js';
 import type { CheckpointRecord } from '../checkpoint/checkpoint.js';
-import type { StoredFile } from '../checkpoint/handle.js';
+import { type StoredFile, sumOfSizes } from '../checkpoint/handle.js';
 import type { KeyGroupRange } from '../key-groups/range.js';
 import type { Site } from '../shard/local-engine.js';
 import { Arrival } from '../shard/remote/arrival.js';
 import { FetchThread } from '../shard/remote/fetch-thread.js';
+import { MAX_LOGGED_BYTES } from '../shard/remote/logged-rows.js';
 import { PATIENCE_MS } from '../shard/remote/protocol.js';
 import { RemoteFiles } from '../shard/remote/remote-files.js';
 import type { Shards } from '../shard/shards.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { recipeOf } from '../store/recipe.js';
 import type { Laziness, Meter } from './meter.js';
-import { filesToFetch } from './plan.js';
+import { filesToFetch, neededOf } from './plan.js';
 import type { RestorePlan, ShardPlan } from './types.js';
 
 const REPORT_MS = 250;
@@ -61,7 +62,8 @@ export function obstacleToLazy(store: ObjectStore, strategy: RestorePlan['strate
 
 /** For the report. `asked` is what was decided before the checkpoint was read. */
 export function lazinessOf(asked: Laziness, restore: LazyRestore | undefined): Laziness {
-  const noShard = asked.lazy && !restore ? 'no stored shard is opened as it is' : undefined;
+  const noShard =
+    asked.lazy && !restore ? 'no stored shard is opened as it is, with logs that fit in memory' : undefined;
   const eagerBecause = asked.eagerBecause ?? noShard;
   return { lazy: restore !== undefined, ...(eagerBecause && { eagerBecause }) };
 }
@@ -71,9 +73,10 @@ export function prepareForLazy(store: ObjectStore): void {
   FetchThread.for(recipeOf(store)!);
 }
 
-/** A merge reads every row of its sources, so a shard that has any is restored eagerly. */
-export function canBeRemote({ open, merge }: ShardPlan): boolean {
-  return open !== undefined && merge.length === 0;
+/** A merge reads every row of its sources, so a shard that has any is restored eagerly. So is one with huge logs. */
+export function canBeRemote(checkpoint: CheckpointRecord, { open, merge }: ShardPlan): boolean {
+  if (!open || merge.length > 0) return false;
+  return sumOfSizes(neededOf(checkpoint, open).logs) <= MAX_LOGGED_BYTES;
 }
 
 export class LazyRestore {
@@ -108,7 +111,7 @@ export class LazyRestore {
   /** Resolves to undefined if no shard of the plan can be remote. */
   static async open(request: LazyRequest): Promise<LazyRestore | undefined> {
     const { checkpoint, store, site, cleanStart, plan } = request;
-    if (!checkpoint || !plan.shards.some(canBeRemote)) return undefined;
+    if (!checkpoint || !plan.shards.some((shard) => canBeRemote(checkpoint, shard))) return undefined;
     const wanted = filesToFetch(checkpoint, plan.shards);
     const { patienceMs = PATIENCE_MS } = request.lazyTuning;
     const recipe = recipeOf(store)!;

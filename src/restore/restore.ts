@@ -7,7 +7,7 @@ import { boundsOf } from '../key-groups/key-encoding.js';
 import { type KeyGroupRange, widthOf } from '../key-groups/range.js';
 import { type DatabaseBudget, SMALL_BUDGET } from '../rocksdb/tuning.js';
 import { cutOf, emptyCut } from '../shard/cut.js';
-import { LocalEngine, type Site } from '../shard/local-engine.js';
+import { CONCURRENT_OPENS, LocalEngine, type Site } from '../shard/local-engine.js';
 import { Shard } from '../shard/shard.js';
 import { Shards } from '../shard/shards.js';
 import { ShardWorkers } from '../shard/workers.js';
@@ -17,9 +17,6 @@ import { canBeRemote, type LazyRestore } from './lazy.js';
 import type { Meter } from './meter.js';
 import { filesToFetch, neededOf } from './plan.js';
 import type { PlannedSource, RestorePlan, ShardPlan } from './types.js';
-
-/** An open holds one of libuv's four threads while it replays its logs; downloads need the others. */
-const CONCURRENT_OPENS = 3;
 
 export interface RestoreRequest {
   readonly checkpoint: CheckpointRecord | undefined;
@@ -106,7 +103,7 @@ class Restore {
 
   #openRemote(shardPlan: ShardPlan): Shard | undefined {
     const { checkpoint, lazy } = this.#request;
-    if (!lazy || !canBeRemote(shardPlan)) return undefined;
+    if (!lazy || !canBeRemote(checkpoint!, shardPlan)) return undefined;
     const shard = new Shard(lazy.arrival.engineFor(neededOf(checkpoint!, shardPlan.open!), shardPlan.range));
     this.opened.push(shard);
     return shard;

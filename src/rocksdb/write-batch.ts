@@ -3,7 +3,9 @@
 //   | number of its first write: u64 LE | count of writes: u32 LE | the writes |
 //
 //   put: | 1 | key | value |      delete: | 0 | key |      delete a range: | 15 | first key | end |
+import { internal } from '../base/errors.js';
 import type { Bounds } from './database.js';
+import { VarintReader } from './varint.js';
 
 const HEADER_BYTES = 12;
 const DELETE = 0;
@@ -57,5 +59,43 @@ export class BatchEncoder {
     this.#bytes[this.#end++] = length;
     this.#bytes.set(slice, this.#end);
     this.#end += slice.length;
+  }
+}
+
+/** Where the parts of one write lie among the records in `bytes`. It makes no object for a write. */
+export class WriteCursor {
+  kind: 'put' | 'delete' | 'deleteRange' = 'put';
+  keyAt = 0;
+  keyEnd = 0;
+  /** The value, or the end of a deleted range, lies in `[valueAt, end)`. */
+  valueAt = 0;
+  end = 0;
+  readonly #reader: VarintReader;
+  readonly #bytes: Buffer;
+
+  constructor(bytes: Buffer) {
+    this.#bytes = bytes;
+    this.#reader = new VarintReader(bytes);
+  }
+
+  /** Adds the offsets of the writes in the record at `[start, end)`. */
+  listInto(offsets: number[], start: number, end: number): void {
+    for (let at = start + HEADER_BYTES; at < end; at = this.moveTo(at).end) offsets.push(at);
+  }
+
+  moveTo(at: number): this {
+    const reader = this.#reader;
+    const type = this.#bytes[at];
+    if (type !== PUT && type !== DELETE && type !== DELETE_RANGE)
+      throw internal(`RocksDB logged a write of the unknown type ${type}`);
+    this.kind = type === PUT ? 'put' : type === DELETE ? 'delete' : 'deleteRange';
+    reader.at = at + 1;
+    const keyLength = reader.varint();
+    this.keyAt = reader.at;
+    this.keyEnd = reader.at += keyLength;
+    const valueLength = type === DELETE ? 0 : reader.varint();
+    this.valueAt = reader.at;
+    this.end = reader.at + valueLength;
+    return this;
   }
 }

@@ -42,20 +42,25 @@ export class LogReader {
       if (this.#batch || !endsRecord)
         batch = Buffer.concat([this.#batch ?? Buffer.alloc(0), batch]).subarray(0, BATCH_HEADER_BYTES);
       this.#batch = endsRecord ? undefined : batch;
-      if (endsRecord && batch.length === BATCH_HEADER_BYTES) this.#add(batch);
+      if (endsRecord) for (const writes of writesOf(batch)) this.#add(writes);
     });
     this.#damaged = damaged;
     this.#offset += end;
     this.#unread = Buffer.from(bytes.subarray(end));
   }
 
-  #add(batch: Buffer): void {
-    let first = batch.readUIntLE(0, 6) + batch.readUInt16LE(6) * 2 ** 48;
-    const last = first + batch.readUInt32LE(8) - 1;
-    if (last < first) return;
+  #add({ first, last }: Writes): void {
     if (this.writes.at(-1)?.last === first - 1) first = this.writes.pop()!.first;
     this.writes.push({ first, last });
   }
+}
+
+/** The writes of the batch that starts with these bytes. An empty batch has none. */
+export function writesOf(batch: Buffer): [Writes] | [] {
+  if (batch.length < BATCH_HEADER_BYTES) return [];
+  const first = batch.readUIntLE(0, 6) + batch.readUInt16LE(6) * 2 ** 48;
+  const count = batch.readUInt32LE(8);
+  return count > 0 ? [{ first, last: first + count - 1 }] : [];
 }
 
 /**

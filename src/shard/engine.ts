@@ -40,8 +40,6 @@ export interface Engine {
   readonly remote?: Remote | undefined;
 
   get(key: Uint8Array): Buffer | undefined;
-  /** Stops early, with nulls, past `maxBytes`. */
-  getMany(keys: Uint8Array[], maxBytes: number): Found[];
   /** The first rows within bounds, and little more than `READ_BYTES` of them. */
   query(bounds: Bounds, limit: number, values?: boolean): Rows;
   /** Sees the rows as they are now, until it is closed. */

@@ -12,7 +12,7 @@ import { madeAncient } from '../rocksdb/version-edit.js';
 import { WritePressure } from '../rocksdb/write-pressure.js';
 import type { Cut } from './cut.js';
 import { Cutter } from './cutter.js';
-import type { Bounds, Engine, EngineStats, Found, RowIterator, Rows } from './engine.js';
+import type { Bounds, Engine, EngineStats, RowIterator, Rows } from './engine.js';
 import { openDatabase } from './open-database.js';
 
 /** Where a backend's engines live. */
@@ -23,6 +23,8 @@ export interface Site {
   budgetOf(range: KeyGroupRange): DatabaseBudget;
 }
 
+/** An open holds one of libuv's four threads while it replays its logs; downloads need the others. */
+export const CONCURRENT_OPENS = 3;
 const COMPACTION_POLL_MS = 10;
 
 let opened = 0;
@@ -103,10 +105,6 @@ export class LocalEngine implements Engine {
 
   get(key: Uint8Array): Buffer | undefined {
     return this.db.get(key);
-  }
-
-  getMany(keys: Uint8Array[], maxBytes: number): Found[] {
-    return this.db.getMany(keys, maxBytes);
   }
 
   query(bounds: Bounds, limit: number, values?: boolean): Rows {

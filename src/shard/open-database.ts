@@ -23,7 +23,7 @@ export async function openDatabase(
   for (const table of cut.tables) {
     linkSync(cache.pathOf(table.file.cacheName), databaseFile(dir, table.number, 'sst'));
   }
-  await copyLogs(dir, cut, (log) => cache.pathOf(log.file.cacheName));
+  await copyLogs(dir, cut, cache);
   writeManifest(dir, cut);
   // A replay flushes each time the memtable is full, and dozens of small tables would stop all writes.
   const logBytes = sumOfSizes(cut.logs);
@@ -37,16 +37,12 @@ export async function openDatabase(
 }
 
 /** Logs are copied: RocksDB truncates them, and a cached one may run on past its cut. */
-export async function copyLogs<Log extends { readonly number: number; readonly size: number }>(
-  dir: string,
-  shard: Pick<Cut, 'range' | 'sequence' | 'tableSequence'> & { readonly logs: readonly Log[] },
-  pathOf: (log: Log) => string,
-): Promise<void> {
+async function copyLogs(dir: string, cut: Cut, cache: FileCache): Promise<void> {
   const logged: Writes[] = [];
-  for (const log of shard.logs)
-    logged.push(...(await copyLog(pathOf(log), log.size, databaseFile(dir, log.number, 'log'))));
-  const gap = gapIn(shard, logged);
-  if (gap) throw lacking(shard, gap);
+  for (const { file, size, number } of cut.logs)
+    logged.push(...(await copyLog(cache.pathOf(file.cacheName), size, databaseFile(dir, number, 'log'))));
+  const gap = gapIn(cut, logged);
+  if (gap) throw lacking(cut, gap);
 }
 
 /** Resolves to the writes that it copied. */

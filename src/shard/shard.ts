@@ -1,6 +1,6 @@
 import type { KeyGroupRange } from '../key-groups/range.js';
 import type { Cut } from './cut.js';
-import type { Bounds, Engine, Found, Remote, RowIterator, Rows } from './engine.js';
+import type { Bounds, Engine, Remote, RowIterator, Rows } from './engine.js';
 import type { Journal } from './journal.js';
 
 /**
@@ -38,10 +38,6 @@ export class Shard {
 
   get(key: Uint8Array): Buffer | undefined {
     return this.engine.get(key);
-  }
-
-  getMany(keys: Uint8Array[], maxBytes: number): Found[] {
-    return this.engine.getMany(keys, maxBytes);
   }
 
   query(bounds: Bounds, limit: number, values?: boolean): Rows {

@@ -1,7 +1,7 @@
 import pLimit from 'p-limit';
 import { untilAborted } from '../base/abort.js';
 import { publish } from '../base/diagnostics.js';
-import { hasCode, KeyGroupsError, typed } from '../base/errors.js';
+import { backendClosed, hasCode, typed } from '../base/errors.js';
 import { withLinkedAbort } from '../base/linked-abort.js';
 import type { KeyGroupRange } from '../key-groups/range.js';
 import type { Shards } from '../shard/shards.js';
@@ -83,9 +83,7 @@ export class Upkeep {
   /** Resolves when no worker uses the shards. */
   async stop(): Promise<void> {
     clearTimeout(this.#timer);
-    this.#stop.abort(
-      new KeyGroupsError('CLOSED', `The backend in ${this.#options.dir} is closed; open a new one`),
-    );
+    this.#stop.abort(backendClosed(this.#options.dir));
     await this.#inTurn(() => {});
   }
 

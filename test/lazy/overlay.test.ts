@@ -2,12 +2,15 @@ import { copyFileSync, mkdirSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import fc from 'fast-check';
 import { expect, it, onTestFinished } from 'vitest';
+import type { StoredShard } from '../../src/checkpoint/handle.js';
 import { type Bounds, Database, type Rows } from '../../src/rocksdb/database.js';
 import { databaseFile, writeManifest } from '../../src/rocksdb/files.js';
 import { SMALL_BUDGET } from '../../src/rocksdb/tuning.js';
 import { gapIn, LogReader } from '../../src/rocksdb/write-log.js';
+import { LoggedRows } from '../../src/shard/remote/logged-rows.js';
 import { Overlay } from '../../src/shard/remote/overlay.js';
 import { OverlayLog } from '../../src/shard/remote/overlay-log.js';
+import { indexLogs } from '../../src/shard/remote/thread/index-logs.js';
 import { tempDir } from '../support/temp-dir.js';
 
 async function database(dir = tempDir(), create = true): Promise<Database> {
@@ -71,6 +74,69 @@ it('reads like a database that took the same writes', async () => {
       }
       for (const check of atTheEnd) check();
     }),
+    { numRuns: 60 },
+  );
+});
+
+it('reads logs over tables like a database that replayed them', async () => {
+  const [dir, tables, model] = [tempDir(), await database(), await database()];
+  const key = fc.nat(40);
+  const steps = fc.array(fc.tuple(fc.constantFrom('put', 'put', 'delete', 'clear'), key, key), {
+    maxLength: 30,
+    size: 'max',
+  });
+  let run = 0;
+  await fc.assert(
+    fc.asyncProperty(
+      fc.array(key, { minLength: 20, maxLength: 40 }),
+      steps,
+      steps,
+      async (stored, ...logs) => {
+        // Bytes above 127 and keys that start with another key are where an order of text could differ.
+        const keyAt = (at: number): Buffer =>
+          Buffer.of(run >> 8, run, 12 * (at >> 1), ...(at % 2 ? [0] : []));
+        run++;
+        for (const db of [tables, model]) {
+          for (const at of stored) db.add(keyAt(at), Buffer.of(at));
+          db.write();
+        }
+        let sequence = 0;
+        const files = logs.map((steps, number) => {
+          const log = new OverlayLog(join(dir, `${run}-${number}`), sequence);
+          for (const [step, [kind, a, b]] of steps.entries()) {
+            for (const side of [log, model]) {
+              if (kind === 'clear')
+                side.deleteRange({ gte: keyAt(a), lt: keyAt(Math.min(41, a + 1 + (b % 9))) });
+              else
+                side.add(keyAt(a), kind === 'put' ? Buffer.alloc(b > 38 ? 40_000 : b % 3, step) : undefined);
+            }
+            model.write();
+            if (step % 3 === 0) log.write();
+          }
+          log.write();
+          log.close();
+          sequence = log.sequence;
+          return { id: log.path, size: log.size };
+        });
+        const logged = files.filter(({ size }) => size > 0);
+        const shard = {
+          range: { start: 0, end: 1 },
+          tableSequence: 0,
+          sequence,
+          logs: logged,
+        } as unknown as StoredShard;
+        const rows = new LoggedRows(structuredClone(await indexLogs(shard, ({ id }) => id)), tables);
+        const text = ({ rows, finished }: Rows): string =>
+          `${rows.map((row) => row.toString('base64')).join()} ${finished}`;
+        for (let at = 0; at <= 40; at++) {
+          expect(rows.get(keyAt(at))?.toString('base64')).toBe(model.get(keyAt(at))?.toString('base64'));
+          const bounds = { gte: keyAt(at >> 1), lt: keyAt(at + 1), reverse: at % 3 === 0 };
+          expect(text(rows.query(bounds, 1 + (at % 7), true))).toBe(text(model.query(bounds, 1 + (at % 7))));
+        }
+        const longer = indexLogs({ ...shard, sequence: sequence + 1 }, ({ id }) => id);
+        await expect(longer).rejects.toMatchObject({ code: 'CORRUPT' });
+      },
+    ),
     { numRuns: 60 },
   );
 });

@@ -5,7 +5,7 @@ import type { UploadedShards } from '../../snapshot/snapshotter.js';
 import type { ObjectStore } from '../../store/object-store.js';
 import { nonce } from '../../checkpoint/names.js';
 import { publish } from '../../base/diagnostics.js';
-import { hasCode, KeyGroupsError, typed } from '../../base/errors.js';
+import { backendClosed, hasCode, KeyGroupsError, typed } from '../../base/errors.js';
 import { readKeyGroup } from '../../key-groups/key-encoding.js';
 import type { Keyspace } from '../../buffer/keyspace.js';
 import { untilAborted } from '../../base/abort.js';
@@ -160,9 +160,7 @@ export class ChangelogWriter implements WriterHost {
 
   /** Drops what is unsent, like every other change since the last checkpoint. The connection stays open. */
   async close(): Promise<void> {
-    this.#stop.abort(
-      new KeyGroupsError('CLOSED', `The backend in ${this.#keyspace.dir} is closed; open a new one`),
-    );
+    this.#stop.abort(backendClosed(this.#keyspace.dir));
     await Promise.all(this.#partitions.map((writer) => writer.close()));
     await this.#truncator?.close();
   }

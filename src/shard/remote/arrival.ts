@@ -5,11 +5,11 @@ import { setTimeout } from 'node:timers/promises';
 import pLimit from 'p-limit';
 import { onAbort, untilAborted } from '../../base/abort.js';
 import { backoffMs } from '../../base/backoff.js';
-import { hasCode, KeyGroupsError, typed } from '../../base/errors.js';
+import { backendClosed, hasCode, typed } from '../../base/errors.js';
 import { InFlight } from '../../base/task-group.js';
 import { filesOf, type StoredShard } from '../../checkpoint/handle.js';
 import type { KeyGroupRange } from '../../key-groups/range.js';
-import { LocalEngine, type Site } from '../local-engine.js';
+import { CONCURRENT_OPENS, LocalEngine, type Site } from '../local-engine.js';
 import { replaceEngine } from '../replace-engine.js';
 import type { Shards } from '../shards.js';
 import type { FetchClient } from './fetch-client.js';
@@ -17,9 +17,6 @@ import { RemoteEngine, type RemoteHost } from './remote-engine.js';
 import type { RemoteFiles } from './remote-files.js';
 import { Scratch } from './scratch.js';
 import { Waiters } from './waiters.js';
-
-/** An open holds one of libuv's four threads while it replays its logs; downloads need the others. */
-const CONCURRENT_OPENS = 3;
 
 export interface ArrivalRequest {
   readonly site: Site;
@@ -124,7 +121,7 @@ export class Arrival implements RemoteHost {
 
   /** Resolves when nothing is being fetched or replaced. The engines are closed by their owner, afterwards. */
   async stop(): Promise<void> {
-    this.#end(new KeyGroupsError('CLOSED', 'The backend is closed; open a new one'));
+    this.#end(backendClosed());
     await Promise.all([this.client.close(), this.#tasks.settled()]);
     if (this.#open.size === 0) await this.#release();
   }

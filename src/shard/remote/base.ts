@@ -6,6 +6,7 @@ import type { DatabaseBudget } from '../../rocksdb/tuning.js';
 import type { Bounds, Reads, Rows } from '../engine.js';
 import type { FetchClient } from './fetch-client.js';
 import { HoleWatch } from './hole-watch.js';
+import { LoggedRows, type LogIndex } from './logged-rows.js';
 import type { Underlay } from './overlay.js';
 import type { BasePlan } from './protocol.js';
 
@@ -25,8 +26,8 @@ export interface BaseHost {
 }
 
 /**
- * A shard as it was restored, in a database over tables that have holes. It is never written: a write would
- * lead to a compaction, and one that meets a hole stops all later writes. It opens when it is first read.
+ * A shard as it was restored: its logs, over a database of tables that have holes. It is never written: a write
+ * would lead to a compaction, and one that meets a hole stops all later writes. It opens when it is first read.
  */
 export class Base implements Underlay {
   /** Whether a read found damage, which may be in a cached file. */
@@ -34,7 +35,8 @@ export class Base implements Underlay {
   readonly #host: BaseHost;
   readonly #db: Database;
   readonly #plan: BasePlan;
-  #isOpen = false;
+  /** Undefined until it is open. */
+  #rows: LoggedRows | undefined;
 
   constructor(host: BaseHost, dir: string, shard: StoredShard, budget: DatabaseBudget) {
     this.#host = host;
@@ -43,15 +45,19 @@ export class Base implements Underlay {
   }
 
   get indexBytes(): number {
-    return this.#isOpen ? this.#db.property('estimate-table-readers-mem') : 0;
+    return this.#rows ? this.#db.property('estimate-table-readers-mem') : 0;
+  }
+
+  get loggedBytes(): number {
+    return this.#rows?.index.bytes.length ?? 0;
   }
 
   get(key: Uint8Array): Buffer | undefined {
-    return this.#read((db) => db.get(key));
+    return this.#read((rows) => rows.get(key));
   }
 
   query(bounds: Bounds, limit: number, values: boolean): Rows {
-    return this.#read((db) => db.query(bounds, limit, values));
+    return this.#read((rows) => rows.query(bounds, limit, values));
   }
 
   /** Blocks until it is open. */
@@ -61,9 +67,9 @@ export class Base implements Underlay {
 
   /** A failure is left for the read that needs the base, which tries again. */
   openInBackground(): void {
-    if (this.#isOpen) return;
+    if (this.#rows) return;
     this.#host.client.call('open', this.#plan, false).then(
-      () => (this.#isOpen = true),
+      (index) => this.#opened(index),
       () => {},
     );
   }
@@ -73,8 +79,7 @@ export class Base implements Underlay {
     const { client } = this.#host;
     this.#host.assertSound();
     try {
-      if (!this.#isOpen) await client.holding(client.call('open', this.#plan, true));
-      this.#isOpen = true;
+      if (!this.#rows) this.#opened(await client.holding(client.call('open', this.#plan, true)));
       await client.holding(client.call('load', this.#db.path, reads));
     } catch (error) {
       throw this.#failed(error);
@@ -94,22 +99,19 @@ export class Base implements Underlay {
     await rm(this.#db.path, { recursive: true, force: true }).catch(() => {});
   }
 
-  #read<T>(read: (db: Database) => T, loadFirst?: Reads): T {
+  #read<T>(read: (rows: LoggedRows) => T, loadFirst?: Reads): T {
     const host = this.#host;
     host.assertSound();
     let watch: HoleWatch | undefined;
     let blockedAt: number | undefined;
     try {
-      if (!this.#isOpen || loadFirst) blockedAt = performance.now();
-      if (!this.#isOpen) {
-        host.opening();
-        host.client.block('open', this.#plan, true);
-        this.#isOpen = true;
-      }
+      if (!this.#rows || loadFirst) blockedAt = performance.now();
+      if (!this.#rows) host.opening();
+      const rows = this.#rows ?? this.#opened(host.client.block('open', this.#plan, true));
       if (loadFirst) host.client.block('load', this.#db.path, loadFirst);
       for (;;) {
         try {
-          return read(this.#db);
+          return read(rows);
         } catch (error) {
           const hole = (watch ??= new HoleWatch(this.#plan.shard, host.location)).holeBehind(error);
           blockedAt ??= performance.now();
@@ -121,6 +123,10 @@ export class Base implements Underlay {
     } finally {
       if (blockedAt !== undefined) host.blocked(performance.now() - blockedAt);
     }
+  }
+
+  #opened(index: LogIndex): LoggedRows {
+    return (this.#rows ??= new LoggedRows(index, this.#db));
   }
 
   #failed(error: unknown): unknown {

@@ -1,7 +1,14 @@
 import { MessageChannel, type MessagePort, receiveMessageOnPort } from 'node:worker_threads';
-import { KeyGroupsError } from '../../base/errors.js';
+import { backendClosed, KeyGroupsError } from '../../base/errors.js';
 import { FetchThread } from './fetch-thread.js';
-import { type FetchCalls, type FetchSetup, PATIENCE_MS, type Reply, type Request } from './protocol.js';
+import {
+  type FetchCalls,
+  type FetchSetup,
+  PATIENCE_MS,
+  type Reply,
+  type Request,
+  type ResultOf,
+} from './protocol.js';
 
 const WAIT_MS = 1000;
 
@@ -11,7 +18,7 @@ export class FetchClient {
   readonly #port: MessagePort;
   readonly #blockedPort: MessagePort;
   readonly #bell = new Int32Array(new SharedArrayBuffer(4));
-  readonly #pending = new Map<number, (error: unknown) => void>();
+  readonly #pending = new Map<number, (error: unknown, result?: unknown) => void>();
   readonly #disconnect: () => void;
   #ended: KeyGroupsError | undefined;
   #lastId = 0;
@@ -20,7 +27,9 @@ export class FetchClient {
     const [awaited, blocked] = [new MessageChannel(), new MessageChannel()];
     this.#port = awaited.port1;
     this.#blockedPort = blocked.port1;
-    this.#port.on('message', (reply: Reply) => this.#pending.get(reply.id)?.(errorIn(reply))).unref();
+    this.#port
+      .on('message', (reply: Reply) => this.#pending.get(reply.id)?.(errorIn(reply), reply.result))
+      .unref();
     this.#thread = FetchThread.for(setup.recipe);
     this.#disconnect = this.#thread.connect(
       { setup, port: awaited.port2, blockedPort: blocked.port2, bell: this.#bell },
@@ -34,13 +43,13 @@ export class FetchClient {
   }
 
   /** The process may exit before this settles, unless it is passed to `holding`. */
-  call<M extends keyof FetchCalls>(method: M, ...args: Parameters<FetchCalls[M]>): Promise<void> {
+  call<M extends keyof FetchCalls>(method: M, ...args: Parameters<FetchCalls[M]>): Promise<ResultOf<M>> {
     return new Promise((resolve, reject) => {
       const id = this.#send(method, args, false);
-      this.#pending.set(id, (error) => {
+      this.#pending.set(id, (error, result) => {
         this.#pending.delete(id);
         if (error) reject(error);
-        else resolve();
+        else resolve(result as ResultOf<M>);
       });
     });
   }
@@ -50,14 +59,14 @@ export class FetchClient {
   }
 
   /** Holds the event loop until the call is done. */
-  block<M extends keyof FetchCalls>(method: M, ...args: Parameters<FetchCalls[M]>): void {
+  block<M extends keyof FetchCalls>(method: M, ...args: Parameters<FetchCalls[M]>): ResultOf<M> {
     const id = this.#send(method, args, true);
     // A blocked thread hears no event, so only silence tells it that the other one has died.
     for (let silentMs = 0; silentMs < PATIENCE_MS;) {
       const rung = Atomics.load(this.#bell, 0);
       const reply = receiveMessageOnPort(this.#blockedPort)?.message as Reply | undefined;
       if (reply?.id === id && reply.failure) throw errorIn(reply);
-      if (reply?.id === id) return;
+      if (reply?.id === id) return reply.result as ResultOf<M>;
       if (!reply)
         silentMs = Atomics.wait(this.#bell, 0, rung, WAIT_MS) === 'timed-out' ? silentMs + WAIT_MS : 0;
     }
@@ -68,7 +77,7 @@ export class FetchClient {
   /** Resolves when the fetch thread has let go of everything. */
   async close(): Promise<void> {
     await this.holding(this.call('stop')).catch(() => {}); // It only fails if the thread is gone.
-    this.#end(new KeyGroupsError('CLOSED', 'The backend is closed; open a new one'));
+    this.#end(backendClosed());
   }
 
   #send(method: keyof FetchCalls, args: unknown[], blocked: boolean): number {

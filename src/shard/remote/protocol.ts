@@ -7,6 +7,7 @@ import type { Hole } from '../../rocksdb/holes.js';
 import type { DatabaseBudget } from '../../rocksdb/tuning.js';
 import type { StoreRecipe } from '../../store/recipe.js';
 import type { Reads } from '../engine.js';
+import type { LogIndex } from './logged-rows.js';
 
 /** How long the store may send nothing before whatever waits for it fails. */
 export const PATIENCE_MS = 20_000;
@@ -18,7 +19,7 @@ export interface FetchCalls {
   /** Moves these files to the front of the queue. */
   hurry(fileIds: readonly string[]): Promise<void>;
   /** Opens a base unless it is open. With `waiting`, it goes before all that nobody waits for. */
-  open(base: BasePlan, waiting: boolean): Promise<void>;
+  open(base: BasePlan, waiting: boolean): Promise<LogIndex>;
   /** Opens an empty database unless it is open. */
   openScratch(loan: DatabaseLoan, budget: DatabaseBudget): Promise<void>;
   /** Fetches the block that a read failed on. */
@@ -30,6 +31,8 @@ export interface FetchCalls {
   /** Resolves when the thread no longer uses any base or file. Every other call then fails. */
   stop(): Promise<void>;
 }
+
+export type ResultOf<M extends keyof FetchCalls> = Awaited<ReturnType<FetchCalls[M]>>;
 
 export interface BasePlan {
   readonly loan: DatabaseLoan;
@@ -75,5 +78,6 @@ export interface Request {
 
 export interface Reply {
   readonly id: number;
+  readonly result?: unknown;
   readonly failure?: WorkerFailure;
 }

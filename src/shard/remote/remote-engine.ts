@@ -5,9 +5,8 @@ import { filesOf, type StoredShard, sumOfSizes } from '../../checkpoint/handle.j
 import { nonce } from '../../checkpoint/names.js';
 import { localDamage, type LocalFile } from '../../files/local-file.js';
 import type { KeyGroupRange } from '../../key-groups/range.js';
-import { replayBudget } from '../../rocksdb/tuning.js';
 import { type Cut, cutOf } from '../cut.js';
-import type { Bounds, Engine, EngineStats, Found, Reads, Remote, RowIterator, Rows } from '../engine.js';
+import type { Bounds, Engine, EngineStats, Reads, Remote, RowIterator, Rows } from '../engine.js';
 import type { Site } from '../local-engine.js';
 import { Base, type BaseHost } from './base.js';
 import { Overlay } from './overlay.js';
@@ -55,10 +54,7 @@ export class RemoteEngine implements Engine, Remote {
     const dir = join(site.work, `remote-${range.start}`);
     this.#host = host;
     this.stored = stored;
-    this.base = new Base(host, dir, stored, {
-      ...replayBudget(sumOfSizes(stored.logs)),
-      blockCacheBytes: budget.blockCacheBytes,
-    });
+    this.base = new Base(host, dir, stored, budget);
     this.#overlay = new Overlay(() => host.scratch.db, this.base);
     this.#log = new OverlayLog(`${dir}-writes`, stored.sequence);
     this.#logLimit = Math.max(MIN_LOG_LIMIT_BYTES, budget.memtableBytes);
@@ -77,15 +73,6 @@ export class RemoteEngine implements Engine, Remote {
 
   get(key: Uint8Array): Buffer | undefined {
     return this.#overlay.get(key);
-  }
-
-  getMany(keys: Uint8Array[], maxBytes: number): Found[] {
-    let bytes = 0;
-    return keys.map((key) => {
-      const value = bytes > maxBytes ? null : this.get(key);
-      bytes += value?.length ?? 0;
-      return value;
-    });
   }
 
   query(bounds: Bounds, limit: number, values = true): Rows {
@@ -134,7 +121,7 @@ export class RemoteEngine implements Engine, Remote {
   stats(): EngineStats {
     return {
       tableBytes: sumOfSizes(this.stored.tables),
-      memtableBytes: this.#host.scratchBytesEach,
+      memtableBytes: this.#host.scratchBytesEach + this.base.loggedBytes,
       indexBytes: this.base.indexBytes,
       openIterators: this.#iterators.size,
     };

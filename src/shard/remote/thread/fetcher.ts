@@ -2,7 +2,7 @@ import { mkdirSync } from 'node:fs';
 import { setTimeout } from 'node:timers/promises';
 import pLimit from 'p-limit';
 import { untilAborted } from '../../../base/abort.js';
-import { hasCode, KeyGroupsError } from '../../../base/errors.js';
+import { backendClosed, hasCode, KeyGroupsError } from '../../../base/errors.js';
 import { InFlight } from '../../../base/task-group.js';
 import { readHead } from '../../../checkpoint/head.js';
 import { Liveness } from '../../../checkpoint/liveness.js';
@@ -11,6 +11,7 @@ import { Database, type DatabaseLoan } from '../../../rocksdb/database.js';
 import { writeManifest } from '../../../rocksdb/files.js';
 import type { Hole } from '../../../rocksdb/holes.js';
 import type { DatabaseBudget } from '../../../rocksdb/tuning.js';
+import type { LogIndex } from '../logged-rows.js';
 import type { BasePlan, FetchCalls, FetchSetup } from '../protocol.js';
 import type { Reads } from '../../engine.js';
 import { Download, type Downloader } from './download.js';
@@ -20,7 +21,7 @@ import { SparseBase } from './sparse-base.js';
 
 /** A caller who has just got a backend, a base or a block is soon back, and should not find every lane taken. */
 const LINGER_MS = 25;
-/** An open holds one of libuv's four threads while it replays its logs. */
+/** An open holds one of libuv's four threads. */
 const CONCURRENT_BACKGROUND_OPENS = 2;
 const CONCURRENT_LOADS = 64;
 
@@ -66,7 +67,7 @@ export class Fetcher implements FetchCalls {
     for (const id of fileIds) this.#downloads.get(id)!.hurry('hurried');
   }
 
-  async open(plan: BasePlan, waiting: boolean): Promise<void> {
+  async open(plan: BasePlan, waiting: boolean): Promise<LogIndex> {
     this.#stop.signal.throwIfAborted();
     const base =
       this.#bases.get(plan.loan.path) ??
@@ -75,7 +76,7 @@ export class Fetcher implements FetchCalls {
     if (!waiting) return this.#backgroundOpens(() => Promise.resolve(wayClear()).then(() => base.open()));
     const opened = base.open();
     makeWayFor(opened.then(() => setTimeout(LINGER_MS)));
-    await this.#explained(opened);
+    return this.#explained(opened);
   }
 
   async openScratch(loan: DatabaseLoan, budget: DatabaseBudget): Promise<void> {
@@ -113,22 +114,22 @@ export class Fetcher implements FetchCalls {
   }
 
   async stop(): Promise<void> {
-    this.#stop.abort(new KeyGroupsError('CLOSED', 'The backend is closed; open a new one'));
+    this.#stop.abort(backendClosed());
     await Promise.all([...this.#bases.values()].map((base) => base.release()));
     await this.#downloader.running.settled();
   }
 
   /** Only a base's first reads pause downloads. A job that catches up reads without end, and needs its files. */
-  #waitedFor(base: SparseBase, reads: Promise<unknown>): Promise<void> {
+  #waitedFor<T>(base: SparseBase, reads: Promise<T>): Promise<T> {
     if (!this.#readBefore.has(base)) makeWayFor(reads.then(() => setTimeout(LINGER_MS)));
     this.#readBefore.add(base);
     return this.#explained(reads);
   }
 
   /** Objects that no retained checkpoint needs are collected, and that is not damage. */
-  async #explained(work: Promise<unknown>): Promise<void> {
+  async #explained<T>(work: Promise<T>): Promise<T> {
     try {
-      await work;
+      return await work;
     } catch (error) {
       if (!hasCode(error, 'CORRUPT') || !(await this.#hasExpired().catch(() => false))) throw error;
       const what = `${this.#downloader.store.location} no longer retains the checkpoint that is being restored`;

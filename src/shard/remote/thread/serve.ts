@@ -29,9 +29,9 @@ function serveRestore({ setup, port, blockedPort, bell }: Connection): void {
   const heartbeat = setInterval(ring, HEARTBEAT_MS);
 
   async function answer({ id, method, args, blocked }: Request): Promise<void> {
-    let reply: Reply = { id };
+    let reply: Reply;
     try {
-      await Reflect.apply(fetcher[method].bind(fetcher), undefined, args);
+      reply = { id, result: await Reflect.apply(fetcher[method].bind(fetcher), undefined, args) };
     } catch (error) {
       reply = { id, failure: workerFailure(error, 'fetch restored files') };
     }

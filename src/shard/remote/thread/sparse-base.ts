@@ -1,17 +1,18 @@
 import { linkSync, mkdirSync, rmSync } from 'node:fs';
 import { onAbort } from '../../../base/abort.js';
-import { hasCode, KeyGroupsError, messageOf } from '../../../base/errors.js';
-import { InFlight, inTaskGroup } from '../../../base/task-group.js';
+import { backendClosed, hasCode, KeyGroupsError, messageOf } from '../../../base/errors.js';
+import { InFlight, inTaskGroup, type TaskGroup } from '../../../base/task-group.js';
 import { filesOf, type StoredFile } from '../../../checkpoint/handle.js';
-import { copyLogs, lacking } from '../../open-database.js';
 import { successorOf } from '../../../key-groups/key-encoding.js';
 import { Database } from '../../../rocksdb/database.js';
 import { databaseFile, writeManifest } from '../../../rocksdb/files.js';
 import type { Hole } from '../../../rocksdb/holes.js';
 import { HoleWatch } from '../hole-watch.js';
+import { LoggedRows, type LogIndex } from '../logged-rows.js';
 import type { BasePlan } from '../protocol.js';
 import type { Reads } from '../../engine.js';
 import type { Download, Downloader } from './download.js';
+import { indexLogs } from './index-logs.js';
 import { SparseTable } from './sparse-table.js';
 
 const ROWS_PER_QUERY = 1024;
@@ -27,8 +28,9 @@ export class SparseBase {
   readonly #released = new AbortController();
   readonly #uses = new InFlight();
   readonly #unlink: () => void;
-  #opening: Promise<void> | undefined;
-  #db: Borrowed | undefined;
+  #opening: Promise<LogIndex> | undefined;
+  #database: Promise<Borrowed> | undefined;
+  #rows: LoggedRows | undefined;
 
   constructor(plan: BasePlan, downloader: Downloader, downloadOf: (file: StoredFile) => Download) {
     this.#plan = plan;
@@ -37,14 +39,17 @@ export class SparseBase {
     this.#unlink = onAbort(downloader.signal, () => this.#released.abort(downloader.signal.reason));
   }
 
-  /** If the store fails, the next call tries again. */
-  open(): Promise<void> {
+  /** The tables open while the logs are indexed. If the store fails, the next call tries again. */
+  open(): Promise<LogIndex> {
     return (this.#opening ??= this.#use(async () => {
-      await this.#layOut().catch((error: unknown) => {
-        this.#opening = undefined;
-        throw error;
-      });
-      await this.#openDatabase();
+      const [db, index] = await inTaskGroup(this.#released.signal, (group) =>
+        Promise.all([group.run(() => this.#openTables(group)), group.run(() => this.#indexLogs(group))]),
+      );
+      this.#rows = new LoggedRows(index, db);
+      return index;
+    }).catch((error: unknown) => {
+      this.#opening = undefined;
+      throw error;
     }));
   }
 
@@ -60,13 +65,13 @@ export class SparseBase {
   }
 
   get(key: Uint8Array): Promise<unknown> {
-    return this.#read((db) => db.get(key));
+    return this.#read((rows) => rows.get(key));
   }
 
   async scan({ gte, lt, rows: wanted = Infinity }: Reads['runs'][number]): Promise<void> {
     while (wanted > 0) {
       const limit = Math.min(wanted, ROWS_PER_QUERY);
-      const { rows, finished } = await this.#read((db) => db.query({ gte, lt }, limit, false));
+      const { rows, finished } = await this.#read((all) => all.query({ gte, lt }, limit, false));
       if (finished) return;
       gte = successorOf(rows.at(-2)!);
       wanted -= rows.length / 2;
@@ -75,62 +80,62 @@ export class SparseBase {
 
   async release(): Promise<void> {
     this.#unlink();
-    this.#released.abort(new KeyGroupsError('CLOSED', 'The backend is closed; open a new one'));
+    this.#released.abort(backendClosed());
     await this.#uses.settled();
     this.#closeTables();
+    this.#opening = this.#rows = undefined;
   }
 
-  async #use(work: () => Promise<void>): Promise<void> {
+  async #use<T>(work: () => Promise<T>): Promise<T> {
     this.#released.signal.throwIfAborted();
     return this.#uses.track(work());
   }
 
-  async #read<T>(read: (db: Borrowed) => T): Promise<T> {
+  async #read<T>(read: (rows: LoggedRows) => T): Promise<T> {
     const watch = new HoleWatch(this.#plan.shard, this.#downloader.store.location);
     for (;;) {
       this.#released.signal.throwIfAborted(); // Its owner may have closed the database.
       try {
-        return read(this.#db!);
+        return read(this.#rows!);
       } catch (error) {
         await this.fill(watch.holeBehind(error));
       }
     }
   }
 
-  async #layOut(): Promise<void> {
+  async #indexLogs({ signal }: TaskGroup): Promise<LogIndex> {
+    const { shard } = this.#plan;
+    await Promise.all(shard.logs.map((log) => this.#downloadOf(log).forOpening(signal)));
+    return indexLogs(shard, (log) => this.#downloadOf(log).path);
+  }
+
+  /** The loan can be opened only once, so a later attempt gets the same outcome. */
+  async #openTables(group: TaskGroup): Promise<Borrowed> {
+    const { loan, budget } = this.#plan;
+    if (!this.#database) await this.#layOut(group);
+    return (this.#database ??= Database.openLent(loan, budget).catch((error: unknown) => {
+      throw hasCode(error, 'CORRUPT') ? this.#damagedTail(error) : error;
+    }));
+  }
+
+  async #layOut(group: TaskGroup): Promise<void> {
     const { loan, shard } = this.#plan;
     this.#closeTables();
     rmSync(loan.path, { recursive: true, force: true });
     mkdirSync(loan.path);
-    await inTaskGroup(this.#released.signal, async (group) => {
-      const whole = (file: StoredFile): Promise<string> => this.#downloadOf(file).forOpening(group.signal);
-      const tables = shard.tables.map((table) =>
-        group.run(async () => {
-          const download = this.#downloadOf(table);
-          const path = databaseFile(loan.path, table.number, 'sst');
-          if (download.hasArrived || download.tailSize === undefined)
-            return linkSync(await whole(table), path);
-          const sparse = new SparseTable(path, download, this.#downloader, this.#released.signal);
-          this.#tables.set(table.number, sparse);
-          await sparse.fetchTail(group.signal);
-        }),
-      );
-      const logs = group.run(async () => {
-        await Promise.all(shard.logs.map(whole));
-        await copyLogs(loan.path, shard, (log) => this.#downloadOf(log).path);
-      });
-      await Promise.all([...tables, logs]);
-    });
-    writeManifest(loan.path, shard);
-  }
-
-  async #openDatabase(): Promise<void> {
-    const { loan, shard, budget } = this.#plan;
-    const db = await Database.openLent(loan, budget).catch((error: unknown) => {
-      throw hasCode(error, 'CORRUPT') ? this.#damagedTail(error) : error;
-    });
-    if (db.sequence < shard.sequence) throw lacking(shard, { first: db.sequence + 1, last: shard.sequence });
-    this.#db = db;
+    const tables = shard.tables.map((table) =>
+      group.run(async () => {
+        const download = this.#downloadOf(table);
+        const path = databaseFile(loan.path, table.number, 'sst');
+        if (download.hasArrived || download.tailSize === undefined)
+          return linkSync(await download.forOpening(group.signal), path);
+        const sparse = new SparseTable(path, download, this.#downloader, this.#released.signal);
+        this.#tables.set(table.number, sparse);
+        await sparse.fetchTail(group.signal);
+      }),
+    );
+    await Promise.all(tables);
+    writeManifest(loan.path, { ...shard, logs: [] });
   }
 
   #damagedTail(error: unknown): unknown {

@@ -1,0 +1,52 @@
+import { type StoredFile, type StoredShard, sumOfSizes } from '../../../checkpoint/handle.js';
+import { damaged } from '../../../files/check-local.js';
+import { fillFromLocal } from '../../../files/read-local.js';
+import { readFragments } from '../../../rocksdb/record-log.js';
+import { WriteCursor } from '../../../rocksdb/write-batch.js';
+import { gapIn, type Writes, writesOf } from '../../../rocksdb/write-log.js';
+import { lacking } from '../../open-database.js';
+import { ClearedRuns } from '../cleared-runs.js';
+import type { LogIndex } from '../logged-rows.js';
+
+/** Reads a shard's logs into shared memory, and sorts what they leave standing. It refuses logs that lack writes. */
+export async function indexLogs(shard: StoredShard, pathOf: (log: StoredFile) => string): Promise<LogIndex> {
+  const bytes = Buffer.from(new SharedArrayBuffer(sumOfSizes(shard.logs)));
+  const cursor = new WriteCursor(bytes);
+  const offsets: number[] = [];
+  const logged: Writes[] = [];
+  let used = 0;
+  for (const log of shard.logs) {
+    const framed = bytes.subarray(used, used + log.size);
+    if (!(await fillFromLocal(pathOf(log), 0, framed))) throw damaged(pathOf(log));
+    // Each fragment moves down over the headers before it, which joins the fragments of a record.
+    let recordAt = used;
+    readFragments(framed, 0, (payload, endsRecord) => {
+      used += payload.copy(bytes, used);
+      if (!endsRecord) return;
+      logged.push(...writesOf(bytes.subarray(recordAt, used)));
+      cursor.listInto(offsets, recordAt, used);
+      recordAt = used;
+    });
+  }
+  const gap = gapIn(shard, logged);
+  if (gap) throw lacking(shard, gap);
+  return { bytes, ...lastWrites(bytes, offsets) };
+}
+
+function lastWrites(bytes: Buffer, offsets: readonly number[]): Omit<LogIndex, 'bytes'> {
+  const cursor = new WriteCursor(bytes);
+  // As Latin-1 text, keys sort in the order of their bytes, and V8 does the comparing.
+  const newest = new Map<string, number>();
+  let cleared = new ClearedRuns();
+  for (const offset of offsets.toReversed()) {
+    const { kind, keyAt, keyEnd, valueAt, end } = cursor.moveTo(offset);
+    if (kind === 'deleteRange') {
+      cleared = cleared.with({ gte: bytes.subarray(keyAt, keyEnd), lt: bytes.subarray(valueAt, end) });
+    } else if (cleared.runs.length === 0 || !cleared.has(bytes.subarray(keyAt, keyEnd))) {
+      const key = bytes.toString('latin1', keyAt, keyEnd);
+      if (!newest.has(key)) newest.set(key, offset);
+    }
+  }
+  const rows = Uint32Array.from([...newest.keys()].sort(), (key) => newest.get(key)!);
+  return { rows, cleared: cleared.runs };
+}
