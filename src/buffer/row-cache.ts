@@ -11,6 +11,8 @@ export interface Located {
 
 const MIN_TABLE_BYTES = 128 * 1024; // Holds the largest key beside the largest value that is cached.
 const MAX_TABLE_BYTES = 2 ** 30;
+/** Allocating tens of megabytes makes V8 collect its whole heap, which a backend's first read should not wait for. */
+const FIRST_TABLE_BYTES = 4 * 2 ** 20;
 
 /**
  * The read cache and the write buffer in one. It has two tables, and new rows go into the young one. When
@@ -39,7 +41,7 @@ export class RowCache {
   }
 
   get young(): RowTable {
-    return (this.#young ??= new RowTable(this.#tableBytes));
+    return (this.#young ??= new RowTable(Math.min(this.#tableBytes, this.#old ? Infinity : FIRST_TABLE_BYTES)));
   }
 
   /** The value, null if the key is known to have none, or undefined if the cache cannot say. */
@@ -136,8 +138,9 @@ export class RowCache {
 
   #age(): RowTable {
     this.#beforeForgetting();
-    this.#old?.clear();
-    [this.#young, this.#old] = [this.#old, this.#young];
+    const spare = this.#old?.totalBytes === this.#tableBytes ? this.#old : undefined;
+    spare?.clear();
+    [this.#young, this.#old] = [spare, this.#young];
     this.generation++;
     return this.young;
   }

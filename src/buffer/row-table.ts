@@ -17,6 +17,7 @@ const HEADER_BYTES = 8;
 const FIRST_ROW = 4;
 
 export class RowTable {
+  readonly totalBytes: number;
   readonly bytes: Buffer;
   readonly #words: Int32Array;
   readonly #slots: Int32Array;
@@ -25,6 +26,7 @@ export class RowTable {
   #used = FIRST_ROW;
 
   constructor(totalBytes: number) {
+    this.totalBytes = totalBytes;
     // An eighth to a quarter of the memory is slots, which are never more than 70% full.
     const slotCount = 2 ** Math.floor(Math.log2(totalBytes / 32));
     this.#slots = new Int32Array(2 * slotCount);

@@ -8,6 +8,10 @@ export function varints(...values: number[]): Buffer {
   return Buffer.from(bytes);
 }
 
+function pastTheEnd(): never {
+  throw new RangeError('A varint runs past the end of its record');
+}
+
 export class VarintReader {
   at = 0;
   readonly #bytes: Buffer;
@@ -18,7 +22,7 @@ export class VarintReader {
 
   varint(): number {
     for (let value = 0, scale = 1; ; scale *= 128) {
-      const byte = this.#bytes.readUInt8(this.at++);
+      const byte = this.#bytes[this.at++] ?? pastTheEnd();
       value += (byte & 0x7f) * scale;
       if (byte < 0x80) return value;
     }

@@ -20,8 +20,8 @@ export interface FetchCalls {
   hurry(fileIds: readonly string[]): Promise<void>;
   /** Opens a base unless it is open. With `waiting`, it goes before all that nobody waits for. */
   open(base: BasePlan, waiting: boolean): Promise<LogIndex>;
-  /** Opens an empty database unless it is open. */
-  openScratch(loan: DatabaseLoan, budget: DatabaseBudget): Promise<void>;
+  /** The same for an empty database. */
+  openScratch(loan: DatabaseLoan, budget: DatabaseBudget, waiting: boolean): Promise<void>;
   /** Fetches the block that a read failed on. */
   fill(dir: string, hole: Hole): Promise<void>;
   /** Fetches every block that these reads need. */

@@ -17,14 +17,14 @@ export class Scratch {
     this.#client = client;
     this.#db = Database.unopened(dir);
     this.#budget = budget;
-    client.call('openScratch', this.#db.lend(), budget).then(
+    client.call('openScratch', this.#db.lend(), budget, false).then(
       () => (this.#isOpen = true),
       () => {}, // The first write hears of it.
     );
   }
 
   get db(): Database {
-    if (!this.#isOpen) this.#client.block('openScratch', this.#db.lend(), this.#budget);
+    if (!this.#isOpen) this.#client.block('openScratch', this.#db.lend(), this.#budget, true);
     this.#isOpen = true;
     return this.#db;
   }

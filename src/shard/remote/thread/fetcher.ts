@@ -20,7 +20,7 @@ import { makeWayFor, wayClear } from './right-of-way.js';
 import { SparseBase } from './sparse-base.js';
 
 /** A caller who has just got a backend, a base or a block is soon back, and should not find every lane taken. */
-const LINGER_MS = 25;
+const LINGER_MS = 50;
 /** An open holds one of libuv's four threads. */
 const CONCURRENT_BACKGROUND_OPENS = 2;
 const CONCURRENT_LOADS = 64;
@@ -35,7 +35,6 @@ export class Fetcher implements FetchCalls {
   readonly #loads = pLimit(CONCURRENT_LOADS);
   readonly #patienceMs: number;
   readonly #readBefore = new Set<SparseBase>();
-  #hasStarted = false;
   #scratch: Promise<unknown> | undefined;
   #lastOutage: { readonly error: unknown } | undefined;
 
@@ -55,11 +54,10 @@ export class Fetcher implements FetchCalls {
     });
     this.#downloads = new Map(files.map((wanted) => [wanted.file.id, new Download(wanted, downloader)]));
     this.#patienceMs = patienceMs;
+    makeWayFor(setTimeout(LINGER_MS));
   }
 
   async download(fileIds: readonly string[]): Promise<void> {
-    if (!this.#hasStarted) makeWayFor(setTimeout(LINGER_MS));
-    this.#hasStarted = true;
     await this.#explained(Promise.all(fileIds.map((id) => this.#downloads.get(id)!.fetch())));
   }
 
@@ -79,7 +77,8 @@ export class Fetcher implements FetchCalls {
     return this.#explained(opened);
   }
 
-  async openScratch(loan: DatabaseLoan, budget: DatabaseBudget): Promise<void> {
+  async openScratch(loan: DatabaseLoan, budget: DatabaseBudget, waiting: boolean): Promise<void> {
+    if (!waiting) await untilAborted(wayClear(), this.#stop.signal);
     this.#stop.signal.throwIfAborted();
     if (!this.#scratch) {
       mkdirSync(loan.path, { recursive: true });

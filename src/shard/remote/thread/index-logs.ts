@@ -7,6 +7,7 @@ import { gapIn, type Writes, writesOf } from '../../../rocksdb/write-log.js';
 import { lacking } from '../../open-database.js';
 import { ClearedRuns } from '../cleared-runs.js';
 import type { LogIndex } from '../logged-rows.js';
+import { sortKeys } from './sort-keys.js';
 
 /** Reads a shard's logs into shared memory, and sorts what they leave standing. It refuses logs that lack writes. */
 export async function indexLogs(shard: StoredShard, pathOf: (log: StoredFile) => string): Promise<LogIndex> {
@@ -33,20 +34,21 @@ export async function indexLogs(shard: StoredShard, pathOf: (log: StoredFile) =>
   return { bytes, ...lastWrites(bytes, offsets) };
 }
 
+/** Goes from the newest write back, so that it knows the ranges that were deleted after each. */
 function lastWrites(bytes: Buffer, offsets: readonly number[]): Omit<LogIndex, 'bytes'> {
   const cursor = new WriteCursor(bytes);
-  // As Latin-1 text, keys sort in the order of their bytes, and V8 does the comparing.
-  const newest = new Map<string, number>();
+  const standing = { offsets: [] as number[], starts: [] as number[], ends: [] as number[] };
   let cleared = new ClearedRuns();
-  for (const offset of offsets.toReversed()) {
-    const { kind, keyAt, keyEnd, valueAt, end } = cursor.moveTo(offset);
+  for (let at = offsets.length - 1; at >= 0; at--) {
+    const { kind, keyAt, keyEnd, valueAt, end } = cursor.moveTo(offsets[at]!);
     if (kind === 'deleteRange') {
       cleared = cleared.with({ gte: bytes.subarray(keyAt, keyEnd), lt: bytes.subarray(valueAt, end) });
     } else if (cleared.runs.length === 0 || !cleared.has(bytes.subarray(keyAt, keyEnd))) {
-      const key = bytes.toString('latin1', keyAt, keyEnd);
-      if (!newest.has(key)) newest.set(key, offset);
+      standing.offsets.push(offsets[at]!);
+      standing.starts.push(keyAt);
+      standing.ends.push(keyEnd);
     }
   }
-  const rows = Uint32Array.from([...newest.keys()].sort(), (key) => newest.get(key)!);
+  const rows = sortKeys(bytes, standing.starts, standing.ends).map((index) => standing.offsets[index]!);
   return { rows, cleared: cleared.runs };
 }
