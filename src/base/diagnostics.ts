@@ -42,7 +42,7 @@ export interface DiagnosticEvents {
   'keygroups:rebuild': {
     dir: string;
     range: { readonly start: number; readonly end: number };
-    reason: 'garbage' | 'pieces' | 'requested';
+    reason: 'garbage' | 'pieces' | 'compression' | 'requested';
     bytesReclaimed: number;
     durationMs: number;
   };

@@ -41,7 +41,9 @@ export class RowCache {
   }
 
   get young(): RowTable {
-    return (this.#young ??= new RowTable(Math.min(this.#tableBytes, this.#old ? Infinity : FIRST_TABLE_BYTES)));
+    return (this.#young ??= new RowTable(
+      Math.min(this.#tableBytes, this.#old ? Infinity : FIRST_TABLE_BYTES),
+    ));
   }
 
   /** The value, null if the key is known to have none, or undefined if the cache cannot say. */

@@ -61,6 +61,7 @@ export class Database {
   static async open(path: string, budget: DatabaseBudget, create: boolean): Promise<Database> {
     const db = Database.unopened(path);
     await db.#start(budget, create);
+    await db.trimManifest();
     return db;
   }
 
@@ -114,10 +115,10 @@ export class Database {
     return this.#call((native) => this.#binding.db_get_many_sync(native, [key]))[0] ?? undefined;
   }
 
-  /** Stops early, with nulls, past `maxBytes`. */
+  /** Stops early, with nulls, past `maxBytes`. Its caller caches the rows, so their blocks are not cached. */
   getMany(keys: Uint8Array[], maxBytes: number): Found[] {
     return this.#call((native) =>
-      this.#binding.db_get_many_sync(native, keys, { highWaterMarkBytes: maxBytes }),
+      this.#binding.db_get_many_sync(native, keys, { highWaterMarkBytes: maxBytes, fillCache: false }),
     );
   }
 
@@ -205,7 +206,6 @@ export class Database {
       );
     });
     makeCompactionsYield();
-    await this.trimManifest();
   }
 
   #open(): NativeDatabase {

@@ -6,6 +6,10 @@ import { KeyGroupsError } from '../base/errors.js';
 import { frameRecord, readRecords } from './record-log.js';
 import { decodeEdit, encodeEdit, type LiveTable, type TableEntry } from './version-edit.js';
 
+const LAST_LEVEL = 6;
+/** A table's properties are within this many bytes of its end. */
+const PROPERTIES_BYTES = 4096;
+
 export function databaseFile(dir: string, number: number, kind: 'sst' | 'log'): string {
   return `${dir}/${String(number).padStart(6, '0')}.${kind}`;
 }
@@ -70,6 +74,21 @@ export class LiveFileTracker {
     }
     this.#offset += consumed;
   }
+}
+
+/**
+ * Whether the oldest of these tables was written without compression. Only newer ones are left so by choice, and
+ * they are never at the last level.
+ */
+export function lacksCompression<T extends TableEntry>(
+  tables: readonly T[],
+  pathOf: (table: T) => string,
+): boolean {
+  const oldest = tables.find(({ level }) => level === LAST_LEVEL);
+  if (!oldest) return false;
+  const properties = readFrom(pathOf(oldest), Math.max(0, oldest.size - PROPERTIES_BYTES));
+  // The property is rocksdb.compression. It shares its first letters with the one before, so they are left out.
+  return properties.includes('ressionNoCompression');
 }
 
 function recordsFrom(path: string, offset: number): ReturnType<typeof readRecords> {

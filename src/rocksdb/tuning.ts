@@ -6,6 +6,8 @@ export interface DatabaseBudget {
   /** Half of this is gathered for each flush. Up to 1.5 times it is held while flushes lag. */
   readonly memtableBytes: number;
   readonly blockCacheBytes: number;
+  /** Spares compactions zstd, which is two thirds of their work. */
+  readonly uncompressed?: boolean;
 }
 
 /** For a database that is opened briefly and not written. */
@@ -41,6 +43,7 @@ export function openOptions(budget: DatabaseBudget, createIfMissing: boolean): o
   return {
     createIfMissing,
     compaction: 'universal',
+    compression: !budget.uncompressed,
     memtableMemoryBudget: 4 * writeBufferBytes(budget),
     cacheSize: budget.blockCacheBytes < MIN_BLOCK_CACHE_BYTES ? 0 : budget.blockCacheBytes,
     optimize: 'point-lookup',

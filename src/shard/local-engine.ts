@@ -7,6 +7,7 @@ import type { FileCache } from '../files/file-cache.js';
 import { keyGroupPrefix, rangeBetween } from '../key-groups/key-encoding.js';
 import { intersect, type KeyGroupRange } from '../key-groups/range.js';
 import type { Database } from '../rocksdb/database.js';
+import { lacksCompression } from '../rocksdb/files.js';
 import { type DatabaseBudget, writeBufferBytes } from '../rocksdb/tuning.js';
 import { madeAncient } from '../rocksdb/version-edit.js';
 import { WritePressure } from '../rocksdb/write-pressure.js';
@@ -32,16 +33,22 @@ let opened = 0;
 /** A RocksDB database whose files are all on the local disk. */
 export class LocalEngine implements Engine {
   readonly db: Database;
+  readonly budget: DatabaseBudget;
+  /** Whether it, or an engine before it, left the bulk of the rows uncompressed. */
+  readonly isUncompressed: boolean;
   /** Whether what it owns was written since the last cut. */
   #changed = false;
   readonly #cutter: Cutter;
   readonly #pressure: WritePressure;
   #batchBytes = 0;
 
-  private constructor(db: Database, cutter: Cutter, budget: DatabaseBudget) {
+  private constructor(db: Database, cache: FileCache, cut: Cut, budget: DatabaseBudget) {
     this.db = db;
-    this.#cutter = cutter;
-    this.#pressure = new WritePressure(db, writeBufferBytes(budget), keyGroupPrefix(cutter.last.range.start));
+    this.budget = budget;
+    this.isUncompressed =
+      budget.uncompressed ?? lacksCompression(cut.tables, ({ file }) => cache.pathOf(file.cacheName));
+    this.#cutter = new Cutter(db, cache, cut);
+    this.#pressure = new WritePressure(db, writeBufferBytes(budget), keyGroupPrefix(cut.range.start));
   }
 
   /** The cut's files must be in the cache until this settles. */
@@ -50,7 +57,7 @@ export class LocalEngine implements Engine {
     let db: Database | undefined;
     try {
       db = await openDatabase(dir, cut, site.cache, budget);
-      return new LocalEngine(db, new Cutter(db, site.cache, cut), budget);
+      return new LocalEngine(db, site.cache, cut, budget);
     } catch (error) {
       await db?.close();
       await removeFolder(dir);
@@ -60,7 +67,8 @@ export class LocalEngine implements Engine {
 
   /** Resolves once RocksDB has compacted the cut's files into one sorted run, which is then `lastCut`. */
   static async openCompacted(site: Site, cut: Cut, signal: AbortSignal): Promise<LocalEngine> {
-    const engine = await LocalEngine.open(site, { ...cut, tables: cut.tables.map(madeAncient) });
+    const budget = { ...site.budgetOf(cut.range), uncompressed: false };
+    const engine = await LocalEngine.open(site, { ...cut, tables: cut.tables.map(madeAncient) }, budget);
     const { db } = engine;
     try {
       // In this order, since a compaction stops being pending only once it runs.
@@ -91,6 +99,11 @@ export class LocalEngine implements Engine {
 
   get needsDrain(): boolean {
     return this.#pressure.isCrowded;
+  }
+
+  /** Whether compactions lag, though perhaps not yet enough to hold writes up. */
+  get isBehind(): boolean {
+    return this.#pressure.isBehind;
   }
 
   /** Keys and values written since it was opened. */

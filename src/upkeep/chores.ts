@@ -1,7 +1,8 @@
 import { publish } from '../base/diagnostics.js';
 import { hull } from '../key-groups/range.js';
 import type { Meter } from '../restore/meter.js';
-import { localEngineOf } from '../shard/local-engine.js';
+import { LocalEngine, localEngineOf } from '../shard/local-engine.js';
+import { replaceEngine } from '../shard/replace-engine.js';
 import type { Shard } from '../shard/shard.js';
 import type { Shards } from '../shard/shards.js';
 import type { ShardWorkers } from '../shard/workers.js';
@@ -36,12 +37,27 @@ export class Chores {
 
   run(chore: Chore, signal: AbortSignal): Promise<void> {
     const shardAt = (index: number): Shard => this.#shards.all[index]!;
+    if (chore.kind === 'relieve') return this.#relieve(shardAt(chore.shard), signal);
     return inWorkerSlot(signal, (workers) => {
       if (chore.kind === 'rebuild')
         return this.#rebuild(chore.shards.map(shardAt), chore.reason, workers, signal);
       if (chore.kind === 'clip') return this.#clip(shardAt(chore.shard), workers, signal);
       return this.#measure(shardAt(chore.shard), workers, signal);
     });
+  }
+
+  /** Reopens the shard on its own files, with compactions that do not compress. */
+  async #relieve(shard: Shard, signal: AbortSignal): Promise<void> {
+    const before = localEngineOf(shard);
+    const budget = { ...before.budget, uncompressed: true };
+    try {
+      await replaceEngine(this.#shards, [shard], signal, (keep) =>
+        LocalEngine.open(this.#shards.site, keep(shard.cut()), budget),
+      );
+      this.#ledger.reopened(shard, before);
+    } finally {
+      await this.#options.pruneCache();
+    }
   }
 
   async #clip(shard: Shard, workers: ShardWorkers, signal: AbortSignal): Promise<void> {

@@ -1,7 +1,7 @@
 import { setImmediate } from 'node:timers/promises';
 import type { KeyGroupRange } from '../key-groups/range.js';
 import type { Engine } from '../shard/engine.js';
-import { localEngineOf } from '../shard/local-engine.js';
+import { type LocalEngine, localEngineOf } from '../shard/local-engine.js';
 import type { Shard } from '../shard/shard.js';
 import type { Shards } from '../shard/shards.js';
 import type { ShardFacts } from './policy.js';
@@ -11,6 +11,11 @@ const SHARDS_PER_TURN = 16;
 /** A shard that took less than this in a period has no use for the disk that is reserved for its log. */
 const QUIET_BYTES = 64 * 1024;
 
+/** Less than this in a period is no flood, however small the memtables are. */
+const MIN_FLOOD_BYTES = 256 * 1024;
+/** Compressing a shard means uploading it again, so it waits until a flood has been over for this many periods. */
+const CALM_PERIODS = 12;
+
 interface Entry {
   readonly cell: number;
   storedBytes: number;
@@ -18,6 +23,8 @@ interface Entry {
   recentBytes: number;
   /** The engine's count of bytes written, when this period began. */
   written: number;
+  /** The last period in which it was flooded, or in which the engine was first seen. */
+  floodedIn: number;
   measuredIn: number;
   outdated: boolean;
   rebuilt: boolean;
@@ -29,6 +36,8 @@ export class Ledger {
   readonly #grid: readonly KeyGroupRange[];
   readonly #entries = new WeakMap<Engine, Entry>();
   #period = 0;
+  /** Whether the compactions of any flooded shard lagged as the period began. All shards share their threads. */
+  #isBehind = false;
 
   constructor(shards: Shards, grid: readonly KeyGroupRange[]) {
     this.#shards = shards;
@@ -45,6 +54,7 @@ export class Ledger {
   /** With `atOnce`, recent writes are no reason to put a rebuild off. */
   async beginPeriod(atOnce: boolean): Promise<void> {
     this.#period++;
+    this.#isBehind = false;
     for (const [index, shard] of this.#shards.all.entries()) {
       if (index % SHARDS_PER_TURN === SHARDS_PER_TURN - 1) await setImmediate();
       const [entry, engine] = [this.#entryOf(shard), localEngineOf(shard)];
@@ -53,6 +63,10 @@ export class Ledger {
       if (recentBytes > 0) Object.assign(entry, { outdated: true, storedBytes: engine.storedBytes() });
       entry.recentBytes = atOnce ? 0 : recentBytes;
       entry.written = engine.bytesWritten;
+      if (atOnce) entry.floodedIn = -Infinity;
+      if (!isFlooded(entry, engine)) continue;
+      entry.floodedIn = this.#period;
+      this.#isBehind ||= engine.isBehind;
     }
   }
 
@@ -65,6 +79,11 @@ export class Ledger {
       measuredIn: this.#period,
       outdated: false,
     });
+  }
+
+  /** The shard has a new engine on the same files, so what was known of the one before still holds. */
+  reopened(shard: Shard, before: Engine): void {
+    this.#entries.set(shard.engine, { ...this.#entries.get(before)!, written: 0, rebuilt: false });
   }
 
   /** Returns the bytes that the shard now stores. */
@@ -85,10 +104,25 @@ export class Ledger {
 
   facts(): ShardFacts[] {
     return this.#shards.all.map((shard) => {
-      const { cell, storedBytes, garbageBytes, recentBytes, measuredIn, outdated } = this.#entryOf(shard);
-      const [hasStrays, outdatedSince] = [shard.strays.length > 0, outdated ? measuredIn : undefined];
-      return { cell, hasStrays, storedBytes, garbageBytes, recentBytes, outdatedSince };
+      const [entry, engine] = [this.#entryOf(shard), localEngineOf(shard)];
+      const { cell, storedBytes, garbageBytes, recentBytes } = entry;
+      return {
+        cell,
+        hasStrays: shard.strays.length > 0,
+        storedBytes,
+        garbageBytes,
+        recentBytes,
+        outdatedSince: entry.outdated ? entry.measuredIn : undefined,
+        isFlooded: isFlooded(entry, engine),
+        compression: this.#compressionOf(entry, engine),
+      };
     });
+  }
+
+  #compressionOf(entry: Entry, engine: LocalEngine): ShardFacts['compression'] {
+    if (this.#isBehind && isFlooded(entry, engine) && !engine.budget.uncompressed) return 'too slow';
+    if (!engine.isUncompressed) return 'on';
+    return this.#period - entry.floodedIn < CALM_PERIODS ? 'off' : 'owed';
   }
 
   #entryOf(shard: Shard): Entry {
@@ -98,6 +132,7 @@ export class Ledger {
       garbageBytes: 0,
       recentBytes: 0,
       written: 0,
+      floodedIn: this.#period,
       measuredIn: 0,
       outdated: true,
       rebuilt: false,
@@ -105,4 +140,8 @@ export class Ledger {
     this.#entries.set(shard.engine, entry);
     return entry;
   }
+}
+
+function isFlooded({ recentBytes }: Entry, { budget }: LocalEngine): boolean {
+  return recentBytes >= Math.max(MIN_FLOOD_BYTES, budget.memtableBytes / 2);
 }

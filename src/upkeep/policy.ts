@@ -31,13 +31,17 @@ export interface ShardFacts {
   readonly recentBytes: number;
   /** The period in which it was last measured, if it has changed since. */
   readonly outdatedSince: number | undefined;
+  /** Whether the last period's writes were enough for a flush. A measurement would be out of date at once. */
+  readonly isFlooded: boolean;
+  /** In a flood that compactions fall behind, it is `too slow` and gets turned `off`. Long after, it is `owed`. */
+  readonly compression: 'on' | 'too slow' | 'off' | 'owed';
 }
 
-export type RebuildReason = 'garbage' | 'pieces' | 'requested';
+export type RebuildReason = 'garbage' | 'pieces' | 'compression' | 'requested';
 
 /** Shards are given by index. */
 export type Chore =
-  | { readonly kind: 'clip' | 'measure'; readonly shard: number }
+  | { readonly kind: 'relieve' | 'clip' | 'measure'; readonly shard: number }
   | { readonly kind: 'rebuild'; readonly shards: readonly number[]; readonly reason: RebuildReason };
 
 export function nextChore(shards: readonly ShardFacts[], limits: UpkeepLimits): Chore | undefined {
@@ -45,6 +49,9 @@ export function nextChore(shards: readonly ShardFacts[], limits: UpkeepLimits): 
   const worthRebuilding = ({ storedBytes, recentBytes }: ShardFacts, garbageBytes: number): boolean =>
     // Garbage that one period's writes would bring back is left to RocksDB, whose compactions they drive.
     garbageBytes >= Math.max(limits.minGarbageBytes, limits.garbageShare * storedBytes, 2 * recentBytes, 1);
+
+  const overrun = all.find((shard) => shard.compression === 'too slow');
+  if (overrun) return { kind: 'relieve', shard: overrun.index };
 
   const unclipped = all.find((shard) => shard.hasStrays);
   if (unclipped) return { kind: 'clip', shard: unclipped.index };
@@ -57,9 +64,15 @@ export function nextChore(shards: readonly ShardFacts[], limits: UpkeepLimits): 
     .sort((a, b) => b.garbageBytes - a.garbageBytes);
   if (worst) return { kind: 'rebuild', shards: [worst.index], reason: 'garbage' };
 
+  const bloated = all.find((shard) => shard.compression === 'owed');
+  if (bloated) return { kind: 'rebuild', shards: [bloated.index], reason: 'compression' };
+
   // RocksDB counts deletes, but not the bytes that they or a range tombstone cover. Only a scan can tell.
   const [stalest] = all
-    .filter((shard) => shard.outdatedSince !== undefined && worthRebuilding(shard, shard.storedBytes))
+    .filter(
+      (shard) =>
+        !shard.isFlooded && shard.outdatedSince !== undefined && worthRebuilding(shard, shard.storedBytes),
+    )
     .sort((a, b) => a.outdatedSince! - b.outdatedSince!);
   return stalest && { kind: 'measure', shard: stalest.index };
 }

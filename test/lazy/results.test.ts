@@ -1,6 +1,7 @@
 import { rmSync } from 'node:fs';
 import { describe, expect, it } from 'vitest';
 import { type Backend, planRestore, rangeOf } from '../../src/index.js';
+import { MAX_LOGGED_BYTES } from '../../src/shard/remote/logged-rows.js';
 import { cacheOf, contentsOf, dataOf, patiently, recorded } from '../support/rig.js';
 import { change, dump, keyOf, KEYS, LazyRig, TIGHT, VALUES } from './support.js';
 
@@ -167,6 +168,18 @@ describe('a lazy restore', () => {
     await arrive();
     await committed;
     expect(dump(await fresh.backend())).toEqual(expected);
+  });
+
+  it('is eager for a shard whose logs are too large to keep in memory', async () => {
+    const rig = await LazyRig.filled();
+    const job = await rig.job();
+    const { backend: first } = await rig.held();
+    const large = Buffer.alloc(MAX_LOGGED_BYTES, 1);
+    first.value('large').set('key', large);
+    await job.checkpoint([first]);
+    const { backend } = await rig.held();
+    expect(backend.stats().shardsRemote).toBe(1);
+    expect(large.equals(backend.value<Buffer>('large').get('key')!)).toBe(true);
   });
 
   it('is eager where it has to be, and says why', async () => {

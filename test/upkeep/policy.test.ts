@@ -8,6 +8,8 @@ const atRest = {
   garbageBytes: 0,
   recentBytes: 0,
   outdatedSince: undefined,
+  isFlooded: false,
+  compression: 'on' as const,
 };
 const choreFor = (...shards: Partial<ShardFacts>[]) =>
   nextChore(
@@ -25,12 +27,22 @@ it('clips first, then joins pieces, then rebuilds the worst, then measures the s
   expect(choreFor(...stale)).toEqual({ kind: 'measure', shard: 1 });
 });
 
+it('turns compression off before all else, and back on before it measures', () => {
+  expect(choreFor({ hasStrays: true }, { compression: 'too slow' })).toEqual({ kind: 'relieve', shard: 1 });
+  expect(choreFor({ outdatedSince: 1 }, { compression: 'owed' })).toEqual({
+    kind: 'rebuild',
+    shards: [1],
+    reason: 'compression',
+  });
+});
+
 it('measures again before it rebuilds a shard that RocksDB may have compacted since', () => {
   expect(choreFor({ garbageBytes: 9 * MB, outdatedSince: 1 })).toEqual({ kind: 'measure', shard: 0 });
 });
 
 it.each<[string, Partial<ShardFacts>]>([
   ['is at rest', {}],
+  ['is flooded', { isFlooded: true, compression: 'off', outdatedSince: 1 }],
   ['has a small share of garbage', { garbageBytes: 2.9 * MB }],
   ['has few bytes of garbage', { storedBytes: 200_000, garbageBytes: 200_000, outdatedSince: 1 }],
   ['would have its garbage back at once', { garbageBytes: 9 * MB, recentBytes: 6 * MB, outdatedSince: 1 }],

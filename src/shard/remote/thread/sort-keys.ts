@@ -39,6 +39,7 @@ export function sortKeys(bytes: Uint8Array, starts: readonly number[], ends: rea
 
 function digitAt(bytes: Uint8Array, start: number, end: number): number {
   let digit = 0;
-  for (let at = start; at < start + DIGIT_BYTES; at++) digit = (digit << BYTE_BITS) | (at < end ? bytes[at]! + 1 : 0);
+  for (let at = start; at < start + DIGIT_BYTES; at++)
+    digit = (digit << BYTE_BITS) | (at < end ? bytes[at]! + 1 : 0);
   return digit;
 }
