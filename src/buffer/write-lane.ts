@@ -66,8 +66,10 @@ export class WriteLane {
   /** Writes a row that is not in the cache. Call `flush` first, or an older write could land after it. */
   writeNow(key: Uint8Array, value: Uint8Array): void {
     const shard = this.#shard();
-    this.#add(shard, key, value);
-    this.#host.write(() => shard.write());
+    this.#host.write(() => {
+      this.#add(shard, key, value);
+      shard.write();
+    });
   }
 
   /** A key has at most one pending row, so the order in which the queues are drained does not matter. */
@@ -76,7 +78,9 @@ export class WriteLane {
     const table = this.#host.cache.young;
     const memory = table.bytes.buffer;
     const entries = queue.take();
-    for (let at = 0; at < entries.length;) {
+    let at = 0;
+    // The rows have left the queue, so failing to add one loses writes just as failing to write them does.
+    const writeBatch = (): void => {
       for (let bytes = 0; at < entries.length && bytes < BATCH_BYTES; at++) {
         const row = entries[at]! >>> 0;
         if (!table.isPending(row)) continue; // A later row replaced it.
@@ -87,8 +91,9 @@ export class WriteLane {
         this.#add(shard, key, value);
         bytes += key.length + Math.max(0, length);
       }
-      this.#host.write(() => shard.write());
-    }
+      shard.write();
+    };
+    while (at < entries.length) this.#host.write(writeBatch);
   }
 
   #add(shard: Shard, key: Uint8Array, value: Uint8Array | undefined): void {

@@ -1,10 +1,11 @@
 import { readFileSync, renameSync, symlinkSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { describe, expect, it } from 'vitest';
+import { describe, expect, it, onTestFinished, vi } from 'vitest';
 import { parseCheckpoint } from '../../src/checkpoint/checkpoint.js';
 import type { StoredTable } from '../../src/checkpoint/handle.js';
-import type { Checkpoint } from '../../src/index.js';
+import { type Checkpoint, KeyGroupsError } from '../../src/index.js';
 import { tailSizeOf } from '../../src/rocksdb/version-edit.js';
+import { Scratch } from '../../src/shard/remote/scratch.js';
 import { cacheOf, contentsOf, failure, patiently, recorded, rows, set } from '../support/rig.js';
 import { dump, keyOf, KEYS, LazyRig, TIGHT, VALUES } from './support.js';
 
@@ -91,6 +92,18 @@ describe('a lazy restore', () => {
     expect(contentsOf(backend)).toEqual(VALUES);
     await arrive();
     expect(contentsOf(backend)).toEqual(VALUES);
+  });
+
+  it('takes no checkpoint without the writes that its overlay could not open for', async () => {
+    const rig = await LazyRig.filled();
+    const job = await rig.job();
+    const { backend } = await rig.held();
+    onTestFinished(() => void vi.restoreAllMocks());
+    vi.spyOn(Scratch.prototype, 'db', 'get').mockImplementationOnce(() => {
+      throw new KeyGroupsError('UNAVAILABLE', 'Too many open files');
+    });
+    expect(() => set(backend, rows(KEYS, 'lost'))).toThrow(expect.objectContaining(failure('UNAVAILABLE')));
+    await expect(job.checkpoint([backend])).rejects.toMatchObject(failure('UNAVAILABLE', 'open files'));
   });
 
   it('asks for a drain once its overlay is full, and takes all that is written regardless', async () => {
