@@ -99,6 +99,25 @@ describe('a lazy restore', () => {
     expect(backend.stats().blockingReads).toBe(blocked.length);
   });
 
+  it('does not block on a ready map that is read backwards, or on timers behind those that were deleted', async () => {
+    const rig = new LazyRig('directory');
+    const job = await rig.job({ keyGroups: 1 });
+    const first = await rig.backend({ shards: 1 });
+    const timerKey = (time: number): string => `${time} ${VALUES[keyOf(time % KEYS)]!.slice(0, 100)}`;
+    for (let key = 0; key < 9; key++) first.map('m').set(key, 'field', Buffer.alloc(20_000, key));
+    for (let time = 0; time < 9000; time++) first.timers('t').set(timerKey(time), time);
+    await first.compact();
+    await job.checkpoint([first]);
+
+    const { backend } = await rig.held({ shards: 1 });
+    for (let time = 0; time < 4000; time++) backend.timers('t').delete(timerKey(time), time);
+    await job.checkpoint([backend]);
+    await backend.ready([5]);
+    expect([...backend.map('m').entries(5, { reverse: true })]).toHaveLength(1);
+    expect(backend.timers('t').peek()?.time).toBe(4000);
+    expect(backend.stats().blockingReads).toBe(0);
+  });
+
   it('drops a state before its files arrive, and leaves the expiry sweep until they have', async () => {
     const rig = await LazyRig.filled();
     const job = await rig.job();

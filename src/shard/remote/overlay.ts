@@ -60,6 +60,23 @@ export class Overlay {
     )(limit);
   }
 
+  /** How many of the base's rows may be hidden among the first `limit` that a forward read of `bounds` gives. */
+  deletesAmong(bounds: Bounds, limit: number): number {
+    const scratch = this.#scratch;
+    if (!scratch) return 0;
+    const pages = pagesOf((run, rows) => scratch.query(run, rows), [bounds], false);
+    let deletes = 0;
+    for (let present = 0, finished = false; !finished && present < limit;) {
+      const page = pages(limit + deletes);
+      for (let at = 1; at < page.rows.length; at += 2) {
+        if (unmark(page.rows[at]!)) present++;
+        else deletes++;
+      }
+      ({ finished } = page);
+    }
+    return deletes;
+  }
+
   /** Only a forward iterator can seek. */
   iterator(bounds: Bounds, values: boolean): DatabaseIterator {
     const cleared = this.#cleared;

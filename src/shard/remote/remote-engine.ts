@@ -127,14 +127,14 @@ export class RemoteEngine implements Engine, Remote {
     };
   }
 
-  load(reads: Reads): Promise<void> {
-    return this.base.load(reads).catch((error: unknown) => {
+  async load(reads: Reads): Promise<void> {
+    await this.base.load(this.#belowOverlay(reads)).catch((error: unknown) => {
       if (this.remote) throw error; // Otherwise it was cut short because all the files are here.
     });
   }
 
   loadBlocking(reads: Reads): void {
-    this.base.loadBlocking(reads);
+    this.base.loadBlocking(this.#belowOverlay(reads));
   }
 
   arrived(): Promise<void> {
@@ -160,6 +160,14 @@ export class RemoteEngine implements Engine, Remote {
     this.#log.close();
     await Promise.all([this.base.close(), rm(this.#log.path, { force: true }).catch(() => {})]);
     await this.#host.closed(this);
+  }
+
+  /** A read of a run's first rows goes further into the base by those that were deleted, such as timers that fired. */
+  #belowOverlay({ keys, runs }: Reads): Reads {
+    const widened = runs.map((run) =>
+      run.rows === undefined ? run : { ...run, rows: run.rows + this.#overlay.deletesAmong(run, run.rows) },
+    );
+    return { keys, runs: widened };
   }
 
   #writeLog(): void {

@@ -68,14 +68,19 @@ export class SparseBase {
     return this.#read((rows) => rows.get(key));
   }
 
-  async scan({ gte, lt, rows: wanted = Infinity }: Reads['runs'][number]): Promise<void> {
-    while (wanted > 0) {
+  async scan(run: Reads['runs'][number]): Promise<void> {
+    const { lt } = run;
+    for (let { gte, rows: wanted = Infinity } = run; wanted > 0;) {
       const limit = Math.min(wanted, ROWS_PER_QUERY);
       const { rows, finished } = await this.#read((all) => all.query({ gte, lt }, limit, false));
-      if (finished) return;
+      if (finished) break;
       gte = successorOf(rows.at(-2)!);
       wanted -= rows.length / 2;
     }
+    if (run.rows !== undefined) return;
+    // A whole run may also be read backwards, which in each table ends on the row before it.
+    const start = { gte: run.gte, lt: successorOf(run.gte), reverse: true };
+    await this.#read((all) => all.query(start, 1, false));
   }
 
   async release(): Promise<void> {
