@@ -89,6 +89,9 @@ export class Chores {
     try {
       await rebuild(this.#shards, pieces, workers, signal);
       await this.#shards.retired();
+    } catch (error) {
+      if (reason === 'compression') this.#ledger.postponeCompression();
+      throw error;
     } finally {
       this.counts.rebuilding = false;
       await this.#options.pruneCache();

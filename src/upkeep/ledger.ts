@@ -86,6 +86,11 @@ export class Ledger {
     this.#entries.set(shard.engine, { ...this.#entries.get(before)!, written: 0, rebuilt: false });
   }
 
+  /** Compression can wait. One that fails in every round, as for lack of room, would keep measuring from its turn. */
+  postponeCompression(): void {
+    for (const shard of this.#shards.all) this.#entryOf(shard).floodedIn = this.#period;
+  }
+
   /** Returns the bytes that the shard now stores. */
   rebuilt(shard: Shard): number {
     const entry = Object.assign(this.#entryOf(shard), {

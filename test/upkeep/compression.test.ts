@@ -3,6 +3,7 @@ import { setTimeout } from 'node:timers/promises';
 import { expect, it, onTestFinished, vi } from 'vitest';
 import type { Backend, Job } from '../../src/index.js';
 import { LocalEngine } from '../../src/shard/local-engine.js';
+import { ShardWorkers } from '../../src/shard/workers.js';
 import { type Contents, contentsOf, patiently, recorded, Rig, rows, set } from '../support/rig.js';
 
 const memoryBytes = 2 ** 20;
@@ -64,6 +65,23 @@ it('compresses, once, what an earlier backend left uncompressed', async () => {
   await third.idle();
   expect([second, third].map((backend) => backend.stats().rebuilds)).toEqual([1, 0]);
   expect(contentsOf(third)).toEqual(written);
+});
+
+it('goes on measuring while compression fails', async () => {
+  const rig = new Rig();
+  const errors = recorded('keygroups:background-error');
+  const open = LocalEngine.open.bind(LocalEngine);
+  onTestFinished(() => void vi.restoreAllMocks());
+  vi.spyOn(LocalEngine, 'open').mockImplementationOnce((site, cut) =>
+    open(site, cut, { ...site.budgetOf(cut.range), uncompressed: true }),
+  );
+  vi.spyOn(LocalEngine, 'openCompacted').mockRejectedValue(new Error('no room'));
+  const backend = await rig.backend({ memoryBytes, upkeep: { periodMs: 5 } });
+  set(backend, rows(400));
+  await expect.poll(() => errors.length, patiently).toBeGreaterThan(0);
+  const measure = vi.spyOn(ShardWorkers.prototype, 'measure');
+  const writeAndCount = (): number => (set(backend, rows(1, performance.now())), measure.mock.calls.length);
+  await expect.poll(writeAndCount, { interval: 100, timeout: 10_000 }).toBeGreaterThan(0);
 });
 
 it('leaves rows alone that do not compress', async () => {
