@@ -29,14 +29,21 @@ it('keeps a bounded number of outdated files while the state is rewritten in an 
   const outage = hold(rig.store, /./);
   const versions = [rows(700, 0), rows(700, 1)];
   const queued: Promise<unknown>[] = [];
-  for (let index = 0; index < 50; index++) {
-    set(backend, versions[index % 2]!);
+  const rewrite = async (version: number): Promise<void> => {
+    set(backend, versions[version]!);
     queued.push(job.checkpoint([backend]).catch((error) => error.code));
     await new Promise((resolve) => setImmediate(resolve));
+  };
+  try {
+    for (let index = 0; index < 50; index++) await rewrite(index % 2);
+    expect(await queued[2]).toBe('SUPERSEDED');
+    // The newest cut is large if compactions lagged. Rewriting more slowly lets them catch up.
+    await expect
+      .poll(() => rewrite(1).then(() => bytesUnder(dir)), { interval: 200, timeout: 20_000 })
+      .toBeLessThan(24 * 2 ** 20);
+  } finally {
+    outage.release();
   }
-  expect(await queued[2]).toBe('SUPERSEDED');
-  await expect.poll(() => bytesUnder(dir), { timeout: 20_000 }).toBeLessThan(24 * 2 ** 20);
-  outage.release();
   await Promise.all(queued);
   expect(await rig.restore()).toEqual(versions[1]);
 });
