@@ -80,7 +80,11 @@ it('goes on measuring while compression fails', async () => {
   set(backend, rows(400));
   await expect.poll(() => errors.length, patiently).toBeGreaterThan(0);
   const measure = vi.spyOn(ShardWorkers.prototype, 'measure');
-  const writeAndCount = (): number => (set(backend, rows(1, performance.now())), measure.mock.calls.length);
+  const writeAndCount = (): number => {
+    set(backend, rows(1, performance.now()));
+    contentsOf(backend); // A scan hands the write to the shard.
+    return measure.mock.calls.length;
+  };
   await expect.poll(writeAndCount, { interval: 100, timeout: 10_000 }).toBeGreaterThan(0);
 });
 
