@@ -82,11 +82,15 @@ async function run(flags: Flags): Promise<void> {
   const bench = { ...flags, store: await createBucket(), dir: scratchFolder(flags.dir) };
   const peer = async (part: string): Promise<PeerReport> => (flags.peer ? runPeer(bench, part) : {});
   const rows: Row[] = [];
+  const add = (...more: Row[]): void => {
+    rows.push(...more);
+    progress(`So far:\n${markdownTable(rows)}`); // A whole run is long, and may be interrupted.
+  };
   if (flags.only.includes('throughput')) {
-    rows.push(...throughputRows(await measureThroughput(bench), (await peer('throughput')).throughput));
+    add(...throughputRows(await measureThroughput(bench), (await peer('throughput')).throughput));
   }
   if (flags.only.includes('takeover')) {
-    rows.push(...takeoverRows(await measureTakeovers(bench), (await peer('takeover')).takeover));
+    add(...takeoverRows(await measureTakeovers(bench), (await peer('takeover')).takeover));
   }
   const latencies = flags.only.includes('latency') ? await measureLatencies(bench) : [];
   if (flags.json)
