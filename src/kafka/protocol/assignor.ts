@@ -41,7 +41,7 @@ export interface Assignor {
 }
 
 const STICKY = 'keygroups-sticky';
-/** kafkajs's default, and all that keygroups 0.1 offers. */
+/** kafkajs's default, and all that the first release offers. */
 const ROUND_ROBIN = 'RoundRobinAssigner';
 const NO_CLAIM: Subscription = { generationId: -1, owned: [], holding: [] };
 
