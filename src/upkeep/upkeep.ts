@@ -34,11 +34,14 @@ export class Upkeep {
   readonly #inTurn = pLimit(1);
   readonly #stop = new AbortController();
   #scanBytesLeft = MAX_SCAN_BYTES;
+  /** As the period began. */
+  #isRemote: boolean;
   #timer: NodeJS.Timeout | undefined;
 
   constructor(shards: Shards, options: UpkeepOptions) {
     this.#shards = shards;
     this.#options = options;
+    this.#isRemote = shards.isRemote;
     this.#ledger = new Ledger(shards, options.grid);
     this.#chores = new Chores(shards, this.#ledger, options);
     this.#schedule(1); // The first moments after a restore belong to the job, which has input to catch up on.
@@ -101,7 +104,10 @@ export class Upkeep {
   }
 
   #tick(periods: number, ms: number): void {
-    if (this.#shards.isRemote) return this.#schedule(1); // A round would wait, and keep the process alive.
+    // A round would wait for remote shards, and keep the process alive. Once they are here, the job gets its period.
+    const wasRemote = this.#isRemote;
+    this.#isRemote = this.#shards.isRemote;
+    if (wasRemote) return this.#schedule(1);
     this.#scanBytesLeft = Math.min(MAX_SCAN_BYTES, this.#scanBytesLeft + SCAN_BYTES_PER_MS * ms);
     let chore: Chore | undefined;
     const next = (): Chore | undefined => {
