@@ -34,7 +34,7 @@ export class Upkeep {
   readonly #inTurn = pLimit(1);
   readonly #stop = new AbortController();
   #scanBytesLeft = MAX_SCAN_BYTES;
-  /** As the period began. */
+  /** Whether any shard was remote when this period began. */
   #isRemote: boolean;
   #timer: NodeJS.Timeout | undefined;
 
@@ -104,7 +104,8 @@ export class Upkeep {
   }
 
   #tick(periods: number, ms: number): void {
-    // A round would wait for remote shards, and keep the process alive. Once they are here, the job gets its period.
+    // A round would wait for remote shards, and keep the process alive. The period in which they arrive is
+    // skipped too, so that a job has as long to catch up on its input as after an eager restore.
     const wasRemote = this.#isRemote;
     this.#isRemote = this.#shards.isRemote;
     if (wasRemote) return this.#schedule(1);
