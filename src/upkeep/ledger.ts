@@ -13,7 +13,10 @@ const QUIET_BYTES = 64 * 1024;
 
 /** Less than this in a period is no flood, however small the memtables are. */
 const MIN_FLOOD_BYTES = 256 * 1024;
-/** Compressing a shard means uploading it again, so it waits until a flood has been over for this many periods. */
+/**
+ * Compressing a shard means uploading it again, so it waits until a flood has been over for this many periods.
+ * So does measuring one that is still written, which takes its CPU from the job.
+ */
 const CALM_PERIODS = 12;
 
 interface Entry {
@@ -118,7 +121,9 @@ export class Ledger {
         garbageBytes,
         recentBytes,
         outdatedSince: entry.outdated ? entry.measuredIn : undefined,
-        isFlooded: isFlooded(entry, engine),
+        isBusy:
+          recentBytes >= QUIET_BYTES &&
+          this.#period - Math.max(entry.floodedIn, entry.measuredIn) < CALM_PERIODS,
         compression: this.#compressionOf(entry, engine),
       };
     });

@@ -31,8 +31,8 @@ export interface ShardFacts {
   readonly recentBytes: number;
   /** The period in which it was last measured, if it has changed since. */
   readonly outdatedSince: number | undefined;
-  /** Whether the last period's writes were enough for a flush. A measurement would be out of date at once. */
-  readonly isFlooded: boolean;
+  /** Whether it is being written, and was measured or flooded lately. A scan would slow the job for nothing. */
+  readonly isBusy: boolean;
   /** In a flood that compactions fall behind, it is `too slow` and gets turned `off`. Long after, it is `owed`. */
   readonly compression: 'on' | 'too slow' | 'off' | 'owed';
 }
@@ -71,7 +71,7 @@ export function nextChore(shards: readonly ShardFacts[], limits: UpkeepLimits): 
   const [stalest] = all
     .filter(
       (shard) =>
-        !shard.isFlooded && shard.outdatedSince !== undefined && worthRebuilding(shard, shard.storedBytes),
+        !shard.isBusy && shard.outdatedSince !== undefined && worthRebuilding(shard, shard.storedBytes),
     )
     .sort((a, b) => a.outdatedSince! - b.outdatedSince!);
   return stalest && { kind: 'measure', shard: stalest.index };

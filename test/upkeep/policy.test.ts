@@ -8,7 +8,7 @@ const atRest = {
   garbageBytes: 0,
   recentBytes: 0,
   outdatedSince: undefined,
-  isFlooded: false,
+  isBusy: false,
   compression: 'on' as const,
 };
 const choreFor = (...shards: Partial<ShardFacts>[]) =>
@@ -42,7 +42,7 @@ it('measures again before it rebuilds a shard that RocksDB may have compacted si
 
 it.each<[string, Partial<ShardFacts>]>([
   ['is at rest', {}],
-  ['is flooded', { isFlooded: true, compression: 'off', outdatedSince: 1 }],
+  ['is busy', { isBusy: true, compression: 'off', outdatedSince: 1 }],
   ['has a small share of garbage', { garbageBytes: 2.9 * MB }],
   ['has few bytes of garbage', { storedBytes: 200_000, garbageBytes: 200_000, outdatedSince: 1 }],
   ['would have its garbage back at once', { garbageBytes: 9 * MB, recentBytes: 6 * MB, outdatedSince: 1 }],

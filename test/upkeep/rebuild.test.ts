@@ -2,8 +2,10 @@ import { readdirSync, statSync, truncateSync } from 'node:fs';
 import { join } from 'node:path';
 import { setTimeout } from 'node:timers/promises';
 import { describe, expect, it, onTestFinished, vi } from 'vitest';
+import { LocalBackend } from '../../src/backend/backend.js';
 import { type Backend, type Checkpoint, rangeOf } from '../../src/index.js';
 import { ShardWorkers } from '../../src/shard/workers.js';
+import { Ledger } from '../../src/upkeep/ledger.js';
 import {
   bytesUnder,
   type Contents,
@@ -94,6 +96,22 @@ it('goes on measuring after a scan that found nothing, however long the event lo
   clock.mockRestore();
   backend.drop('v');
   await expect.poll(() => backend.stats().rebuilds, patiently).toBe(1);
+});
+
+it('measures a shard that is written all the time once in twelve periods, and a quiet one at once', async () => {
+  const backend = await new Rig().backend({ memoryBytes: 2 ** 26 });
+  const { shards } = LocalBackend.keyspaceOf(backend);
+  const ledger = new Ledger(shards, [shards.range]);
+  const periodsMeasured: number[] = [];
+  for (let period = 1; period <= 28; period++) {
+    set(backend, rows(period < 28 ? 100 : 1, period));
+    LocalBackend.keyspaceOf(backend).flush();
+    await ledger.beginPeriod(false);
+    if (ledger.facts()[0]!.isBusy) continue;
+    ledger.measured(shards.all[0]!, 0, 0);
+    periodsMeasured.push(period);
+  }
+  expect(periodsMeasured).toEqual([13, 25, 28]);
 });
 
 it('leaves a shard with little garbage alone, until it is told to compact', async () => {
