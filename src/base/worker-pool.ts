@@ -28,11 +28,14 @@ export function workerFailure(error: unknown, doing: string): WorkerFailure {
 export class WorkerPool<Task, Result> {
   readonly #name: string;
   readonly #threads: number;
+  readonly #tasksPerThread: number;
   #pool: Piscina<Task, Result> | undefined;
   /** Why a pool was given up. */
   readonly #failures = new WeakMap<object, unknown>();
 
-  constructor(name: string, threads: number) {
+  /** A thread that holds several tasks starts the next without waiting for this event loop to hand it over. */
+  constructor(name: string, threads: number, tasksPerThread = 1) {
+    this.#tasksPerThread = tasksPerThread;
     this.#name = name;
     this.#threads = threads;
   }
@@ -60,6 +63,7 @@ export class WorkerPool<Task, Result> {
       filename: require.resolve(`#workers/${this.#name}`),
       minThreads: 0,
       maxThreads: this.#threads,
+      concurrentTasksPerWorker: this.#tasksPerThread,
       idleTimeout: 60_000,
       execArgv: [], // The caller's flags, such as --input-type, can stop a worker from starting.
       recordTiming: false,

@@ -6,6 +6,7 @@ import { type WorkerFailure, workerFailure, WorkerPool } from '../base/worker-po
 import { Database, type DatabaseLoan, type Found } from './database.js';
 
 const THREADS = Math.min(4, availableParallelism());
+const TASKS_PER_THREAD = 8;
 /** Fewer keys than this do not repay the message to another thread. */
 const KEYS_PER_THREAD = 128;
 
@@ -32,7 +33,7 @@ type ReadResult = Packed | (WorkerFailure & { readonly database: number });
 
 const NO_GATE = new Int32Array(1);
 
-const pool = new WorkerPool<Reads, ReadResult>('read', THREADS);
+const pool = new WorkerPool<Reads, ReadResult>('read', THREADS, TASKS_PER_THREAD);
 
 /** Calls `use` as results arrive. Values past about `maxBytes` in all are left out, as nulls. */
 export async function readInBackground(
