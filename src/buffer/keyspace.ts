@@ -10,7 +10,7 @@ import { RunIndexes } from './run-indexes.js';
 import type { Run } from './runs.js';
 import { ShardScans } from './shard-scans.js';
 import { storedLength, writeValue } from './stored-value.js';
-import { type LaneHost, WriteLane } from './write-lane.js';
+import { BATCH_BYTES, type LaneHost, WriteLane } from './write-lane.js';
 
 export interface KeyspaceBudget {
   readonly cacheBytes: number;
@@ -31,6 +31,7 @@ export class Keyspace implements LaneHost {
   readonly range: KeyGroupRange;
   readonly shards: Shards;
   readonly cache: RowCache;
+  readonly packed: Int32Array;
   readonly counts = { reads: 0, cacheHits: 0, writes: 0, stalls: 0, stallMs: 0 };
   /** How many times rows were handed to a shard. */
   batches = 0;
@@ -51,6 +52,7 @@ export class Keyspace implements LaneHost {
     this.shards = shards;
     this.range = shards.range;
     this.cache = new RowCache(budget.cacheBytes, () => this.flush());
+    this.packed = new Int32Array((BATCH_BYTES + this.cache.maxRowBytes) >> 2);
     this.#indexes = new RunIndexes(INDEX_SHARE * budget.cacheBytes);
     this.#lanes = shards.all.map(({ range }) => {
       const scans = new ShardScans(shards, range, this.cache, this.#indexes);

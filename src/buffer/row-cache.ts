@@ -25,6 +25,8 @@ const FIRST_TABLE_BYTES = 4 * 2 ** 20;
 export class RowCache {
   /** A larger value is not kept. */
   readonly maxValueBytes: number;
+  /** No row is larger, with its key and header. */
+  readonly maxRowBytes: number;
   /** Counts the swaps. A row that is added in generation G is still there in G + 1, and may be gone in G + 2. */
   generation = 0;
   readonly #tableBytes: number;
@@ -37,6 +39,7 @@ export class RowCache {
   constructor(bytes: number, beforeForgetting: () => void) {
     this.#tableBytes = Math.min(MAX_TABLE_BYTES, Math.max(MIN_TABLE_BYTES, Math.floor(bytes / 2)));
     this.maxValueBytes = Math.min(2 ** 20, this.#tableBytes >> 4);
+    this.maxRowBytes = this.maxValueBytes + MIN_TABLE_BYTES;
     this.#beforeForgetting = beforeForgetting;
   }
 

@@ -2,6 +2,9 @@
 //
 //   row:   | key length: i32 | value length: i32 | key | value | padding to 4 bytes |
 //   slot:  | hash: i32 | row offset: i32, 0 if the slot is free |
+//
+// But for the flags in its key length, a row is laid out as in `PackedRows`.
+import { packedRowBytes, ROW_HEADER_BYTES } from '../shard/packed-rows.js';
 
 /** In place of a value's length: the key is known to have no value. */
 export const ABSENT = -1;
@@ -12,7 +15,6 @@ export const UNKNOWN = -2;
 const PENDING = 1 << 30;
 /** A flag in the key length: the key has been written since it entered this table, so it may be a hot one. */
 const WRITTEN = 1 << 29;
-const HEADER_BYTES = 8;
 /** A row is named by its offset, and offset 0 stands for no row. */
 const FIRST_ROW = 4;
 
@@ -45,7 +47,7 @@ export class RowTable {
       if (row === 0) return slot;
       if (slots[slot] !== hash || this.keyLength(row) !== keyLength) continue;
       let at = 0;
-      while (at < keyLength && bytes[row + HEADER_BYTES + at] === key[at]) at++;
+      while (at < keyLength && bytes[row + ROW_HEADER_BYTES + at] === key[at]) at++;
       if (at === keyLength) return slot;
     }
   }
@@ -56,27 +58,29 @@ export class RowTable {
   }
 
   hasRoom(keyLength: number, valueLength: number): boolean {
-    return this.#rows < this.#maxRows && this.#used + sizeOf(keyLength, valueLength) <= this.bytes.length;
+    return (
+      this.#rows < this.#maxRows && this.#used + packedRowBytes(keyLength, valueLength) <= this.bytes.length
+    );
   }
 
   /** Adds a row and points the slot to it, replacing any earlier row of the key. The caller writes the value. */
   append(slot: number, key: Uint8Array, keyLength: number, hash: number, valueLength: number): number {
     const row = this.#used;
     const bytes = this.bytes;
-    this.#used += sizeOf(keyLength, valueLength);
+    this.#used += packedRowBytes(keyLength, valueLength);
     const replaced = this.rowIn(slot);
     if (replaced === 0) this.#rows++;
     else this.clearPending(replaced);
     this.#words[row >> 2] = replaced === 0 ? keyLength : this.#words[replaced >> 2]!;
     this.setValueLength(row, valueLength);
-    for (let at = 0; at < keyLength; at++) bytes[row + HEADER_BYTES + at] = key[at]!;
+    for (let at = 0; at < keyLength; at++) bytes[row + ROW_HEADER_BYTES + at] = key[at]!;
     this.#slots[slot] = hash;
     this.#slots[slot + 1] = row;
     return row;
   }
 
   keyAt(row: number): number {
-    return row + HEADER_BYTES;
+    return row + ROW_HEADER_BYTES;
   }
 
   keyLength(row: number): number {
@@ -84,7 +88,7 @@ export class RowTable {
   }
 
   valueAt(row: number): number {
-    return row + HEADER_BYTES + this.keyLength(row);
+    return row + ROW_HEADER_BYTES + this.keyLength(row);
   }
 
   valueLength(row: number): number {
@@ -111,6 +115,16 @@ export class RowTable {
     this.#words[row >> 2]! &= ~PENDING;
   }
 
+  /** Copies a row to `packed`, which has room for it at `at`, and returns where it ends. */
+  pack(row: number, packed: Int32Array, at: number): number {
+    const words = this.#words;
+    const keyLength = this.keyLength(row);
+    const count = packedRowBytes(keyLength, this.valueLength(row)) >> 2;
+    packed[at] = keyLength;
+    for (let word = 1; word < count; word++) packed[at + word] = words[(row >> 2) + word]!;
+    return at + count;
+  }
+
   /** Visits the current row of every key. */
   forEachRow(visit: (row: number) => void): void {
     const slots = this.#slots;
@@ -124,10 +138,6 @@ export class RowTable {
     this.#rows = 0;
     this.#used = FIRST_ROW;
   }
-}
-
-function sizeOf(keyLength: number, valueLength: number): number {
-  return (HEADER_BYTES + keyLength + Math.max(valueLength, 0) + 3) & ~3;
 }
 
 /** Of the first `length` bytes. A secret `seed` stops anyone from picking keys that collide. */

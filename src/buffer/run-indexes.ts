@@ -38,6 +38,10 @@ export class RunIndexes {
     return this.#bytes;
   }
 
+  get isEmpty(): boolean {
+    return this.#indexes.size === 0;
+  }
+
   /** Reads through the run's index, if it has or deserves one, and accounts for what that learns. */
   read(source: RowSource, run: Run, limit: number, values: boolean): Rows {
     const { prefix } = run;
@@ -60,7 +64,7 @@ export class RunIndexes {
   }
 
   wrote(storedKey: Uint8Array, deleted: boolean): void {
-    if (!deleted && this.#indexes.size === 0) return;
+    if (!deleted && this.isEmpty) return;
     this.#wroteIn(storedKey, statePrefixLength(storedKey), deleted);
     const length = keyPrefixLength(storedKey);
     if (length !== undefined) this.#wroteIn(storedKey, length, deleted);

@@ -60,6 +60,11 @@ export class ShardScans {
     this.#watched.delete(scan);
   }
 
+  /** Whether `beforeWrite` needs to hear of puts. It always needs the deletes. */
+  get heedsPuts(): boolean {
+    return this.#watched.size > 0 || !this.#indexes.isEmpty;
+  }
+
   /** Call for every row, before the batch that holds it is written. */
   beforeWrite(storedKey: Uint8Array, deleted: boolean): void {
     if (this.#watched.size > 0) for (const scan of this.#watched) if (scan.willRead(storedKey)) scan.pin();

@@ -1,4 +1,5 @@
 import { type KeyGroupRange, widthOf } from '../key-groups/range.js';
+import { type RowSink, unpackRows } from '../shard/packed-rows.js';
 import type { Shard } from '../shard/shard.js';
 import type { Shards } from '../shard/shards.js';
 import type { RowCache } from './row-cache.js';
@@ -11,14 +12,17 @@ const PENDING_ROWS = 2048;
 const MIN_BATCH_ROWS = 64;
 /** How many bytes may wait in one backend. */
 const PENDING_BYTES = 2 ** 20;
-/** One write to RocksDB ends with the row that takes it past this size. */
-const BATCH_BYTES = 128 * 1024;
+/** A write ends at this many rows, or with the row that takes it past this size. A barrier may wait for several. */
+const BATCH_ROWS = 128;
+export const BATCH_BYTES = 32 * 1024;
 
 /** What a lane needs of its keyspace. */
 export interface LaneHost {
   readonly keyGroups: number;
   readonly shards: Shards;
   readonly cache: RowCache;
+  /** Room for one batch. */
+  readonly packed: Int32Array;
   readonly onWrite: ((storedKey: Uint8Array, storedValue: Uint8Array | undefined) => void) | undefined;
   /** Runs a write to a shard, and deals with its failing or stalling. */
   write(write: () => void): void;
@@ -34,6 +38,13 @@ export class WriteLane {
   readonly #batch: RowQueue;
   /** Rows that are written again and again. They wait for a barrier or a scan, absorbing writes meanwhile. */
   readonly #held: RowQueue;
+  /** Tells those who must know of a row before it is written. */
+  readonly #listeners: RowSink = {
+    add: (key, value) => {
+      this.scans.beforeWrite(key, !value);
+      this.#host.onWrite?.(key, value);
+    },
+  };
 
   /** `writeBackRows` is for the whole backend. */
   constructor(host: LaneHost, scans: ShardScans, writeBackRows: number) {
@@ -54,52 +65,50 @@ export class WriteLane {
     const queue = table.wasWritten(row) && !this.#held.isFull ? this.#held : batch;
     table.markPending(row);
     queue.push(keyGroup, row, bytes);
-    if (batch.isFull || batch.bytes > this.#maxBytes) this.#drain(batch);
+    if (batch.isFull || batch.bytes > this.#maxBytes) this.#drain(batch, true);
   }
 
   /** Hands every waiting row to the shard. */
   flush(): void {
-    if (!this.#batch.isEmpty) this.#drain(this.#batch);
-    if (!this.#held.isEmpty) this.#drain(this.#held);
+    if (!this.#batch.isEmpty) this.#drain(this.#batch, false);
+    if (!this.#held.isEmpty) this.#drain(this.#held, false);
   }
 
   /** Writes a row that is not in the cache. Call `flush` first, or an older write could land after it. */
   writeNow(key: Uint8Array, value: Uint8Array): void {
     const shard = this.#shard();
     this.#host.write(() => {
-      this.#add(shard, key, value);
+      this.#listeners.add(key, value);
+      shard.add(key, value);
       shard.write();
     });
   }
 
-  /** A key has at most one pending row, so the order in which the queues are drained does not matter. */
-  #drain(queue: RowQueue): void {
+  /**
+   * A key has at most one pending row, so the order in which the queues are drained does not matter.
+   * `behind` says that nobody is waiting to read the rows.
+   */
+  #drain(queue: RowQueue, behind: boolean): void {
     const shard = this.#shard();
-    const table = this.#host.cache.young;
-    const memory = table.bytes.buffer;
+    const { cache, packed } = this.#host;
+    const table = cache.young;
     const entries = queue.take();
     let at = 0;
-    // The rows have left the queue, so failing to add one loses writes just as failing to write them does.
+    // The rows have left the queue, so failing to pack one loses writes just as failing to write them does.
     const writeBatch = (): void => {
-      for (let bytes = 0; at < entries.length && bytes < BATCH_BYTES; at++) {
+      let [words, deletes] = [0, false];
+      for (const end = Math.min(entries.length, at + BATCH_ROWS); at < end && 4 * words < BATCH_BYTES; at++) {
         const row = entries[at]! >>> 0;
         if (!table.isPending(row)) continue; // A later row replaced it.
         table.clearPending(row);
-        const key = new Uint8Array(memory, table.keyAt(row), table.keyLength(row));
-        const length = table.valueLength(row);
-        const value = length === ABSENT ? undefined : new Uint8Array(memory, table.valueAt(row), length);
-        this.#add(shard, key, value);
-        bytes += key.length + Math.max(0, length);
+        words = table.pack(row, packed, words);
+        deletes ||= table.valueLength(row) === ABSENT;
       }
-      shard.write();
+      const rows = packed.subarray(0, words);
+      if (deletes || this.scans.heedsPuts || this.#host.onWrite) unpackRows(rows, this.#listeners);
+      shard.writePacked(rows, behind);
     };
     while (at < entries.length) this.#host.write(writeBatch);
-  }
-
-  #add(shard: Shard, key: Uint8Array, value: Uint8Array | undefined): void {
-    this.scans.beforeWrite(key, !value);
-    shard.add(key, value);
-    this.#host.onWrite?.(key, value);
   }
 
   /** Looked up each time, because the shard may have been merged into its neighbour. */

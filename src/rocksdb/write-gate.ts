@@ -1,6 +1,6 @@
 import { KeyGroupsError } from '../base/errors.js';
 
-const WAIT_LIMIT_MS = 120_000;
+export const WAIT_LIMIT_MS = 120_000;
 
 /**
  * A lock between threads on one database's log. A writer holds it for each batch and a cut holds it

@@ -1,5 +1,5 @@
-// Keeps a database's memtables within their budget, and sees a write stall coming. Writes are synchronous,
-// so a stall blocks the event loop.
+// Keeps a database's memtables within their budget, and sees a write stall coming. A stall would block
+// the event loop.
 import { KeyGroupsError } from '../base/errors.js';
 import type { Database } from './database.js';
 
@@ -35,7 +35,13 @@ export class WritePressure {
     this.#crowded =
       db.property('num-immutable-mem-table') >= CROWDED_MEMTABLES ||
       db.property('num-files-at-level0') >= CROWDED_LEVEL_0;
-    if (!this.#crowded || db.property('background-errors') === 0) return this.#crowded;
+    return this.#crowded;
+  }
+
+  /** Like `isCrowded`, but throws if waiting cannot help. */
+  get needsDrain(): boolean {
+    const db = this.#db;
+    if (!this.isCrowded || db.property('background-errors') === 0) return this.#crowded;
     if (db.property('num-running-flushes') + db.property('num-running-compactions') > 0) return true;
     const remedy = 'check the local disk, then reopen the backend from its last checkpoint';
     throw new KeyGroupsError('UNAVAILABLE', `RocksDB cannot flush or compact in ${db.path}; ${remedy}`);

@@ -1,5 +1,6 @@
 import type { Bounds, DatabaseIterator, Found, Rows } from '../rocksdb/database.js';
 import type { Cut } from './cut.js';
+import type { PackedRows } from './packed-rows.js';
 
 export { READ_BYTES } from '../rocksdb/database.js';
 export type { Bounds, Found, Rows, DatabaseIterator as RowIterator };
@@ -49,6 +50,8 @@ export interface Engine {
   add(key: Uint8Array, value: Uint8Array | undefined): void;
   /** Applies the batch. */
   write(): void;
+  /** Has another thread write the rows, or returns false. All later use of the engine sees them. */
+  writeBehind?(rows: PackedRows): boolean;
   deleteRange(bounds: Bounds): void;
 
   /** Covers every write made before this call, and none after it. */

@@ -15,6 +15,8 @@ import type { Cut } from './cut.js';
 import { Cutter } from './cutter.js';
 import type { Bounds, Engine, EngineStats, RowIterator, Rows } from './engine.js';
 import { openDatabase } from './open-database.js';
+import type { PackedRows } from './packed-rows.js';
+import { WriteBehind } from './write-behind.js';
 
 /** Where a backend's engines live. */
 export interface Site {
@@ -32,10 +34,11 @@ let opened = 0;
 
 /** A RocksDB database whose files are all on the local disk. */
 export class LocalEngine implements Engine {
-  readonly db: Database;
   readonly budget: DatabaseBudget;
   /** Whether it, or an engine before it, left the bulk of the rows uncompressed. */
   readonly isUncompressed: boolean;
+  readonly #db: Database;
+  readonly #behind: WriteBehind;
   /** Whether what it owns was written since the last cut. */
   #changed = false;
   readonly #cutter: Cutter;
@@ -43,7 +46,8 @@ export class LocalEngine implements Engine {
   #batchBytes = 0;
 
   private constructor(db: Database, cache: FileCache, cut: Cut, budget: DatabaseBudget) {
-    this.db = db;
+    this.#db = db;
+    this.#behind = new WriteBehind(db);
     this.budget = budget;
     this.isUncompressed =
       budget.uncompressed ?? lacksCompression(cut.tables, ({ file }) => cache.pathOf(file.cacheName));
@@ -89,16 +93,22 @@ export class LocalEngine implements Engine {
     }
   }
 
+  /** With every write so far in it. */
+  get db(): Database {
+    this.#behind.settle();
+    return this.#db;
+  }
+
   get lastCut(): Cut {
     return this.#cutter.last;
   }
 
   get damaged(): boolean {
-    return this.db.damaged;
+    return this.#db.damaged;
   }
 
   get needsDrain(): boolean {
-    return this.#pressure.isCrowded;
+    return this.#pressure.needsDrain;
   }
 
   /** Whether compactions lag, though perhaps not yet enough to hold writes up. */
@@ -129,7 +139,7 @@ export class LocalEngine implements Engine {
   }
 
   add(key: Uint8Array, value: Uint8Array | undefined): void {
-    this.db.add(key, value);
+    this.#db.add(key, value);
     this.#batchBytes += key.length + (value?.length ?? 0);
   }
 
@@ -139,6 +149,14 @@ export class LocalEngine implements Engine {
     this.#changed = true;
     this.db.write();
     this.#pressure.wrote(bytes);
+  }
+
+  writeBehind(rows: PackedRows): boolean {
+    // A stall on the writer thread would hold up other shards' batches, and reads, and go unreported.
+    if (this.#pressure.isCrowded || !this.#behind.offer(rows)) return false;
+    this.#changed = true;
+    this.#pressure.wrote(rows.byteLength);
+    return true;
   }
 
   deleteRange(bounds: Bounds): void {
@@ -153,6 +171,7 @@ export class LocalEngine implements Engine {
   }
 
   cut(): Cut {
+    this.#behind.settle();
     if (this.#changed) this.#cutter.cut();
     this.#changed = false;
     return this.lastCut;
@@ -171,7 +190,7 @@ export class LocalEngine implements Engine {
   }
 
   stats(): EngineStats {
-    const { db } = this;
+    const db = this.#db;
     return {
       tableBytes: db.property('live-sst-files-size'),
       memtableBytes: db.property('size-all-mem-tables'),
@@ -181,8 +200,9 @@ export class LocalEngine implements Engine {
   }
 
   async close(): Promise<void> {
-    await this.db.close();
-    await removeFolder(this.db.path);
+    this.#behind.wait();
+    await this.#db.close();
+    await removeFolder(this.#db.path);
   }
 }
 

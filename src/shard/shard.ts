@@ -2,6 +2,7 @@ import type { KeyGroupRange } from '../key-groups/range.js';
 import type { Cut } from './cut.js';
 import type { Bounds, Engine, Remote, RowIterator, Rows } from './engine.js';
 import type { Journal } from './journal.js';
+import { type PackedRows, unpackRows } from './packed-rows.js';
 
 /**
  * Answers for a contiguous part of a backend's key groups. State, snapshots, restores and replay read, write
@@ -54,6 +55,14 @@ export class Shard {
   }
 
   write(): void {
+    this.engine.write();
+  }
+
+  /** Writes the rows as one batch. With `behind`, another thread may do so after this returns. */
+  writePacked(rows: PackedRows, behind: boolean): void {
+    if (this.journal) unpackRows(rows, this.journal);
+    if (behind && this.engine.writeBehind?.(rows)) return;
+    unpackRows(rows, this.engine);
     this.engine.write();
   }
 

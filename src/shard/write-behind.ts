@@ -1,0 +1,94 @@
+// Inserting into a memtable is nearly half of what a put costs the event loop. Under a steady stream of writes,
+// one thread does that for all the databases of this event loop.
+import { createRequire } from 'node:module';
+import { availableParallelism } from 'node:os';
+import { Worker } from 'node:worker_threads';
+import { KeyGroupsError } from '../base/errors.js';
+import type { WorkerFailure } from '../base/worker-pool.js';
+import type { Database } from '../rocksdb/database.js';
+import { WAIT_LIMIT_MS } from '../rocksdb/write-gate.js';
+import type { PackedRows } from './packed-rows.js';
+import { bytesOf, DONE, newRing, SENT, SLOT_BYTES, SLOTS, STARTED, wordsOf } from './write-ring.js';
+
+/** A job that writes less than this in all never starts the thread. */
+const BATCHES_BEFORE_START = 512;
+
+const ring = newRing();
+/** By slot. This also keeps a database from being collected while the thread writes to it. */
+const senders: (WriteBehind | undefined)[] = [];
+let [sent, reaped, offered] = [0, 0, 0];
+
+const hasRoom = (): boolean => ((sent - reaped) | 0) < SLOTS;
+
+/** One database's batches on their way through the writer thread. */
+export class WriteBehind {
+  readonly #db: Database;
+  #unwritten = 0;
+  #failure: KeyGroupsError | undefined;
+
+  constructor(db: Database) {
+    this.#db = db;
+  }
+
+  /** Gives the thread the batch, or returns false: the caller then shares the work, after `settle`. */
+  offer(rows: PackedRows): boolean {
+    if (++offered === BATCHES_BEFORE_START && availableParallelism() > 1) startThread();
+    if (Atomics.load(ring.counters, STARTED) === 0 || this.#failure || rows.byteLength > SLOT_BYTES)
+      return false;
+    WriteBehind.#reap();
+    // The caller could not write it before this database's earlier batches anyway, and room comes no later.
+    if (this.#unwritten > 0) WriteBehind.#waitUntil(hasRoom);
+    if (!hasRoom()) return false;
+    const slot = sent & (SLOTS - 1);
+    wordsOf(ring, slot, rows.length).set(rows);
+    ring.handles[slot] = this.#db.lend().handle;
+    ring.lengths[slot] = rows.length;
+    senders[slot] = this;
+    this.#unwritten++;
+    Atomics.store(ring.counters, SENT, (sent = (sent + 1) | 0));
+    Atomics.notify(ring.counters, SENT);
+    return true;
+  }
+
+  /** Waits until the database has every batch. Once one has failed this always throws, since writes were lost. */
+  settle(): void {
+    if (this.#unwritten > 0) this.wait();
+    if (this.#failure) throw this.#failure;
+  }
+
+  /** Waits until the thread no longer uses the database. */
+  wait(): void {
+    WriteBehind.#waitUntil(() => this.#unwritten === 0);
+  }
+
+  static #waitUntil(isDone: () => boolean): void {
+    for (WriteBehind.#reap(); !isDone(); WriteBehind.#reap()) {
+      if (Atomics.wait(ring.counters, DONE, reaped, WAIT_LIMIT_MS) === 'timed-out')
+        throw new KeyGroupsError('UNAVAILABLE', 'A background write is stuck; check the local disk');
+    }
+  }
+
+  static #reap(): void {
+    for (const done = Atomics.load(ring.counters, DONE); reaped !== done; reaped = (reaped + 1) | 0) {
+      const slot = reaped & (SLOTS - 1);
+      const [sender, length] = [senders[slot]!, ring.lengths[slot]!];
+      senders[slot] = undefined;
+      sender.#unwritten--;
+      if (length >= 0) continue;
+      const { code, message } = JSON.parse(bytesOf(ring, slot).toString('utf8', 0, -length)) as WorkerFailure;
+      sender.#failure ??= new KeyGroupsError(code, message);
+      sender.#db.damaged ||= code === 'CORRUPT';
+    }
+  }
+}
+
+/** If it cannot start, it never says that it has, and the event loop goes on writing by itself. */
+function startThread(): void {
+  try {
+    const filename = createRequire(import.meta.url).resolve('#workers/write');
+    const resourceLimits = { maxYoungGenerationSizeMb: 4 };
+    new Worker(filename, { workerData: ring, execArgv: [], resourceLimits }).on('error', () => {}).unref();
+  } catch {
+    // As above.
+  }
+}
