@@ -5,7 +5,16 @@ import { workerFailure } from '../src/base/worker-pool.js';
 import { loadBinding } from '../src/rocksdb/binding.js';
 import { Database } from '../src/rocksdb/database.js';
 import { unpackRows } from '../src/shard/packed-rows.js';
-import { bytesOf, DONE, SENT, SLOTS, STARTED, wordsOf, type WriteRing } from '../src/shard/write-ring.js';
+import {
+  bytesOf,
+  DONE,
+  SENT,
+  SLOTS,
+  SOME_PATH,
+  STARTED,
+  wordsOf,
+  type WriteRing,
+} from '../src/shard/write-ring.js';
 
 /** The binding frees what was borrowed only when the event loop turns. */
 const BATCHES_PER_TURN = 4096;
@@ -24,7 +33,7 @@ for (let done = 0; ;) {
   const slot = done & (SLOTS - 1);
   try {
     const handle = handles[slot]!;
-    const db = borrowed.get(handle) ?? Database.borrow({ path: 'the local directory', handle, gate });
+    const db = borrowed.get(handle) ?? Database.borrow({ path: SOME_PATH, handle, gate });
     borrowed.set(handle, db);
     unpackRows(wordsOf(ring, slot, lengths[slot]!), db);
     db.write();

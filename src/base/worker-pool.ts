@@ -2,6 +2,8 @@ import { createRequire } from 'node:module';
 import type { Piscina } from 'piscina';
 import { type ErrorCode, type KeyGroupsError, typed } from './errors.js';
 
+type Thread = Parameters<NonNullable<Piscina['options']['loadBalancer']>>[1][number];
+
 const require = createRequire(import.meta.url);
 
 // Piscina is loaded when first needed, but found now. If Node looks for a package while the process is at its
@@ -10,6 +12,13 @@ try {
   require.resolve('piscina');
 } catch {
   // The first task reports it.
+}
+
+const files: Record<string, string> = {};
+
+/** Node does not cache this kind of lookup, and it costs as much as sending the task. */
+export function fileOf(worker: string): string {
+  return (files[worker] ??= require.resolve(`#workers/${worker}`));
 }
 
 /** An error loses its class and code on leaving a worker, so it leaves as data. */
@@ -45,7 +54,7 @@ export class WorkerPool<Task, Result> {
     let pool = this.#pool;
     try {
       pool ??= this.#pool = this.#start();
-      return await pool.run(task, { filename: require.resolve(`#workers/${name}`) });
+      return await pool.run(task, { filename: fileOf(name) });
     } catch (error) {
       const cause = pool ? this.#failQueue(pool, error) : error;
       throw typed(cause, `run a ${name} thread`);
@@ -60,16 +69,24 @@ export class WorkerPool<Task, Result> {
   #start(): Piscina<Task, Result> {
     const { Piscina } = require('piscina') as typeof import('piscina');
     const pool = new Piscina<Task, Result>({
-      filename: require.resolve(`#workers/${this.#name}`),
+      filename: fileOf(this.#name),
       minThreads: 0,
       maxThreads: this.#threads,
       concurrentTasksPerWorker: this.#tasksPerThread,
+      loadBalancer: (_task, threads) => this.#threadFor(threads),
       idleTimeout: 60_000,
       execArgv: [], // The caller's flags, such as --input-type, can stop a worker from starting.
       recordTiming: false,
       resourceLimits: { maxYoungGenerationSizeMb: 8 },
     });
     return pool.on('error', (error) => this.#failQueue(pool, error));
+  }
+
+  /** Piscina's own choice would fill one thread before it starts another. */
+  #threadFor(threads: readonly Thread[]): Thread | null {
+    const [leastBusy] = threads.toSorted((a, b) => a.currentUsage - b.currentUsage);
+    const limit = threads.length < this.#threads ? 1 : this.#tasksPerThread;
+    return leastBusy && leastBusy.currentUsage < limit ? leastBusy : null;
   }
 
   /** With no thread left, Piscina would keep the queued tasks for ever. Returns the first cause. */

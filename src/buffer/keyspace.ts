@@ -158,6 +158,7 @@ export class Keyspace implements LaneHost {
   flush(): void {
     this.assertUsable();
     for (const lane of this.#lanes) lane.flush();
+    this.write(() => this.shards.all.forEach((shard) => shard.settle()));
   }
 
   /** Runs a write to a shard. If it fails the keyspace becomes unusable, and if it is slow that is reported. */

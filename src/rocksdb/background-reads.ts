@@ -10,6 +10,9 @@ const TASKS_PER_THREAD = 8;
 /** Fewer keys than this do not repay the message to another thread. */
 const KEYS_PER_THREAD = 128;
 
+/** As `Found`, but a plain view is half the cost of a `Buffer`. */
+export type Read = Uint8Array | undefined | null;
+
 /** Many buffers in one, which crosses between threads far faster. */
 interface Packed {
   readonly bytes: Uint8Array;
@@ -39,7 +42,7 @@ const pool = new WorkerPool<Reads, ReadResult>('read', THREADS, TASKS_PER_THREAD
 export async function readInBackground(
   keysOf: ReadonlyMap<Database, readonly Buffer[]>,
   maxBytes: number,
-  use: (keys: readonly Buffer[], found: readonly Found[]) => void,
+  use: (keys: readonly Buffer[], found: readonly Read[]) => void,
 ): Promise<void> {
   const all = [...keysOf];
   const keyCount = all.reduce((sum, [, keys]) => sum + keys.length, 0);
@@ -65,7 +68,7 @@ export async function readInBackground(
 
 /** Runs on a worker thread. */
 export function runReads({ databases, keys, maxBytes }: Reads): ReadResult {
-  const allKeys = unpack(keys) as Buffer[];
+  const allKeys = unpack(keys) as Uint8Array[];
   const found: Found[] = [];
   for (const [database, { path, handle, count }] of databases.entries()) {
     try {
@@ -79,7 +82,7 @@ export function runReads({ databases, keys, maxBytes }: Reads): ReadResult {
   return pack(found);
 }
 
-function pack(items: readonly Found[]): Packed {
+function pack(items: readonly Read[]): Packed {
   const bytes = new Uint8Array(items.reduce((sum, item) => sum + (item?.length ?? 0), 0));
   const lengths = new Int32Array(items.length);
   for (let at = 0, end = 0; at < items.length; at++) {
@@ -92,12 +95,12 @@ function pack(items: readonly Found[]): Packed {
   return { bytes, lengths };
 }
 
-function unpack({ bytes, lengths }: Packed): Found[] {
-  const items: Found[] = [];
+function unpack({ bytes, lengths }: Packed): Read[] {
+  const items: Read[] = [];
   const { buffer } = bytes;
   let start = bytes.byteOffset;
   for (const length of lengths) {
-    items.push(length >= 0 ? Buffer.from(buffer, start, length) : length === LEFT_OUT ? null : undefined);
+    items.push(length >= 0 ? new Uint8Array(buffer, start, length) : length === LEFT_OUT ? null : undefined);
     start += Math.max(0, length);
   }
   return items;

@@ -3,8 +3,8 @@ import { KeyGroupsError } from '../base/errors.js';
 export const WAIT_LIMIT_MS = 120_000;
 
 /**
- * A lock between threads on one database's log. A writer holds it for each batch and a cut holds it
- * throughout, so that a cut never falls inside a log record that a worker is writing.
+ * A lock between threads on one database's log. A worker that clips or merges holds it for each batch
+ * and a cut holds it throughout, so that a cut never falls inside a log record that is being written.
  */
 export class WriteGate {
   readonly shared: Int32Array;

@@ -52,6 +52,8 @@ export interface Engine {
   write(): void;
   /** Has another thread write the rows, or returns false. All later use of the engine sees them. */
   writeBehind?(rows: PackedRows): boolean;
+  /** Waits for that thread, and throws if it lost a write. */
+  settle?(): void;
   deleteRange(bounds: Bounds): void;
 
   /** Covers every write made before this call, and none after it. */

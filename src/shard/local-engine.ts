@@ -15,7 +15,7 @@ import type { Cut } from './cut.js';
 import { Cutter } from './cutter.js';
 import type { Bounds, Engine, EngineStats, RowIterator, Rows } from './engine.js';
 import { openDatabase } from './open-database.js';
-import type { PackedRows } from './packed-rows.js';
+import { bytesIn, type PackedRows } from './packed-rows.js';
 import { WriteBehind } from './write-behind.js';
 
 /** Where a backend's engines live. */
@@ -155,8 +155,12 @@ export class LocalEngine implements Engine {
     // A stall on the writer thread would hold up other shards' batches, and reads, and go unreported.
     if (this.#pressure.isCrowded || !this.#behind.offer(rows)) return false;
     this.#changed = true;
-    this.#pressure.wrote(rows.byteLength);
+    this.#pressure.wrote(bytesIn(rows));
     return true;
+  }
+
+  settle(): void {
+    this.#behind.settle();
   }
 
   deleteRange(bounds: Bounds): void {
@@ -200,7 +204,11 @@ export class LocalEngine implements Engine {
   }
 
   async close(): Promise<void> {
-    this.#behind.wait();
+    try {
+      this.#behind.wait();
+    } catch {
+      return; // Closing it under a stuck write would crash the process.
+    }
     await this.#db.close();
     await removeFolder(this.#db.path);
   }

@@ -26,3 +26,11 @@ export function unpackRows(rows: PackedRows, sink: RowSink): void {
     at += packedRowBytes(keyLength, valueLength) >> 2;
   }
 }
+
+/** The bytes of the keys and values alone. */
+export function bytesIn(rows: PackedRows): number {
+  let bytes = 0;
+  for (let at = 0; at < rows.length; at += packedRowBytes(rows[at]!, rows[at + 1]!) >> 2)
+    bytes += rows[at]! + Math.max(0, rows[at + 1]!);
+  return bytes;
+}

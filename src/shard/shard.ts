@@ -66,6 +66,10 @@ export class Shard {
     this.engine.write();
   }
 
+  settle(): void {
+    this.engine.settle?.();
+  }
+
   deleteRange(bounds: Bounds): void {
     this.engine.deleteRange(bounds);
     this.journal?.deleteRange(bounds);

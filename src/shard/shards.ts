@@ -141,8 +141,8 @@ export class Shards {
     for (const engine of this.#retired) {
       if (engine.stats().openIterators > 0) continue;
       this.#retired.delete(engine);
-      this.#damaged ||= engine.damaged;
       void this.#closing.track(engine.close());
+      this.#damaged ||= engine.damaged; // Closing waits for its last writes, which may find damage too.
     }
     if (this.#retired.size > 0)
       this.#retireTimer = setTimeout(() => this.#closeRetired(), RETIRE_POLL_MS).unref();

@@ -1,14 +1,23 @@
 // Inserting into a memtable is nearly half of what a put costs the event loop. Under a steady stream of writes,
 // one thread does that for all the databases of this event loop.
-import { createRequire } from 'node:module';
 import { availableParallelism } from 'node:os';
 import { Worker } from 'node:worker_threads';
 import { KeyGroupsError } from '../base/errors.js';
-import type { WorkerFailure } from '../base/worker-pool.js';
+import { fileOf, type WorkerFailure } from '../base/worker-pool.js';
 import type { Database } from '../rocksdb/database.js';
 import { WAIT_LIMIT_MS } from '../rocksdb/write-gate.js';
 import type { PackedRows } from './packed-rows.js';
-import { bytesOf, DONE, newRing, SENT, SLOT_BYTES, SLOTS, STARTED, wordsOf } from './write-ring.js';
+import {
+  bytesOf,
+  DONE,
+  newRing,
+  SENT,
+  SLOT_BYTES,
+  SLOTS,
+  SOME_PATH,
+  STARTED,
+  wordsOf,
+} from './write-ring.js';
 
 /** A job that writes less than this in all never starts the thread. */
 const BATCHES_BEFORE_START = 512;
@@ -17,6 +26,8 @@ const ring = newRing();
 /** By slot. This also keeps a database from being collected while the thread writes to it. */
 const senders: (WriteBehind | undefined)[] = [];
 let [sent, reaped, offered] = [0, 0, 0];
+/** Once a wait has timed out, the thread gets no more batches and nobody waits for it again. */
+let isStuck = false;
 
 const hasRoom = (): boolean => ((sent - reaped) | 0) < SLOTS;
 
@@ -33,7 +44,12 @@ export class WriteBehind {
   /** Gives the thread the batch, or returns false: the caller then shares the work, after `settle`. */
   offer(rows: PackedRows): boolean {
     if (++offered === BATCHES_BEFORE_START && availableParallelism() > 1) startThread();
-    if (Atomics.load(ring.counters, STARTED) === 0 || this.#failure || rows.byteLength > SLOT_BYTES)
+    if (
+      Atomics.load(ring.counters, STARTED) === 0 ||
+      isStuck ||
+      this.#failure ||
+      rows.byteLength > SLOT_BYTES
+    )
       return false;
     WriteBehind.#reap();
     // The caller could not write it before this database's earlier batches anyway, and room comes no later.
@@ -63,7 +79,8 @@ export class WriteBehind {
 
   static #waitUntil(isDone: () => boolean): void {
     for (WriteBehind.#reap(); !isDone(); WriteBehind.#reap()) {
-      if (Atomics.wait(ring.counters, DONE, reaped, WAIT_LIMIT_MS) === 'timed-out')
+      isStuck ||= Atomics.wait(ring.counters, DONE, reaped, WAIT_LIMIT_MS) === 'timed-out';
+      if (isStuck)
         throw new KeyGroupsError('UNAVAILABLE', 'A background write is stuck; check the local disk');
     }
   }
@@ -76,7 +93,10 @@ export class WriteBehind {
       sender.#unwritten--;
       if (length >= 0) continue;
       const { code, message } = JSON.parse(bytesOf(ring, slot).toString('utf8', 0, -length)) as WorkerFailure;
-      sender.#failure ??= new KeyGroupsError(code, message);
+      sender.#failure ??= new KeyGroupsError(
+        code,
+        message.replace(SOME_PATH, () => sender.#db.path),
+      );
       sender.#db.damaged ||= code === 'CORRUPT';
     }
   }
@@ -85,9 +105,10 @@ export class WriteBehind {
 /** If it cannot start, it never says that it has, and the event loop goes on writing by itself. */
 function startThread(): void {
   try {
-    const filename = createRequire(import.meta.url).resolve('#workers/write');
     const resourceLimits = { maxYoungGenerationSizeMb: 4 };
-    new Worker(filename, { workerData: ring, execArgv: [], resourceLimits }).on('error', () => {}).unref();
+    new Worker(fileOf('write'), { workerData: ring, execArgv: [], resourceLimits })
+      .on('error', () => {})
+      .unref();
   } catch {
     // As above.
   }

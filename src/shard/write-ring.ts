@@ -10,6 +10,9 @@ export const SENT = 0;
 export const DONE = 16;
 export const STARTED = 32;
 
+/** Stands for a database's path in the thread's errors. */
+export const SOME_PATH = '<path>';
+
 export interface WriteRing {
   readonly counters: Int32Array;
   /** For each slot, the native handle of its database. */

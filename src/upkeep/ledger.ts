@@ -13,11 +13,10 @@ const QUIET_BYTES = 64 * 1024;
 
 /** Less than this in a period is no flood, however small the memtables are. */
 const MIN_FLOOD_BYTES = 256 * 1024;
-/**
- * Compressing a shard means uploading it again, so it waits until a flood has been over for this many periods.
- * So does measuring one that is still written, which takes its CPU from the job.
- */
+/** Compressing a shard means uploading it again, so it waits until a flood has been over for this many periods. */
 const CALM_PERIODS = 12;
+/** A scan takes its CPU from the job, so a shard that is being written is measured once in this many periods. */
+const BUSY_PERIODS = 12;
 
 interface Entry {
   readonly cell: number;
@@ -29,6 +28,8 @@ interface Entry {
   /** The last period in which it was flooded, or in which the engine was first seen. */
   floodedIn: number;
   measuredIn: number;
+  /** The periods without a flood since it was last measured. */
+  periodsWaited: number;
   outdated: boolean;
   rebuilt: boolean;
 }
@@ -67,9 +68,10 @@ export class Ledger {
       entry.recentBytes = atOnce ? 0 : recentBytes;
       entry.written = engine.bytesWritten;
       if (atOnce) entry.floodedIn = -Infinity;
-      if (!isFlooded(entry, engine)) continue;
-      entry.floodedIn = this.#period;
-      this.#isBehind ||= engine.isBehind;
+      if (isFlooded(entry, engine)) {
+        entry.floodedIn = this.#period;
+        this.#isBehind ||= engine.isBehind;
+      } else entry.periodsWaited++;
     }
   }
 
@@ -80,6 +82,7 @@ export class Ledger {
       storedBytes,
       garbageBytes,
       measuredIn: this.#period,
+      periodsWaited: 0,
       outdated: false,
     });
   }
@@ -122,8 +125,7 @@ export class Ledger {
         recentBytes,
         outdatedSince: entry.outdated ? entry.measuredIn : undefined,
         isBusy:
-          recentBytes >= QUIET_BYTES &&
-          this.#period - Math.max(entry.floodedIn, entry.measuredIn) < CALM_PERIODS,
+          isFlooded(entry, engine) || (recentBytes >= QUIET_BYTES && entry.periodsWaited < BUSY_PERIODS),
         compression: this.#compressionOf(entry, engine),
       };
     });
@@ -144,6 +146,7 @@ export class Ledger {
       written: 0,
       floodedIn: this.#period,
       measuredIn: 0,
+      periodsWaited: 0,
       outdated: true,
       rebuilt: false,
     };

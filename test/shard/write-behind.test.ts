@@ -106,6 +106,7 @@ describe.skipIf(availableParallelism() < 2)('the writer thread', () => {
       .writePacked(Int32Array.of(2 ** 30, 0), true);
     expect(() => backend.value('v').get('key')).toThrow(expect.objectContaining(failure('INTERNAL')));
     await expect(job.checkpoint([backend])).rejects.toMatchObject(failure('INTERNAL'));
+    expect(() => backend.value('v').set('key', 1)).toThrow(expect.objectContaining(failure('INTERNAL')));
     await expect(backend.compact()).rejects.toMatchObject(failure('INTERNAL'));
   });
 
@@ -114,12 +115,13 @@ describe.skipIf(availableParallelism() < 2)('the writer thread', () => {
     const { stdout } = await promisify(execFile)('sh', limited, { timeout: 60_000 });
     expect(JSON.parse(stdout)).toMatchObject({
       code: 'UNAVAILABLE',
+      namesPath: true,
       checkpoint: 'UNAVAILABLE',
       restored: 10,
     });
   });
 
-  it.each(['close', 'exit', 'return'])(
+  it.each(['close', 'exit', 'return', 'terminate'])(
     'lets the process end cleanly by %s while it writes',
     async (ending) => {
       expect(await runNode([script, ending, tempDir()])).toEqual({ status: 0, stdout: '', stderr: '' });

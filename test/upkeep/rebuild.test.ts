@@ -107,11 +107,12 @@ it('measures a shard that is written all the time once in twelve periods, and a 
     set(backend, rows(period < 28 ? 100 : 1, period));
     LocalBackend.keyspaceOf(backend).flush();
     await ledger.beginPeriod(false);
+    ledger.postponeCompression();
     if (ledger.facts()[0]!.isBusy) continue;
     ledger.measured(shards.all[0]!, 0, 0);
     periodsMeasured.push(period);
   }
-  expect(periodsMeasured).toEqual([13, 25, 28]);
+  expect(periodsMeasured).toEqual([12, 24, 28]);
 });
 
 it('leaves a shard with little garbage alone, until it is told to compact', async () => {

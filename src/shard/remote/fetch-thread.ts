@@ -1,9 +1,9 @@
 // A read is synchronous, so when it needs the store, another thread has to do the fetching. One thread
 // serves all the backends of this one: it takes a while to start, and longer to load the S3 SDK.
-import { createRequire } from 'node:module';
 import { Worker } from 'node:worker_threads';
 import { type DiagnosticEvents, publish } from '../../base/diagnostics.js';
 import { KeyGroupsError, messageOf } from '../../base/errors.js';
+import { fileOf } from '../../base/worker-pool.js';
 import type { StoreRecipe } from '../../store/recipe.js';
 import type { Connection } from './protocol.js';
 
@@ -22,7 +22,7 @@ export class FetchThread {
   private constructor(key: string, awsEnv: Record<string, string> | undefined) {
     const others = Object.entries(process.env).filter(([name]) => !name.startsWith('AWS_'));
     this.#key = key;
-    this.#worker = new Worker(createRequire(import.meta.url).resolve('#workers/fetch'), {
+    this.#worker = new Worker(fileOf('fetch'), {
       env: { ...Object.fromEntries(others), ...awsEnv },
       workerData: { usesS3: awsEnv !== undefined },
       execArgv: [], // The caller's flags, such as --input-type, can stop a worker from starting.
