@@ -108,7 +108,7 @@ export class LocalEngine implements Engine {
   }
 
   get needsDrain(): boolean {
-    return this.#pressure.needsDrain;
+    return this.#behind.isHeldUp || this.#pressure.needsDrain;
   }
 
   /** Whether compactions lag, though perhaps not yet enough to hold writes up. */

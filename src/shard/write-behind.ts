@@ -21,6 +21,10 @@ import {
 
 /** A job that writes less than this in all never starts the thread. */
 const BATCHES_BEFORE_START = 512;
+/** A barrier may have to wait for this many batches. Twice as many add 5 ms to its pause, and little speed. */
+const USUAL_SLOTS = 8;
+/** A batch takes well under a millisecond, so after this long the thread is waiting for the disk. */
+const PATIENCE_MS = 10;
 
 const ring = newRing();
 /** By slot. This also keeps a database from being collected while the thread writes to it. */
@@ -28,8 +32,10 @@ const senders: (WriteBehind | undefined)[] = [];
 let [sent, reaped, offered] = [0, 0, 0];
 /** Once a wait has timed out, the thread gets no more batches and nobody waits for it again. */
 let isStuck = false;
+/** The last batch that took too long. While it does, the other slots take what is written before a `drain`. */
+let lateBatch: number | undefined;
 
-const hasRoom = (): boolean => ((sent - reaped) | 0) < SLOTS;
+const inRing = (): number => (sent - reaped) | 0;
 
 /** One database's batches on their way through the writer thread. */
 export class WriteBehind {
@@ -39,6 +45,13 @@ export class WriteBehind {
 
   constructor(db: Database) {
     this.#db = db;
+  }
+
+  /** Whether its batches wait behind one that the disk holds up. */
+  get isHeldUp(): boolean {
+    if (this.#unwritten === 0) return false;
+    WriteBehind.#reap();
+    return this.#unwritten > 0 && lateBatch === reaped;
   }
 
   /** Gives the thread the batch, or returns false: the caller then shares the work, after `settle`. */
@@ -51,10 +64,11 @@ export class WriteBehind {
       rows.byteLength > SLOT_BYTES
     )
       return false;
-    WriteBehind.#reap();
-    // The caller could not write it before this database's earlier batches anyway, and room comes no later.
-    if (this.#unwritten > 0) WriteBehind.#waitUntil(hasRoom);
-    if (!hasRoom()) return false;
+    for (WriteBehind.#reap(); inRing() >= USUAL_SLOTS && lateBatch !== reaped; WriteBehind.#reap()) {
+      if (this.#unwritten === 0) return false; // Otherwise the caller would have to wait for those anyway.
+      if (Atomics.wait(ring.counters, DONE, reaped, PATIENCE_MS) === 'timed-out') lateBatch = reaped;
+    }
+    if (inRing() === SLOTS) WriteBehind.#waitUntil(() => inRing() < SLOTS);
     const slot = sent & (SLOTS - 1);
     wordsOf(ring, slot, rows.length).set(rows);
     ring.handles[slot] = this.#db.lend().handle;

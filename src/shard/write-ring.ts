@@ -1,8 +1,7 @@
 // The shared memory between an event loop and its writer thread: a ring of slots that hold one batch each.
 // The event loop fills a slot and counts it as sent. The thread writes it and counts it as done.
 
-/** A barrier may have to wait for all of them. Twice as many add 5 ms to its pause, and little speed. */
-export const SLOTS = 8;
+export const SLOTS = 64;
 export const SLOT_BYTES = 64 * 1024;
 
 /** Places in `counters`. The counts wrap around, which is safe because `SLOTS` divides 2^32. */

@@ -1,5 +1,6 @@
 import { execFile } from 'node:child_process';
 import { availableParallelism } from 'node:os';
+import { setTimeout } from 'node:timers/promises';
 import { fileURLToPath } from 'node:url';
 import { promisify } from 'node:util';
 import { describe, expect, it, onTestFinished, vi } from 'vitest';
@@ -23,6 +24,7 @@ async function watchThread(): Promise<() => number> {
     for (let key = 0; key < 20_000; key++) state.set(key, key);
     return sent() > 0;
   }, patiently);
+  state.entries()[Symbol.iterator]().next(); // A scan waits for the thread.
   offer.mockClear();
   return sent;
 }
@@ -88,6 +90,23 @@ describe.skipIf(availableParallelism() < 2)('the writer thread', () => {
     const read = [...backend.value<Buffer, number>('v').entries()];
     expect(read.filter(([key, value]) => value.equals(valueOf(key)))).toHaveLength(40);
     expect(sent()).toBeGreaterThan(0);
+  });
+
+  it('turns needsDrain on while it is held up, and the writer goes on without blocking', async () => {
+    await watchThread();
+    const backend = await new Rig().backend({ shards: 1, memoryBytes: 2 ** 26 });
+    await setTimeout(100); // The thread falls asleep, and is then not woken.
+    const notify = vi.spyOn(Atomics, 'notify').mockReturnValue(0);
+    let written = 0;
+    while (!backend.needsDrain && written < 6000) backend.value('v').set(written++, 'a value');
+    const drained = backend.drain();
+    const first = await Promise.race([drained, setTimeout(50, 'still waiting')]);
+    const [counters, index] = notify.mock.calls[0]!;
+    notify.mockRestore();
+    Atomics.notify(counters, index);
+    await drained;
+    expect([written, first, backend.needsDrain]).toEqual([2048, 'still waiting', false]);
+    expect([...backend.value('v').entries()]).toHaveLength(written);
   });
 
   it('gets nothing from a shard that is about to stall', async () => {
