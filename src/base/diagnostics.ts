@@ -1,4 +1,4 @@
-import { channel } from 'node:diagnostics_channel';
+import { type Channel, channel } from 'node:diagnostics_channel';
 
 /** The message on each `node:diagnostics_channel` channel. Later releases may add channels and fields. */
 export interface DiagnosticEvents {
@@ -60,9 +60,23 @@ export interface DiagnosticEvents {
   'keygroups:background-error': { task: string; where: string; error: unknown };
 }
 
+/** Held for good: when Node 20 has collected an unused channel, it can drop those who subscribe just after. */
+const channels: Record<keyof DiagnosticEvents, Channel> = {
+  'keygroups:snapshot': channel('keygroups:snapshot'),
+  'keygroups:commit': channel('keygroups:commit'),
+  'keygroups:restore': channel('keygroups:restore'),
+  'keygroups:arrival': channel('keygroups:arrival'),
+  'keygroups:blocking-read': channel('keygroups:blocking-read'),
+  'keygroups:retry': channel('keygroups:retry'),
+  'keygroups:stall': channel('keygroups:stall'),
+  'keygroups:rebuild': channel('keygroups:rebuild'),
+  'keygroups:partition': channel('keygroups:partition'),
+  'keygroups:background-error': channel('keygroups:background-error'),
+};
+
 export function publish<Name extends keyof DiagnosticEvents>(
   name: Name,
   event: DiagnosticEvents[Name],
 ): void {
-  channel(name).publish(event);
+  channels[name].publish(event);
 }
