@@ -30,6 +30,7 @@ const MOCKING = [
 const SLOW = [
   'test/{bench,cli,examples,field-faults,simulation,soak}/*.test.ts',
   'test/backend/{exit,limits}.test.ts',
+  'test/shard/write-behind.test.ts',
 ];
 const needsMinio = { globalSetup: ['test/support/minio-setup.ts'] };
 const onBroker = {
