@@ -4,6 +4,7 @@ import { workerData } from 'node:worker_threads';
 import { workerFailure } from '../src/base/worker-pool.js';
 import { loadBinding } from '../src/rocksdb/binding.js';
 import { Database } from '../src/rocksdb/database.js';
+import { NO_GATE } from '../src/rocksdb/write-gate.js';
 import { unpackRows } from '../src/shard/packed-rows.js';
 import {
   bytesOf,
@@ -23,8 +24,6 @@ const ring = workerData as WriteRing;
 const { counters, handles, lengths } = ring;
 /** A borrowed database is only its handle, so an entry stays right if a later database gets the same one. */
 const borrowed = new Map<bigint, Omit<Database, 'close'>>();
-/** The owner waits for this thread before it cuts, so no write gate is needed. */
-const gate = new Int32Array(1);
 
 loadBinding();
 Atomics.store(counters, STARTED, 1);
@@ -33,7 +32,8 @@ for (let done = 0; ;) {
   const slot = done & (SLOTS - 1);
   try {
     const handle = handles[slot]!;
-    const db = borrowed.get(handle) ?? Database.borrow({ path: SOME_PATH, handle, gate });
+    // The owner waits for this thread before it cuts.
+    const db = borrowed.get(handle) ?? Database.borrow({ path: SOME_PATH, handle, gate: NO_GATE });
     borrowed.set(handle, db);
     unpackRows(wordsOf(ring, slot, lengths[slot]!), db);
     db.write();

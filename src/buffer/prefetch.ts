@@ -1,4 +1,5 @@
-import { type Read, readMany } from '../shard/read-many.js';
+import type { Found } from '../shard/engine.js';
+import { readMany } from '../shard/read-many.js';
 import type { Shard } from '../shard/shard.js';
 import type { Keyspace } from './keyspace.js';
 
@@ -35,7 +36,7 @@ async function readRound(keyspace: Keyspace, storedKeys: readonly Buffer[]): Pro
   }
   const unread: Buffer[] = [];
   const started = cache.generation;
-  const remember = (keys: readonly Buffer[], found: readonly Read[]): void => {
+  const remember = (keys: readonly Buffer[], found: readonly Found[]): void => {
     keyspace.assertUsable();
     // A key that was written during the read has a newer row in the cache, which must not be overwritten. Two
     // generations later that row may be gone, and then there is no telling which of these values are stale.

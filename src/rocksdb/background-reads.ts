@@ -4,14 +4,12 @@ import { availableParallelism } from 'node:os';
 import { KeyGroupsError } from '../base/errors.js';
 import { type WorkerFailure, workerFailure, WorkerPool } from '../base/worker-pool.js';
 import { Database, type DatabaseLoan, type Found } from './database.js';
+import { NO_GATE } from './write-gate.js';
 
 const THREADS = Math.min(4, availableParallelism());
 const TASKS_PER_THREAD = 8;
 /** Fewer keys than this do not repay the message to another thread. */
 const KEYS_PER_THREAD = 128;
-
-/** As `Found`, but a plain view is half the cost of a `Buffer`. */
-export type Read = Uint8Array | undefined | null;
 
 /** Many buffers in one, which crosses between threads far faster. */
 interface Packed {
@@ -34,15 +32,13 @@ interface Reads {
 /** A failure names its database by index. */
 type ReadResult = Packed | (WorkerFailure & { readonly database: number });
 
-const NO_GATE = new Int32Array(1);
-
 const pool = new WorkerPool<Reads, ReadResult>('read', THREADS, TASKS_PER_THREAD);
 
 /** Calls `use` as results arrive. Values past about `maxBytes` in all are left out, as nulls. */
 export async function readInBackground(
   keysOf: ReadonlyMap<Database, readonly Buffer[]>,
   maxBytes: number,
-  use: (keys: readonly Buffer[], found: readonly Read[]) => void,
+  use: (keys: readonly Buffer[], found: readonly Found[]) => void,
 ): Promise<void> {
   const all = [...keysOf];
   const keyCount = all.reduce((sum, [, keys]) => sum + keys.length, 0);
@@ -82,7 +78,7 @@ export function runReads({ databases, keys, maxBytes }: Reads): ReadResult {
   return pack(found);
 }
 
-function pack(items: readonly Read[]): Packed {
+function pack(items: readonly Found[]): Packed {
   const bytes = new Uint8Array(items.reduce((sum, item) => sum + (item?.length ?? 0), 0));
   const lengths = new Int32Array(items.length);
   for (let at = 0, end = 0; at < items.length; at++) {
@@ -95,8 +91,8 @@ function pack(items: readonly Read[]): Packed {
   return { bytes, lengths };
 }
 
-function unpack({ bytes, lengths }: Packed): Read[] {
-  const items: Read[] = [];
+function unpack({ bytes, lengths }: Packed): Found[] {
+  const items: Found[] = [];
   const { buffer } = bytes;
   let start = bytes.byteOffset;
   for (const length of lengths) {

@@ -21,7 +21,7 @@ export interface Rows {
 type Callback = (error: Error | null) => void;
 
 /** A missing key is undefined. One left out because of `highWaterMarkBytes` is null. */
-export type Found = Buffer | undefined | null;
+export type Found<Bytes = Uint8Array> = Bytes | undefined | null;
 
 interface Binding {
   db_init(locationOrHandle: string | bigint): NativeDatabase;
@@ -30,7 +30,7 @@ interface Binding {
   db_get_handle(db: NativeDatabase): bigint;
   db_get_latest_sequence(db: NativeDatabase): number;
   db_get_property(db: NativeDatabase, name: string): string;
-  db_get_many_sync(db: NativeDatabase, keys: Uint8Array[], options?: object): Found[];
+  db_get_many_sync(db: NativeDatabase, keys: Uint8Array[], options?: object): Found<Buffer>[];
   db_clear(db: NativeDatabase, bounds: { gte: Uint8Array; lt: Uint8Array }): void;
   db_query(db: NativeDatabase, options: object): Rows;
   iterator_init(db: NativeDatabase, options: object): NativeIterator;

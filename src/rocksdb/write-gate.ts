@@ -1,6 +1,8 @@
 import { KeyGroupsError } from '../base/errors.js';
 
 export const WAIT_LIMIT_MS = 120_000;
+/** For a borrower whose work never overlaps a cut, or that only reads. */
+export const NO_GATE = new Int32Array(1);
 
 /**
  * A lock between threads on one database's log. A worker that clips or merges holds it for each batch

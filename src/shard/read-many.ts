@@ -1,14 +1,13 @@
-import { type Read, readInBackground } from '../rocksdb/background-reads.js';
+import { readInBackground } from '../rocksdb/background-reads.js';
+import type { Found } from './engine.js';
 import { localEngineOf } from './local-engine.js';
 import type { Shard } from './shard.js';
-
-export type { Read };
 
 /** Reads off the event loop, and calls `use` as results arrive. Values past about `maxBytes` are nulls. */
 export async function readMany(
   keysOf: ReadonlyMap<Shard, readonly Buffer[]>,
   maxBytes: number,
-  use: (keys: readonly Buffer[], found: readonly Read[]) => void,
+  use: (keys: readonly Buffer[], found: readonly Found[]) => void,
 ): Promise<void> {
   const all = [...keysOf];
   const local = new Map(
