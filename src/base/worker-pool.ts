@@ -16,7 +16,7 @@ try {
 
 const files: Record<string, string> = {};
 
-/** Node does not cache this kind of lookup, and it costs as much as sending the task. */
+/** The path of a module in `workers/`. It is looked up once, since every task needs it. */
 export function fileOf(worker: string): string {
   return (files[worker] ??= require.resolve(`#workers/${worker}`));
 }

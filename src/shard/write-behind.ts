@@ -21,7 +21,7 @@ import {
 
 /** A job that writes less than this in all never starts the thread. */
 const BATCHES_BEFORE_START = 512;
-/** A barrier may have to wait for this many batches. Twice as many add 5 ms to its pause, and little speed. */
+/** A barrier may have to wait for this many batches. More would lengthen its pause, and add little speed. */
 const USUAL_SLOTS = 8;
 /** A batch takes well under a millisecond, so after this long the thread is waiting for the disk. */
 const PATIENCE_MS = 10;
@@ -32,7 +32,7 @@ const senders: (WriteBehind | undefined)[] = [];
 let [sent, reaped, offered] = [0, 0, 0];
 /** Once a wait has timed out, the thread gets no more batches and nobody waits for it again. */
 let isStuck = false;
-/** The last batch that took too long. While it does, the other slots take what is written before a `drain`. */
+/** The last batch that outlasted `PATIENCE_MS`. Until it is done, all slots are used, so that writes need not block. */
 let lateBatch: number | undefined;
 
 const inRing = (): number => (sent - reaped) | 0;

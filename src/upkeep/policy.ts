@@ -31,7 +31,7 @@ export interface ShardFacts {
   readonly recentBytes: number;
   /** The period in which it was last measured, if it has changed since. */
   readonly outdatedSince: number | undefined;
-  /** Whether a measurement should wait: in a flood it would be out of date at once, and else it slows the job. */
+  /** Whether measuring should wait: the shard is flooded, or is being written and was measured recently. */
   readonly isBusy: boolean;
   /** In a flood that compactions fall behind, it is `too slow` and gets turned `off`. Long after, it is `owed`. */
   readonly compression: 'on' | 'too slow' | 'off' | 'owed';
