@@ -94,9 +94,12 @@ describe('a lazy restore', () => {
     expect(backend.stats().blockingReads).toBe(0);
 
     expect(contentsOf(backend)).toEqual(VALUES);
+    // The reads above may have fetched every block, so only a backend that has read nothing is sure to block.
+    const { backend: cold } = await rig.held();
+    expect(contentsOf(cold)).toEqual(VALUES);
     await Promise.resolve();
-    expect(blocked.length).toBeGreaterThan(0);
-    expect(backend.stats().blockingReads).toBe(blocked.length);
+    expect(cold.stats().blockingReads).toBeGreaterThan(0);
+    expect(backend.stats().blockingReads + cold.stats().blockingReads).toBe(blocked.length);
   });
 
   it('does not block on a ready map that is read backwards, or on timers behind those that were deleted', async () => {
