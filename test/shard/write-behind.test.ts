@@ -140,6 +140,19 @@ describe.skipIf(availableParallelism() < 2)('the writer thread', () => {
     });
   });
 
+  it('is given up on once if it sticks, and the reopened backend writes without it', async () => {
+    const { status, stdout, stderr } = await runNode([script, 'stick', tempDir()]);
+    expect([status, stderr]).toEqual([0, '']);
+    expect(JSON.parse(stdout)).toEqual({
+      code: 'UNAVAILABLE',
+      message: 'A background write is stuck; check the local disk',
+      checkpoint: 'UNAVAILABLE',
+      restored: 20_000,
+      afterwards: 100_000,
+      longWaits: 1,
+    });
+  });
+
   it.each(['close', 'exit', 'return', 'terminate'])(
     'lets the process end cleanly by %s while it writes',
     async (ending) => {

@@ -1,5 +1,5 @@
 // Writes small rows without a pause, which the writer thread takes on. Its arguments are what to do, and a folder.
-import { setImmediate } from 'node:timers/promises';
+import { setImmediate, setTimeout } from 'node:timers/promises';
 import { Worker, parentPort } from 'node:worker_threads';
 import { openBackend, openJob } from 'keygroups';
 
@@ -28,6 +28,33 @@ if (task === 'fail') {
   }
   const backend = await openBackend(options);
   console.log(JSON.stringify({ ...report, restored: [...backend.value('v').entries()].length }));
+} else if (task === 'stick') {
+  const job = await openJob({ store: options.store });
+  const backend = await openBackend(options);
+  // The thread falls asleep and is never woken, and minutes of waiting for it take a moment.
+  const { notify, wait } = Atomics;
+  let woken = false;
+  Atomics.notify = (...args) => (woken = notify(...args) > 0 || woken);
+  while (!woken) write(backend, 0, 20_000);
+  await job.checkpoint([backend]);
+  await setTimeout(100);
+  let longWaits = 0;
+  Atomics.notify = () => 0;
+  Atomics.wait = (array, at, value, ms) => wait(array, at, value, ms > 1000 ? (longWaits++, 100) : ms);
+  const report = {};
+  try {
+    write(backend, 20_000, 100_000);
+  } catch ({ code, message }) {
+    Object.assign(report, { code, message });
+  }
+  report.checkpoint = await job.checkpoint([backend]).catch(({ code }) => code);
+  await backend.close();
+  const reopened = await openBackend(options);
+  const count = () => [...reopened.value('v').entries()].length;
+  report.restored = count();
+  write(reopened, 20_000, 100_000);
+  await job.checkpoint([reopened]);
+  console.log(JSON.stringify({ ...report, afterwards: count(), longWaits }));
 } else if (task === 'terminate') {
   const owner = new Worker(new URL(import.meta.url), { argv: ['go on', folder] });
   owner.once('message', () => void owner.terminate());
