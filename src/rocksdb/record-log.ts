@@ -55,6 +55,11 @@ export function readRecords(bytes: Buffer, fileOffset: number): { records: Buffe
   return { records, consumed };
 }
 
+/** The zeros that fill the last block of a file. RocksDB skips them, so another log can follow. */
+export function paddingAfter(fileSize: number): Buffer {
+  return Buffer.alloc((BLOCK_BYTES - (fileSize % BLOCK_BYTES)) % BLOCK_BYTES);
+}
+
 /** The bytes that add one record to a file of `fileSize` bytes. */
 export function frameRecord(record: Buffer, fileSize = 0): Buffer {
   const pieces: Buffer[] = [];

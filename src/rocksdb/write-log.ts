@@ -17,6 +17,8 @@ export interface Writes {
 export class LogReader {
   /** The unbroken runs of writes that it has read. */
   readonly writes: Writes[] = [];
+  /** Where in the log the last whole batch ends. */
+  wholeUntil: number;
   #offset: number;
   #unread = Buffer.alloc(0);
   /** The first bytes of a batch whose last fragment is yet to come. */
@@ -25,7 +27,7 @@ export class LogReader {
 
   /** `offset` is where in the log the first piece starts, which is between two records. */
   constructor(offset: number) {
-    this.#offset = offset;
+    this.#offset = this.wholeUntil = offset;
   }
 
   /** Whether the pieces so far are whole records and nothing else. */
@@ -37,12 +39,14 @@ export class LogReader {
     if (this.#damaged) return;
     const view = Buffer.from(piece.buffer, piece.byteOffset, piece.length);
     const bytes = this.#unread.length > 0 ? Buffer.concat([this.#unread, view]) : view;
-    const { end, damaged } = readFragments(bytes, this.#offset, (payload, endsRecord) => {
+    const { end, damaged } = readFragments(bytes, this.#offset, (payload, endsRecord, after) => {
       let batch = payload.subarray(0, BATCH_HEADER_BYTES);
       if (this.#batch || !endsRecord)
         batch = Buffer.concat([this.#batch ?? Buffer.alloc(0), batch]).subarray(0, BATCH_HEADER_BYTES);
       this.#batch = endsRecord ? undefined : batch;
-      if (endsRecord) for (const writes of writesOf(batch)) this.#add(writes);
+      if (!endsRecord) return;
+      this.wholeUntil = this.#offset + after;
+      for (const writes of writesOf(batch)) this.#add(writes);
     });
     this.#damaged = damaged;
     this.#offset += end;

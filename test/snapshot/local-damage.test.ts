@@ -1,12 +1,13 @@
 import { closeSync, openSync, readdirSync, rmSync, statSync, truncateSync, writeSync } from 'node:fs';
 import { join } from 'node:path';
-import { describe, expect, it } from 'vitest';
+import { describe, expect, it, onTestFinished, vi } from 'vitest';
 import { verify } from '../../src/admin/verify.js';
 import { encodeRecord } from '../../src/checkpoint/envelope.js';
 import { checkpointName } from '../../src/checkpoint/names.js';
 import { parseCheckpoint } from '../../src/checkpoint/checkpoint.js';
+import { Database } from '../../src/rocksdb/database.js';
 import { isTableSound } from '../../src/rocksdb/table-check.js';
-import { failure, fill, Rig, rows, set } from '../support/rig.js';
+import { contentsOf, failure, fill, Rig, rows, set } from '../support/rig.js';
 
 function filesIn(dir: string, kind: string): string[] {
   const names = readdirSync(dir, { recursive: true, encoding: 'utf8' });
@@ -28,6 +29,34 @@ const harms: [string, (path: string) => void][] = [
   ['partly zeroed', (path) => overwrite(path, Buffer.alloc(2000))],
   ['altered', (path) => overwrite(path, Buffer.from('altered'))],
 ];
+
+/** Commits a shard with three logs, since each life adds one to those that it restored. */
+async function threeLogs(rig: Rig) {
+  const job = await rig.job();
+  const contents = {};
+  let checkpoint;
+  for (const key of ['a', 'b', 'c']) {
+    const backend = await rig.backend({ from: checkpoint });
+    Object.assign(contents, set(backend, { [key]: key.repeat(5000) }));
+    checkpoint = await job.checkpoint([backend]);
+    await backend.close();
+  }
+  return { job, checkpoint, contents };
+}
+
+/** Harms the oldest log of the next shard to be opened, after it was copied and checked. */
+function harmBeforeReplay(harm: (path: string) => void): void {
+  const open = Database.open.bind(Database);
+  const spy = vi.spyOn(Database, 'open').mockImplementation((dir, ...rest) => {
+    if (dir.includes('shard-')) {
+      spy.mockRestore();
+      const logs = readdirSync(dir).filter((name) => name.endsWith('.log'));
+      harm(join(dir, logs.sort()[0]!));
+    }
+    return open(dir, ...rest);
+  });
+  onTestFinished(() => spy.mockRestore());
+}
 
 describe.each(harms)('a local file that is %s', (_, harm) => {
   it('fails the commit if it is a log, and the last checkpoint stays', async () => {
@@ -63,6 +92,25 @@ describe.each(harms)('a local file that is %s', (_, harm) => {
     await job.collect();
     expect(await rig.restore()).toEqual(first);
   });
+
+  it('fails a restore if it is a log that is about to be replayed', async () => {
+    const rig = new Rig();
+    const { contents } = await threeLogs(rig);
+    harmBeforeReplay(harm);
+    await expect(rig.restore()).rejects.toMatchObject(failure('CORRUPT', 'reopen the backend'));
+    expect(await rig.restore()).toEqual(contents);
+  });
+
+  it('fails a rebuild if it is a log that is about to be replayed, and the shard stays whole', async () => {
+    const rig = new Rig();
+    const { job, contents } = await threeLogs(rig);
+    const backend = await rig.backend();
+    harmBeforeReplay(harm);
+    const outcome = await backend.compact().catch((error: unknown) => error);
+    expect(contentsOf(backend)).toEqual(contents);
+    expect(outcome).toMatchObject(failure('CORRUPT'));
+    expect(await rig.restore(await job.checkpoint([backend]))).toEqual(contents);
+  });
 });
 
 it('notices a change to any byte of a table', async () => {
@@ -83,15 +131,7 @@ it('notices a change to any byte of a table', async () => {
 
 it.each(['first', 'middle', 'last'])('refuses a stored checkpoint that lacks its %s log', async (which) => {
   const rig = new Rig();
-  const job = await rig.job();
-  // Each life adds a log to those that it restored.
-  let checkpoint;
-  for (const key of ['a', 'b', 'c']) {
-    const backend = await rig.backend({ from: checkpoint });
-    set(backend, { [key]: key.repeat(500) });
-    checkpoint = await job.checkpoint([backend]);
-    await backend.close();
-  }
+  const { checkpoint } = await threeLogs(rig);
   const options = { signal: new AbortController().signal, onProgress: () => {} };
   expect(await verify(rig.store, undefined, options)).toMatchObject({ ok: true });
 
