@@ -83,7 +83,7 @@ export class Upload {
       const part = await this.#put(object, path, start, size - start, mayCompress);
       // Damage does not heal, so bytes that are sound after their upload were sound during it.
       if (kind === 'log') writesIn.set(part, await writesInLog(path, start, size - start));
-      else if (known.length === 0) await checkTable(path, size);
+      else await checkTable(path, size);
       if (kind === 'sst') this.#cache.markWhole(file.cacheName);
       uploadedTo.set(part, this.#liveness?.head.storeId ?? null);
       this.bytes += part.size;

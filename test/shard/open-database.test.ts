@@ -2,7 +2,6 @@ import { rmSync, truncateSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { expect, it, onTestFinished, vi } from 'vitest';
 import { FileCache } from '../../src/files/file-cache.js';
-import { databaseFile } from '../../src/rocksdb/files.js';
 import { frameRecord } from '../../src/rocksdb/record-log.js';
 import { SMALL_BUDGET } from '../../src/rocksdb/tuning.js';
 import { emptyCut } from '../../src/shard/cut.js';
@@ -34,7 +33,7 @@ async function replay(logs: Buffer[], beforeLastCopy = (_joined: string) => {}) 
   });
   const pathOf = cache.pathOf.bind(cache);
   vi.spyOn(cache, 'pathOf').mockImplementation((name) => {
-    if (name === '2.log') beforeLastCopy(databaseFile(dir, 4, 'log'));
+    if (name === '2.log') beforeLastCopy(join(dir, 'joined-logs'));
     return pathOf(name);
   });
   const db = await openDatabase(dir, { ...emptyCut(range), sequence: 3, logs: files }, cache, SMALL_BUDGET);

@@ -1,13 +1,15 @@
+import { randomBytes } from 'node:crypto';
 import { closeSync, openSync, readdirSync, rmSync, statSync, truncateSync, writeSync } from 'node:fs';
 import { join } from 'node:path';
 import { describe, expect, it, onTestFinished, vi } from 'vitest';
 import { verify } from '../../src/admin/verify.js';
 import { encodeRecord } from '../../src/checkpoint/envelope.js';
+import { MAX_COMPRESSED_PART_BYTES } from '../../src/checkpoint/handle.js';
 import { checkpointName } from '../../src/checkpoint/names.js';
 import { parseCheckpoint } from '../../src/checkpoint/checkpoint.js';
 import { Database } from '../../src/rocksdb/database.js';
 import { isTableSound } from '../../src/rocksdb/table-check.js';
-import { contentsOf, failure, fill, Rig, rows, set } from '../support/rig.js';
+import { cacheOf, contentsOf, failure, fill, Rig, rows, set } from '../support/rig.js';
 
 function filesIn(dir: string, kind: string): string[] {
   const names = readdirSync(dir, { recursive: true, encoding: 'utf8' });
@@ -16,9 +18,9 @@ function filesIn(dir: string, kind: string): string[] {
     .map((name) => join(dir, name));
 }
 
-function overwrite(path: string, bytes: Buffer): void {
+function overwrite(path: string, bytes: Buffer, at = statSync(path).size - bytes.length - 100): void {
   const fd = openSync(path, 'r+');
-  writeSync(fd, bytes, 0, bytes.length, statSync(path).size - bytes.length - 100);
+  writeSync(fd, bytes, 0, bytes.length, at);
   closeSync(fd);
 }
 
@@ -27,6 +29,7 @@ const harms: [string, (path: string) => void][] = [
   ['emptied', (path) => truncateSync(path, 0)],
   ['cut in half', (path) => truncateSync(path, statSync(path).size >> 1)],
   ['partly zeroed', (path) => overwrite(path, Buffer.alloc(2000))],
+  ['zeroed in its first page', (path) => overwrite(path, Buffer.alloc(4096), 0)],
   ['altered', (path) => overwrite(path, Buffer.from('altered'))],
 ];
 
@@ -111,6 +114,25 @@ describe.each(harms)('a local file that is %s', (_, harm) => {
     expect(outcome).toMatchObject(failure('CORRUPT'));
     expect(await rig.restore(await job.checkpoint([backend]))).toEqual(contents);
   });
+});
+
+it('fails the commit if a table is altered while it goes up again, into another store', async () => {
+  const [source, rig] = [new Rig(), new Rig()];
+  const writer = await source.backend({ memoryBytes: 2 ** 28 });
+  // Too large to be read into memory before its upload begins.
+  writer.value('v').set('key', randomBytes(MAX_COMPRESSED_PART_BYTES + 1));
+  await writer.compact();
+  const from = await (await source.job()).checkpoint([writer]);
+
+  const dir = rig.dir();
+  const put: typeof rig.raw.put = (name, ...rest) => {
+    if (name.endsWith('.sst')) overwrite(cacheOf(dir, '.sst')[0]!, Buffer.from('altered'), 1000);
+    return rig.raw.put(name, ...rest);
+  };
+  const job = await rig.job();
+  const backend = await rig.backend({ dir, from, fromStore: source.raw, store: { ...rig.raw, put } });
+  await expect(job.checkpoint([backend])).rejects.toMatchObject(failure('CORRUPT', 'reopen the backend'));
+  expect(await rig.retained()).toEqual([]);
 });
 
 it('notices a change to any byte of a table', async () => {

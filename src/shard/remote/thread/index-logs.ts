@@ -4,7 +4,7 @@ import { fillFromLocal } from '../../../files/read-local.js';
 import { readFragments } from '../../../rocksdb/record-log.js';
 import { WriteCursor } from '../../../rocksdb/write-batch.js';
 import { gapIn, type Writes, writesOf } from '../../../rocksdb/write-log.js';
-import { lacking } from '../../open-database.js';
+import { lacking } from '../../joined-log.js';
 import { ClearedRuns } from '../cleared-runs.js';
 import type { LogIndex } from '../logged-rows.js';
 import { sortKeys } from './sort-keys.js';
