@@ -2,9 +2,12 @@ import { hasCode } from '../base/errors.js';
 import type { ObjectStore } from '../store/object-store.js';
 import type { CheckpointRecord } from './checkpoint.js';
 import { objectsOf } from './handle.js';
-import type { Head } from './head.js';
+import { type Head, readHead } from './head.js';
 import { checkpointName, headName, idInName } from './names.js';
 import { readCheckpointRecord } from './read.js';
+
+/** How many heads to try while commits keep replacing them. */
+const HEADS = 5;
 
 /**
  * Which objects are live under one head. An object is live if a retained checkpoint needs it, or if it was
@@ -44,6 +47,25 @@ export class Liveness {
     const unread = [...needs.keys()].filter((id) => !needs.get(id));
     while (unread.length > 0) await Promise.all(unread.splice(0, 16).map(readNeeds));
     return new Liveness(head, needs);
+  }
+
+  /**
+   * Under the store's latest head, if it has one. A commit can collect a record between our reading the head and
+   * that record, and its objects would then seem to be retained by nothing.
+   */
+  static async latest(
+    store: ObjectStore,
+    earlier?: Liveness,
+    signal?: AbortSignal,
+  ): Promise<Liveness | undefined> {
+    let liveness: Liveness | undefined;
+    for (let attempt = 0; attempt < HEADS; attempt++) {
+      const head = await readHead(store, signal);
+      if (!head || head.id === liveness?.head.id) break;
+      liveness = await Liveness.read(store, head, liveness ?? earlier, signal);
+      if (![...liveness.#needs.values()].includes(undefined)) break;
+    }
+    return liveness;
   }
 
   /** The liveness once `head` has committed `checkpoint`. It reads nothing. */

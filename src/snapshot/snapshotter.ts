@@ -1,4 +1,4 @@
-import { readHead, retains } from '../checkpoint/head.js';
+import { retains } from '../checkpoint/head.js';
 import type { StoredShard } from '../checkpoint/handle.js';
 import { Liveness } from '../checkpoint/liveness.js';
 import type { ObjectStore } from '../store/object-store.js';
@@ -70,8 +70,8 @@ export class Snapshotter {
 
   async #upload(snapshot: Snapshot, signal: AbortSignal | undefined): Promise<UploadedShards> {
     // 3. Ask the head what is still in the store. What we uploaded earlier may have been collected.
-    const head = await readHead(this.#store, signal);
-    const liveness = head && (await Liveness.read(this.#store, head, this.#liveness, signal));
+    const liveness = await Liveness.latest(this.#store, this.#liveness, signal);
+    const head = liveness?.head;
     this.#liveness = liveness;
     this.#markCommitted((id) => retains(head, id));
     // 4. Upload the rest, and prove that no write is missing.

@@ -3,6 +3,7 @@ import { writeFileSync } from 'node:fs';
 import { expect, it } from 'vitest';
 import { parseHandle } from '../../src/checkpoint/handle.js';
 import { type Backend, type Checkpoint, type ObjectStore, rangeOf, subtaskOf } from '../../src/index.js';
+import { hold } from '../support/intercepted-store.js';
 import { streamOf } from '../support/memory-store.js';
 import { cacheOf, contentsOf, dataOf, failure, fill, Rig, rows, set, snapshot } from '../support/rig.js';
 
@@ -25,6 +26,26 @@ it('uploads no data for unchanged state, also after a restore and after a rescal
   await job.checkpoint(halves);
   expect(putsTo(rig)).toEqual([]);
   await job.collect();
+  expect(await rig.restore()).toEqual(contents);
+});
+
+it('uploads nothing again when a commit collects the checkpoint that it was about to read', async () => {
+  const rig = new Rig();
+  const job = await rig.job({ retain: 1, store: rig.raw });
+  const backend = await rig.backend();
+  const contents = await fill(backend);
+  const [first, second] = [await snapshot(job, backend), await snapshot(job, backend)];
+  await job.commit([first]);
+  putsTo(rig);
+
+  const reading = hold(rig.store, /^get checkpoints/);
+  const third = snapshot(job, backend);
+  await reading.reached;
+  await job.commit([second]);
+  await job.collect();
+  reading.release();
+  await job.commit([await third]);
+  expect(putsTo(rig)).toEqual([]);
   expect(await rig.restore()).toEqual(contents);
 });
 

@@ -4,7 +4,6 @@ import pLimit from 'p-limit';
 import { untilAborted } from '../../../base/abort.js';
 import { backendClosed, hasCode, KeyGroupsError } from '../../../base/errors.js';
 import { InFlight } from '../../../base/task-group.js';
-import { readHead } from '../../../checkpoint/head.js';
 import { Liveness } from '../../../checkpoint/liveness.js';
 import { LANES } from '../../../files/fetch-file.js';
 import { Database, type DatabaseLoan } from '../../../rocksdb/database.js';
@@ -139,9 +138,7 @@ export class Fetcher implements FetchCalls {
   async #hasExpired(): Promise<boolean> {
     const { store } = this.#downloader;
     const signal = AbortSignal.timeout(this.#patienceMs);
-    const head = await untilAborted(readHead(store, signal), this.#stop.signal);
-    const liveness =
-      head && (await untilAborted(Liveness.read(store, head, undefined, signal), this.#stop.signal));
+    const liveness = await untilAborted(Liveness.latest(store, undefined, signal), this.#stop.signal);
     const missing = [...this.#downloads.values()].filter((download) => !download.hasArrived);
     return missing.some(({ file }) =>
       file.parts.some(({ object }) => !liveness || liveness.isGarbage(object)),
