@@ -54,7 +54,7 @@ export class WriteBehind {
     return this.#unwritten > 0 && lateBatch === reaped;
   }
 
-  /** Gives the thread the batch, or returns false: the caller then shares the work, after `settle`. */
+  /** Gives the thread the batch, or returns false: the caller then writes it, after `settle`. */
   offer(rows: PackedRows): boolean {
     if (++offered === BATCHES_BEFORE_START && availableParallelism() > 1) startThread();
     if (
@@ -64,8 +64,8 @@ export class WriteBehind {
       rows.byteLength > SLOT_BYTES
     )
       return false;
+    // A wait has a limit. A write has none: it may have to create a log file on a busy disk.
     for (WriteBehind.#reap(); inRing() >= USUAL_SLOTS && lateBatch !== reaped; WriteBehind.#reap()) {
-      if (this.#unwritten === 0) return false; // Otherwise the caller would have to wait for those anyway.
       if (Atomics.wait(ring.counters, DONE, reaped, PATIENCE_MS) === 'timed-out') lateBatch = reaped;
     }
     if (inRing() === SLOTS) WriteBehind.#waitUntil(() => inRing() < SLOTS);

@@ -109,6 +109,20 @@ describe.skipIf(availableParallelism() < 2)('the writer thread', () => {
     expect([...backend.value('v').entries()]).toHaveLength(written);
   });
 
+  it('takes the batch of one shard while it is held up by those of another', async () => {
+    const sent = await watchThread();
+    const { shards } = LocalBackend.keyspaceOf(await new Rig().backend({ shards: 2, memoryBytes: 2 ** 26 }));
+    await setTimeout(100); // As above.
+    const notify = vi.spyOn(Atomics, 'notify').mockReturnValue(0);
+    for (let batch = 0; batch < 8; batch++) shards.all[0]!.writePacked(packed(1, 7), true);
+    shards.all[1]!.writePacked(packed(1, 7), true);
+    const [counters, index] = notify.mock.calls[0]!;
+    const { needsDrain } = shards.all[1]!;
+    notify.mockRestore();
+    Atomics.notify(counters, index);
+    expect([sent(), needsDrain]).toEqual([9, true]);
+  });
+
   it('gets nothing from a shard that is about to stall', async () => {
     const sent = await watchThread();
     const shard = LocalBackend.keyspaceOf(await new Rig().backend()).shards.of(0);
