@@ -7,6 +7,7 @@ import { checkpointName } from '../checkpoint/names.js';
 import { findCheckpoint, readCheckpointRecord } from '../checkpoint/read.js';
 import { hasCode, KeyGroupsError } from '../base/errors.js';
 import type { ObjectStore } from '../store/object-store.js';
+import type { ChangelogFloor } from './changelog-floor.js';
 import { fenced, publishHead } from './epoch.js';
 import { isSnapshot, retainedAfter, writersOf } from './retention.js';
 
@@ -15,6 +16,7 @@ export class Committer {
   /** What is live under the last acknowledged head. */
   liveness: Liveness;
   readonly #store: ObjectStore;
+  readonly #floor: ChangelogFloor;
   /** The highest checkpoint that we tried to publish. Its head may have landed, whatever we were told. */
   #attempted: CheckpointRecord | undefined;
   /** The changelog writers in the latest snapshot, once they are known. */
@@ -22,8 +24,9 @@ export class Committer {
   #fenced = false;
   #queue: Promise<unknown> = Promise.resolve();
 
-  constructor(store: ObjectStore, liveness: Liveness) {
+  constructor(store: ObjectStore, liveness: Liveness, floor: ChangelogFloor) {
     this.#store = store;
+    this.#floor = floor;
     this.liveness = liveness;
   }
 
@@ -57,6 +60,8 @@ export class Committer {
       if (!this.liveness.isLive(name))
         throw superseded(`Checkpoint ${id} refers to ${name}, which has expired`);
     }
+    if (isSnapshot(checkpoint) && !this.#floor.raiseTo(checkpoint))
+      throw superseded(`Checkpoint ${id} was cut before an earlier one`);
 
     // A head may drop checkpoints but adds only the new one, because an expired one may be deleted already.
     const next = {

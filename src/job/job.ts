@@ -12,6 +12,7 @@ import { untilAborted } from '../base/abort.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { InFlight, inTaskGroup } from '../base/task-group.js';
 import { assembleCheckpoint, checkCoverage } from './assemble.js';
+import { ChangelogFloor } from './changelog-floor.js';
 import { Collector } from './collector.js';
 import { Committer } from './committer.js';
 import type { CollectReport, Job } from './types.js';
@@ -34,7 +35,7 @@ export class StoreJob implements Job {
     this.keyGroups = liveness.head.keyGroups;
     this.#store = store;
     this.#opened = liveness.head;
-    this.#committer = new Committer(store, liveness);
+    this.#committer = new Committer(store, liveness, new ChangelogFloor(() => this.#lastId));
     this.#collector = new Collector(store, liveness);
     this.#lastId = liveness.head.id;
   }

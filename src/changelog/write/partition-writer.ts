@@ -49,6 +49,7 @@ export interface WriterHost {
 
 interface Barrier {
   readonly number: number;
+  readonly toEnd: boolean;
   readonly resolve: (position: ChangelogPosition) => void;
   readonly reject: (error: unknown) => void;
 }
@@ -101,11 +102,14 @@ export class PartitionWriter {
     if (!isRepair) this.#linger ??= setTimeout(() => this.#seal(), LINGER_MS).unref();
   }
 
-  /** Cuts at once, and resolves when all that was added before is acknowledged. */
-  barrier(): Promise<ChangelogPosition> {
+  /**
+   * Cuts at once, and resolves when all that was added before is acknowledged. With `toEnd`, its offset is
+   * above all that others had appended by now, too.
+   */
+  barrier(toEnd: boolean): Promise<ChangelogPosition> {
     this.#seal();
     return new Promise((resolve, reject) => {
-      this.#queue.push({ number: ++this.#barriers, resolve, reject });
+      this.#queue.push({ number: ++this.#barriers, toEnd, resolve, reject });
       this.#waitingBarriers++;
       this.#resume();
     });
@@ -200,7 +204,7 @@ export class PartitionWriter {
   async #pass(barrier: Barrier): Promise<void> {
     // An idle writer moves to the end too. Otherwise it would miss a stranger's records, and its old offset
     // would keep the changelog from being truncated.
-    if (!this.#appendedSinceBarrier)
+    if (barrier.toEnd || !this.#appendedSinceBarrier)
       this.#reach((await this.#host.connection.bounds(this.partition, this.#host.stop)).end);
     await this.#readGap();
     this.#queue.shift();

@@ -1,5 +1,5 @@
 import type { ChangelogMark } from '../../checkpoint/changelog-mark.js';
-import { listIds } from '../../checkpoint/head.js';
+import { listIds, readHead } from '../../checkpoint/head.js';
 import { readCheckpointRecord } from '../../checkpoint/read.js';
 import { publish } from '../../base/diagnostics.js';
 import { typed } from '../../base/errors.js';
@@ -9,9 +9,10 @@ import type { Connection } from '../connection.js';
 /**
  * Drops the start of a changelog once no checkpoint needs it.
  *
- * It goes by the records under `checkpoints/`, and not by the head. A head may be one that was never
- * acknowledged, and may lack a checkpoint that is still needed. A record is deleted only by a job's collector,
- * once it has expired for good. A pass that runs late is safe too, since later checkpoints have no lower offsets.
+ * It keeps what any record under `checkpoints/` needs. A head may be one that was never acknowledged, and may
+ * lack a checkpoint that is still needed. A record is deleted only by a job's collector, once it has expired for
+ * good. It also goes no further than the head's latest snapshot, below which no later checkpoint lies
+ * (job/changelog-floor.ts). So a pass is safe however late it runs, and whatever is committed while it lists.
  */
 export class Truncator {
   readonly #connection: Connection;
@@ -50,12 +51,16 @@ export class Truncator {
   async #pass(): Promise<void> {
     this.#failed = false;
     try {
-      const positions = (await this.#readMarks()).flatMap((mark) => mark.positions);
+      const head = await readHead(this.#store);
+      const latest = head?.checkpoints.findLast(({ snapshotId }) => snapshotId === undefined);
+      if (!latest) return;
+      await this.#readMarks(new Set([latest.id, ...(await listIds(this.#store, 'checkpoints'))]));
+      const marks = [...this.#marks.values()].flat();
       for (const partition of this.#partitions) {
-        const needed = positions
-          .filter((position) => position.partition === partition)
-          .reduce((lowest, { offset }) => Math.min(lowest, offset), Infinity);
-        if (needed === Infinity || needed === this.#truncatedTo.get(partition)) continue;
+        // That snapshot was collected meanwhile, or was taken without this changelog.
+        if (lowestOffset(this.#marks.get(latest.id)!, partition) === Infinity) continue;
+        const needed = lowestOffset(marks, partition);
+        if (needed === this.#truncatedTo.get(partition)) continue;
         await this.#connection.truncate(partition, needed);
         this.#truncatedTo.set(partition, needed);
       }
@@ -72,15 +77,21 @@ export class Truncator {
     }
   }
 
-  async #readMarks(): Promise<ChangelogMark[]> {
+  async #readMarks(ids: Iterable<number>): Promise<void> {
     const marks = new Map<number, readonly ChangelogMark[]>();
-    for (const id of await listIds(this.#store, 'checkpoints')) {
+    for (const id of ids) {
       const found =
         this.#marks.get(id) ??
         (await readCheckpointRecord(this.#store, id))?.handles.flatMap(({ changelog }) => changelog ?? []);
       marks.set(id, found?.filter((mark) => mark.log === this.#connection.id) ?? []);
     }
     this.#marks = marks;
-    return [...marks.values()].flat();
   }
+}
+
+function lowestOffset(marks: readonly ChangelogMark[], partition: number): number {
+  return marks
+    .flatMap(({ positions }) => positions)
+    .filter((position) => position.partition === partition)
+    .reduce((lowest, { offset }) => Math.min(lowest, offset), Infinity);
 }

@@ -141,7 +141,9 @@ export class ChangelogWriter implements WriterHost {
       );
     const cutAt = Math.max(0, Math.floor(Date.now()));
     if (!light) this.bytesSinceSnapshot = 0;
-    const barriers = this.#partitions.map(async (partition) => partition.barrier());
+    // Others may truncate up to the snapshots that they took since our last append.
+    const toEnd = !light && this.connection.truncates;
+    const barriers = this.#partitions.map(async (partition) => partition.barrier(toEnd));
     // Read the id only now: a barrier seals a batch, which may be dropped, and that changes the id.
     const writer = this.#id;
     const positions = await untilAborted(Promise.all(barriers), signal);
