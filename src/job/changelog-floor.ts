@@ -5,8 +5,8 @@ import type { CheckpointRecord } from '../checkpoint/checkpoint.js';
  * must not lie below that, or the light checkpoints on it would need what is gone. One can, if other backends
  * took it and the two barriers passed in the opposite order to their ids.
  *
- * A floor holds only for the ids that were given out before it was set. Any later barrier moves to the
- * changelog's end, so it is lower only if the changelog has lost its end, and then a snapshot is what is needed.
+ * A floor holds only for the ids that were given out before it was set. A later snapshot moves to the end of a
+ * changelog that is truncated, so it is lower only if that end was lost. It must commit then, or nothing would.
  */
 export class ChangelogFloor {
   readonly #lastId: () => number;

@@ -20,7 +20,7 @@ export class Committer {
   /** The highest checkpoint that we tried to publish. Its head may have landed, whatever we were told. */
   #attempted: CheckpointRecord | undefined;
   /** The changelog writers in the latest snapshot, once they are known. */
-  #snapshotWriters: Set<string> | undefined;
+  #snapshotWriters: Map<string, number> | undefined;
   #fenced = false;
   #queue: Promise<unknown> = Promise.resolve();
 
@@ -61,7 +61,7 @@ export class Committer {
         throw superseded(`Checkpoint ${id} refers to ${name}, which has expired`);
     }
     if (isSnapshot(checkpoint) && !this.#floor.raiseTo(checkpoint))
-      throw superseded(`Checkpoint ${id} was cut before an earlier one`);
+      throw superseded(`Checkpoint ${id} lies below an earlier one in the changelog`);
 
     // A head may drop checkpoints but adds only the new one, because an expired one may be deleted already.
     const next = {
@@ -84,15 +84,16 @@ export class Committer {
   }
 
   /**
-   * Links a light checkpoint to the latest snapshot. Each of its changelog writers must be in that snapshot, or
-   * the changelog would not hold every change between the two.
+   * Links a light checkpoint to the latest snapshot. Each of its changelog writers must be in that snapshot, and
+   * no further on there, or the changelog would not hold every change from the one to the other.
    */
   async #withSnapshot(offered: CheckpointRecord): Promise<CheckpointRecord> {
     if (!offered.handles.some(isLight)) return offered;
     const snapshotId = this.liveness.head.checkpoints.findLast(isSnapshot)?.id;
     if (snapshotId !== undefined)
       this.#snapshotWriters ??= writersOf(await readCheckpointRecord(this.#store, snapshotId));
-    if ([...writersOf(offered)].every((writer) => this.#snapshotWriters?.has(writer)))
+    const heightInSnapshot = (writer: string): number => this.#snapshotWriters?.get(writer) ?? Infinity;
+    if ([...writersOf(offered)].every(([writer, height]) => heightInSnapshot(writer) <= height))
       return { ...offered, snapshotId };
     throw new KeyGroupsError(
       'SUPERSEDED',

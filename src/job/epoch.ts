@@ -1,20 +1,11 @@
 // Fencing, which keeps a store to one writer. Each job creates the next free `epochs/E` when it opens, and
 // that marker is never deleted. The job of epoch E is fenced, and may commit no more, once `epochs/<E + 1>` exists.
 import { encodeRecord } from '../checkpoint/envelope.js';
+import { isFenced } from '../checkpoint/epoch-marker.js';
 import type { Head } from '../checkpoint/head.js';
-import { epochName, epochOf, headName, MAX_EPOCH, nonce } from '../checkpoint/names.js';
+import { epochName, headName, MAX_EPOCH, nonce } from '../checkpoint/names.js';
 import { invalid, KeyGroupsError } from '../base/errors.js';
 import type { ObjectStore } from '../store/object-store.js';
-import { readObject } from '../store/read-object.js';
-
-/** The content of a marker, or undefined if there is none. */
-export function readMarker(
-  store: ObjectStore,
-  name: string,
-  signal?: AbortSignal,
-): Promise<Buffer | undefined> {
-  return readObject(store, name, { maxBytes: 1024, signal });
-}
 
 /** Creates an epoch's marker, unless it is taken. It is random, so a retry can tell it from a rival's. */
 export function createEpoch(store: ObjectStore, epoch: number, signal?: AbortSignal): Promise<boolean> {
@@ -39,7 +30,7 @@ export async function claimEpoch(store: ObjectStore, after: number, signal?: Abo
 export async function publishHead(store: ObjectStore, head: Head, signal?: AbortSignal): Promise<void> {
   // Only this job uses the id, and always for the same record, so a taken name is our own earlier try.
   await store.create(headName(head.id), encodeRecord(head), { signal });
-  if (await readMarker(store, epochName(epochOf(head.id) + 1), signal)) throw fenced(store);
+  if (await isFenced(store, head.id, signal)) throw fenced(store);
 }
 
 export function fenced(store: ObjectStore): KeyGroupsError {

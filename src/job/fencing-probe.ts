@@ -4,7 +4,7 @@ import { KeyGroupsError } from '../base/errors.js';
 import { withLinkedAbort } from '../base/linked-abort.js';
 import { nonce } from '../checkpoint/names.js';
 import type { ObjectStore } from '../store/object-store.js';
-import { readMarker } from './epoch.js';
+import { readMarker } from '../checkpoint/epoch-marker.js';
 
 /** How long opening waits for the probe to be deleted. Nothing reads one that stays. */
 const DISCARD_TIMEOUT_MS = 2000;

@@ -20,7 +20,10 @@ export function isSnapshot(checkpoint: CheckpointSummary): boolean {
   return checkpoint.snapshotId === undefined;
 }
 
-/** The changelog writers of a checkpoint's handles. */
-export function writersOf(checkpoint: CheckpointRecord | undefined): Set<string> {
-  return new Set(checkpoint?.handles.flatMap((handle) => handle.changelog?.writer ?? []));
+/** The changelog writers of a checkpoint's handles, each with the sum of its offsets, which only rises. */
+export function writersOf(checkpoint: CheckpointRecord | undefined): Map<string, number> {
+  const marks = checkpoint?.handles.flatMap(({ changelog }) => changelog ?? []) ?? [];
+  return new Map(
+    marks.map(({ writer, positions }) => [writer, positions.reduce((sum, { offset }) => sum + offset, 0)]),
+  );
 }

@@ -1,4 +1,5 @@
 import type { ChangelogMark } from '../../checkpoint/changelog-mark.js';
+import { isFenced } from '../../checkpoint/epoch-marker.js';
 import { listIds, readHead } from '../../checkpoint/head.js';
 import { readCheckpointRecord } from '../../checkpoint/read.js';
 import { publish } from '../../base/diagnostics.js';
@@ -11,12 +12,16 @@ import type { Connection } from '../connection.js';
  *
  * It keeps what any record under `checkpoints/` needs. A head may be one that was never acknowledged, and may
  * lack a checkpoint that is still needed. A record is deleted only by a job's collector, once it has expired for
- * good. It also goes no further than the head's latest snapshot, below which no later checkpoint lies
- * (job/changelog-floor.ts). So a pass is safe however late it runs, and whatever is committed while it lists.
+ * good.
+ *
+ * For the checkpoints to come, and those that a listing misses, it goes no further than the head's latest snapshot.
+ * None of them lies below that (job/changelog-floor.ts), unless a fenced job wrote the head, or the changelog has
+ * lost its end since. To rule the second out, the snapshot must have our writer's id, which changes at such a loss.
  */
 export class Truncator {
   readonly #connection: Connection;
   readonly #store: ObjectStore;
+  readonly #writerId: () => string;
   /** By checkpoint id, its marks for this changelog. */
   #marks = new Map<number, readonly ChangelogMark[]>();
   /** By partition. */
@@ -27,7 +32,13 @@ export class Truncator {
   #running: Promise<void> | undefined;
   readonly #partitions: readonly number[];
 
-  constructor(connection: Connection, store: ObjectStore, partitions: readonly number[]) {
+  constructor(
+    connection: Connection,
+    store: ObjectStore,
+    partitions: readonly number[],
+    writerId: () => string,
+  ) {
+    this.#writerId = writerId;
     this.#connection = connection;
     this.#store = store;
     this.#partitions = partitions;
@@ -53,12 +64,11 @@ export class Truncator {
     try {
       const head = await readHead(this.#store);
       const latest = head?.checkpoints.findLast(({ snapshotId }) => snapshotId === undefined);
-      if (!latest) return;
+      if (!head || !latest || (await isFenced(this.#store, head.id))) return;
       await this.#readMarks(new Set([latest.id, ...(await listIds(this.#store, 'checkpoints'))]));
+      if (!this.#marks.get(latest.id)!.some(({ writer }) => writer === this.#writerId())) return;
       const marks = [...this.#marks.values()].flat();
       for (const partition of this.#partitions) {
-        // That snapshot was collected meanwhile, or was taken without this changelog.
-        if (lowestOffset(this.#marks.get(latest.id)!, partition) === Infinity) continue;
         const needed = lowestOffset(marks, partition);
         if (needed === this.#truncatedTo.get(partition)) continue;
         await this.#connection.truncate(partition, needed);

@@ -54,7 +54,9 @@ export class ChangelogWriter implements WriterHost {
     this.#complete = start.complete;
     const parts = partitionsOf(keyspace.range, connection.partitions, keyspace.keyGroups);
     const partitions = parts.map(({ partition }) => partition);
-    this.#truncator = connection.truncates ? new Truncator(connection, start.store, partitions) : undefined;
+    this.#truncator = connection.truncates
+      ? new Truncator(connection, start.store, partitions, () => this.#id)
+      : undefined;
     this.#storeId = start.storeId;
     // Half of the memory is for the batches being filled, and half for those that wait to be sent.
     const halfBytes = Math.min(MAX_UNSENT_MEMORY_BYTES, start.memoryBytes / 8) / 2;
