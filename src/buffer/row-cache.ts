@@ -69,18 +69,23 @@ export class RowCache {
     return this.#locate(old, oldRow);
   }
 
-  /** A copy of the key's value, if the cache holds it and RocksDB holds the same. */
-  copyOfWritten(key: Buffer): Buffer | undefined {
-    const hash = this.#hash(key, key.length);
-    for (const table of [this.#young, this.#old]) {
-      const row = table?.rowIn(table.slotOf(key, key.length, hash));
-      if (!table || !row) continue;
-      if (table.isPending(row) || table.valueLength(row) < 0) return undefined;
-      const copy = Buffer.allocUnsafe(table.valueLength(row));
-      table.bytes.copy(copy, 0, table.valueAt(row), table.valueAt(row) + copy.length);
+  /**
+   * The key's value in RocksDB, whatever write is pending, in a buffer of the caller's own. It keeps the row if
+   * there is room. It never makes room, since that would write the pending rows in the middle of a scan's read.
+   */
+  getWritten(key: Buffer, read: (key: Buffer) => Buffer | undefined): Buffer | undefined {
+    const young = this.young;
+    const row = young.rowIn(young.slotOf(key, key.length, this.#hash(key, key.length)));
+    if (row !== 0 && young.isPending(row)) return read(key);
+    const cached = row === 0 ? this.get(key, key.length) : this.#locate(young, row);
+    if (cached) {
+      const copy = Buffer.allocUnsafe(cached.end - cached.start);
+      cached.bytes.copy(copy, 0, cached.start, cached.end);
       return copy;
     }
-    return undefined;
+    const value = read(key);
+    if (value && young.hasRoom(key.length, value.length)) this.remember(key, key.length, value);
+    return value;
   }
 
   /** Whether there is any row for the key, even one that only says that its value is too large to keep. */

@@ -30,8 +30,9 @@ export class ShardScans {
     this.range = range;
     this.#shards = shards;
     this.#indexes = indexes;
+    const read = (storedKey: Buffer): Buffer | undefined => shards.of(range.start).get(storedKey);
     this.#source = {
-      get: (storedKey) => cache.copyOfWritten(storedKey) ?? shards.of(range.start).get(storedKey),
+      get: (storedKey) => cache.getWritten(storedKey, read),
       query: (bounds, limit, values) => shards.of(range.start).query(bounds, limit, values),
     };
   }

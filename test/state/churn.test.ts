@@ -10,6 +10,13 @@ const MEMORY = { memoryBytes: 2 ** 24 };
 
 const upTo = (length: number): number[] => Array.from({ length }, (_, index) => index);
 
+it('the tombstones of a map without an index are counted', async () => {
+  const work = watchShards();
+  const map = (await new Rig().backend(MEMORY)).map('m');
+  for (const field of upTo(10)) map.delete('k', field);
+  expect(work.tombstones(() => expect([...map.entries('k')]).toEqual([]))).toBe(10);
+});
+
 describe('after many rows have passed', () => {
   it.each([
     ['queue', 1000, 200],
@@ -37,6 +44,24 @@ describe('after many rows have passed', () => {
     };
     passRows(before);
     expect(work.tombstones(() => passRows(measured))).toBeLessThanOrEqual(2 * measured);
+  });
+
+  it.each([
+    ['while the cache turns over', 20, 0],
+    ['after the cache has lost its rows', 0, 20_000],
+  ])('a stack is read from the cache %s', async (_, writesBetween, writesAtOnce) => {
+    const work = watchShards();
+    const backend = await new Rig().backend({ ...MEMORY, keyGroups: 4 });
+    const { pass } = CHURN_WORKLOADS.stack!(backend, 's');
+    const other = backend.value('other');
+    let written = 0;
+    const write = (count: number): void =>
+      upTo(count).forEach(() => other.set(written++, Buffer.alloc(1000)));
+    for (const row of upTo(1000)) {
+      pass(row);
+      write(row === 500 ? writesAtOnce : writesBetween);
+    }
+    expect(work.gets).toBeLessThanOrEqual(64);
   });
 
   it("a first scan steps over no other state's or key's tombstones", async () => {

@@ -1,9 +1,11 @@
 import { onTestFinished, vi } from 'vitest';
 import type { Bounds } from '../../src/shard/engine.js';
+import { unpackRows } from '../../src/shard/packed-rows.js';
 import { Shard } from '../../src/shard/shard.js';
 
 /** What has been asked of every shard, from now until the test ends. */
 export interface ShardWork {
+  gets: number;
   queries: number;
   rowsRead: number;
   iterators: number;
@@ -12,7 +14,7 @@ export interface ShardWork {
 }
 
 export function watchShards(): ShardWork {
-  const { add, query, iterator } = Object.getOwnPropertyDescriptors(Shard.prototype);
+  const { add, writePacked, get, query, iterator } = Object.getOwnPropertyDescriptors(Shard.prototype);
   const deleted = new Set<string>();
   let crossed: number | undefined;
   const text = (key: Uint8Array): string => Buffer.from(key).toString('latin1');
@@ -21,6 +23,7 @@ export function watchShards(): ShardWork {
     for (const key of deleted) if (key >= gte && key < lt) crossed!++;
   };
   const work: ShardWork = {
+    gets: 0,
     queries: 0,
     rowsRead: 0,
     iterators: 0,
@@ -32,11 +35,22 @@ export function watchShards(): ShardWork {
       return count;
     },
   };
-  // Plain replacements: a spy would keep the arguments of every call.
-  Shard.prototype.add = function (key, value) {
+  const wrote = (key: Uint8Array, value: Uint8Array | undefined): void => {
     if (value) deleted.delete(text(key));
     else deleted.add(text(key));
+  };
+  // Plain replacements: a spy would keep the arguments of every call.
+  Shard.prototype.add = function (key, value) {
+    wrote(key, value);
     add.value!.call(this, key, value);
+  };
+  Shard.prototype.writePacked = function (rows, behind) {
+    unpackRows(rows, { add: wrote });
+    writePacked.value!.call(this, rows, behind);
+  };
+  Shard.prototype.get = function (key) {
+    work.gets++;
+    return get.value!.call(this, key);
   };
   Shard.prototype.query = function (bounds, limit, values) {
     const found = query.value!.call(this, bounds, limit, values);
@@ -55,7 +69,7 @@ export function watchShards(): ShardWork {
     return iterator.value!.call(this, bounds, values);
   };
   onTestFinished(() => {
-    Object.defineProperties(Shard.prototype, { add, query, iterator });
+    Object.defineProperties(Shard.prototype, { add, writePacked, get, query, iterator });
     vi.useRealTimers();
   });
   return work;
