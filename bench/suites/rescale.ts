@@ -60,7 +60,7 @@ export async function benchMatrix(settings: RescaleSettings & Matrix, scratch: s
           rows.push({
             ...labels,
             'all subtasks, ms': cost.totalMs,
-            'then clipping, ms': Math.round(cost.backgroundMs),
+            'then until idle, ms': Math.round(cost.backgroundMs),
             'downloaded / state': cost.bytesDownloaded / job.bytes,
             'keys clipped': cost.keysClipped,
             'keys merged': cost.keysMerged,
