@@ -1,3 +1,4 @@
+import { isSnapshot } from '../checkpoint/checkpoint.js';
 import { objectsOf, sumOfSizes } from '../checkpoint/handle.js';
 import { listIds } from '../checkpoint/head.js';
 import { invalid, KeyGroupsError } from '../base/errors.js';
@@ -5,7 +6,6 @@ import type { ObjectStore } from '../store/object-store.js';
 import { audit, type Damage } from './audit.js';
 import { copyInto } from './copy.js';
 import { DEFAULT_RETAIN } from '../job/open-job.js';
-import { isSnapshot } from '../job/retention.js';
 import { checkHead } from './verify.js';
 
 export interface RecoverOptions {

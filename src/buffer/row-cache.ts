@@ -70,8 +70,8 @@ export class RowCache {
   }
 
   /**
-   * The key's value in RocksDB, whatever write is pending, in a buffer of the caller's own. It keeps the row if
-   * there is room. It never makes room, since that would write the pending rows in the middle of a scan's read.
+   * A copy of the value that RocksDB holds for the key, ignoring any pending write. `read` fetches it on a miss, and
+   * it is cached if there is room. Making room would write the pending rows in the middle of a scan's read.
    */
   getWritten(key: Buffer, read: (key: Buffer) => Buffer | undefined): Buffer | undefined {
     const young = this.young;

@@ -53,6 +53,23 @@ export function partitionsOf(
   });
 }
 
+/** Names one partition among those of all changelogs. */
+export function partitionKey(log: string, partition: number): string {
+  return `${log}/${partition}`;
+}
+
+/** The lowest offset that the marks have in each partition, by `partitionKey`. */
+export function lowestOffsets(marks: readonly ChangelogMark[]): Map<string, number> {
+  const lowest = new Map<string, number>();
+  for (const { log, positions } of marks) {
+    for (const { partition, offset } of positions) {
+      const key = partitionKey(log, partition);
+      lowest.set(key, Math.min(offset, lowest.get(key) ?? Infinity));
+    }
+  }
+  return lowest;
+}
+
 export function coversRange(mark: ChangelogMark, range: KeyGroupRange, keyGroups: number): boolean {
   const expected = partitionsOf(range, mark.partitions, keyGroups);
   return (

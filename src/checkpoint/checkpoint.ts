@@ -2,6 +2,7 @@
 import * as v from 'valibot';
 import { describe, invalid, KeyGroupsError } from '../base/errors.js';
 import { type KeyGroupRange, tilingFault } from '../key-groups/range.js';
+import type { ChangelogMark } from './changelog-mark.js';
 import { checkFormat, Count, FORMAT, Nonce, parseOr } from './envelope.js';
 import { type HandleRecord, HandleSchema, isLight, KeyGroups } from './handle.js';
 import { isOffsets } from './json.js';
@@ -100,6 +101,14 @@ export function mergeOffsets(handles: readonly HandleRecord[]): Offsets {
 export function withEachOffsetOnce(handles: readonly HandleRecord[]): HandleRecord[] {
   const kept = new Set(latestEntries(handles).values());
   return handles.map((handle) => ({ ...handle, offsets: handle.offsets.filter((entry) => kept.has(entry)) }));
+}
+
+export function marksOf(checkpoint: CheckpointRecord | undefined): ChangelogMark[] {
+  return checkpoint?.handles.flatMap(({ changelog }) => changelog ?? []) ?? [];
+}
+
+export function isSnapshot(checkpoint: CheckpointSummary): boolean {
+  return checkpoint.snapshotId === undefined;
 }
 
 export function summarize(checkpoint: CheckpointSummary): CheckpointSummary {

@@ -1,12 +1,13 @@
-import type { CheckpointRecord } from '../checkpoint/checkpoint.js';
+import { lowestOffsets } from '../checkpoint/changelog-mark.js';
+import { type CheckpointRecord, marksOf } from '../checkpoint/checkpoint.js';
 
 /**
- * A changelog may be truncated up to any snapshot that we tried to publish, at any later time. A later snapshot
- * must not lie below that, or the light checkpoints on it would need what is gone. One can, if other backends
- * took it and the two barriers passed in the opposite order to their ids.
+ * The offsets that a new snapshot must not lie below. Once we have tried to publish a snapshot, the changelog may
+ * be truncated up to it at any time, so the light checkpoints on a lower one could need records that are gone.
+ * A snapshot can be lower if other backends took it, and the two barriers passed in the opposite order to their ids.
  *
- * A floor holds only for the ids that were given out before it was set. A later snapshot moves to the end of a
- * changelog that is truncated, so it is lower only if that end was lost. It must commit then, or nothing would.
+ * A floor binds only the ids that were given out before it was set. A snapshot with a later id starts from the
+ * changelog's end, so it is lower only if the changelog has lost records. Refusing it would stop all commits.
  */
 export class ChangelogFloor {
   readonly #lastId: () => number;
@@ -20,7 +21,7 @@ export class ChangelogFloor {
 
   /** Moves the floor to the snapshot's offsets, or returns false if they are below it. */
   raiseTo(snapshot: CheckpointRecord): boolean {
-    const offsets = lowestOffsets(snapshot);
+    const offsets = lowestOffsets(marksOf(snapshot));
     for (const [partition, offset] of offsets) {
       const floor = this.#floors.get(partition);
       if (floor && snapshot.id <= floor.throughId && offset < floor.offset) return false;
@@ -29,15 +30,4 @@ export class ChangelogFloor {
     for (const [partition, offset] of offsets) this.#floors.set(partition, { offset, throughId });
     return true;
   }
-}
-
-function lowestOffsets({ handles }: CheckpointRecord): Map<string, number> {
-  const lowest = new Map<string, number>();
-  for (const { log, positions } of handles.flatMap(({ changelog }) => changelog ?? [])) {
-    for (const { partition, offset } of positions) {
-      const key = `${log}/${partition}`;
-      lowest.set(key, Math.min(offset, lowest.get(key) ?? Infinity));
-    }
-  }
-  return lowest;
 }

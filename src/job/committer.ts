@@ -1,4 +1,9 @@
-import { type CheckpointRecord, summarize, withEachOffsetOnce } from '../checkpoint/checkpoint.js';
+import {
+  type CheckpointRecord,
+  isSnapshot,
+  summarize,
+  withEachOffsetOnce,
+} from '../checkpoint/checkpoint.js';
 import { encodeRecord } from '../checkpoint/envelope.js';
 import { isLight, objectsOf } from '../checkpoint/handle.js';
 import { retains } from '../checkpoint/head.js';
@@ -9,7 +14,7 @@ import { hasCode, KeyGroupsError } from '../base/errors.js';
 import type { ObjectStore } from '../store/object-store.js';
 import type { ChangelogFloor } from './changelog-floor.js';
 import { fenced, publishHead } from './epoch.js';
-import { isSnapshot, retainedAfter, writersOf } from './retention.js';
+import { retainedAfter, writersOf } from './retention.js';
 
 /** Publishes a job's checkpoints, one at a time and with rising ids. */
 export class Committer {
@@ -84,8 +89,8 @@ export class Committer {
   }
 
   /**
-   * Links a light checkpoint to the latest snapshot. Each of its changelog writers must be in that snapshot, and
-   * no further on there, or the changelog would not hold every change from the one to the other.
+   * Links a light checkpoint to the latest snapshot. Each of its changelog writers must be in that snapshot, at
+   * the same or lower offsets. Otherwise no replay leads from the snapshot to the light checkpoint.
    */
   async #withSnapshot(offered: CheckpointRecord): Promise<CheckpointRecord> {
     if (!offered.handles.some(isLight)) return offered;

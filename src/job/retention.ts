@@ -1,5 +1,5 @@
 // Which checkpoints a head retains, and which snapshot a light one builds on. Nothing here does I/O.
-import type { CheckpointRecord } from '../checkpoint/checkpoint.js';
+import { type CheckpointRecord, isSnapshot, marksOf } from '../checkpoint/checkpoint.js';
 import type { CheckpointSummary } from '../checkpoint/types.js';
 
 /**
@@ -16,14 +16,12 @@ export function retainedAfter<T extends CheckpointSummary>(
   return all.filter((checkpoint) => kept.has(checkpoint));
 }
 
-export function isSnapshot(checkpoint: CheckpointSummary): boolean {
-  return checkpoint.snapshotId === undefined;
-}
-
 /** The changelog writers of a checkpoint's handles, each with the sum of its offsets, which only rises. */
 export function writersOf(checkpoint: CheckpointRecord | undefined): Map<string, number> {
-  const marks = checkpoint?.handles.flatMap(({ changelog }) => changelog ?? []) ?? [];
   return new Map(
-    marks.map(({ writer, positions }) => [writer, positions.reduce((sum, { offset }) => sum + offset, 0)]),
+    marksOf(checkpoint).map(({ writer, positions }) => [
+      writer,
+      positions.reduce((sum, { offset }) => sum + offset, 0),
+    ]),
   );
 }

@@ -1,4 +1,4 @@
-import type { CheckpointRecord } from '../../checkpoint/checkpoint.js';
+import { type CheckpointRecord, isSnapshot } from '../../checkpoint/checkpoint.js';
 import { partitionsOf } from '../../checkpoint/changelog-mark.js';
 import { filesOf, type HandleRecord } from '../../checkpoint/handle.js';
 import { readHead } from '../../checkpoint/head.js';
@@ -86,9 +86,9 @@ export class Surveyor {
 
   async #findSnapshots(checkpoint: CheckpointRecord): Promise<void> {
     const { source: store, signal } = this.#request;
-    if (checkpoint.snapshotId === undefined) this.snapshots.set(checkpoint.id, checkpoint);
+    if (isSnapshot(checkpoint)) this.snapshots.set(checkpoint.id, checkpoint);
     const earlier = ((await readHead(store, signal))?.checkpoints ?? [])
-      .filter(({ id, snapshotId }) => id < checkpoint.id && snapshotId === undefined)
+      .filter((other) => other.id < checkpoint.id && isSnapshot(other))
       .slice(-SNAPSHOTS_CONSIDERED);
     const read = async (id: number): Promise<void> => {
       try {

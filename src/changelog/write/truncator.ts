@@ -1,4 +1,5 @@
-import type { ChangelogMark } from '../../checkpoint/changelog-mark.js';
+import { type ChangelogMark, lowestOffsets, partitionKey } from '../../checkpoint/changelog-mark.js';
+import { isSnapshot, marksOf } from '../../checkpoint/checkpoint.js';
 import { isFenced } from '../../checkpoint/epoch-marker.js';
 import { listIds, readHead } from '../../checkpoint/head.js';
 import { readCheckpointRecord } from '../../checkpoint/read.js';
@@ -63,13 +64,13 @@ export class Truncator {
     this.#failed = false;
     try {
       const head = await readHead(this.#store);
-      const latest = head?.checkpoints.findLast(({ snapshotId }) => snapshotId === undefined);
+      const latest = head?.checkpoints.findLast(isSnapshot);
       if (!head || !latest || (await isFenced(this.#store, head.id))) return;
       await this.#readMarks(new Set([latest.id, ...(await listIds(this.#store, 'checkpoints'))]));
       if (!this.#marks.get(latest.id)!.some(({ writer }) => writer === this.#writerId())) return;
-      const marks = [...this.#marks.values()].flat();
+      const lowest = lowestOffsets([...this.#marks.values()].flat());
       for (const partition of this.#partitions) {
-        const needed = lowestOffset(marks, partition);
+        const needed = lowest.get(partitionKey(this.#connection.id!, partition))!;
         if (needed === this.#truncatedTo.get(partition)) continue;
         await this.#connection.truncate(partition, needed);
         this.#truncatedTo.set(partition, needed);
@@ -90,18 +91,12 @@ export class Truncator {
   async #readMarks(ids: Iterable<number>): Promise<void> {
     const marks = new Map<number, readonly ChangelogMark[]>();
     for (const id of ids) {
-      const found =
-        this.#marks.get(id) ??
-        (await readCheckpointRecord(this.#store, id))?.handles.flatMap(({ changelog }) => changelog ?? []);
-      marks.set(id, found?.filter((mark) => mark.log === this.#connection.id) ?? []);
+      const found = this.#marks.get(id) ?? marksOf(await readCheckpointRecord(this.#store, id));
+      marks.set(
+        id,
+        found.filter((mark) => mark.log === this.#connection.id),
+      );
     }
     this.#marks = marks;
   }
-}
-
-function lowestOffset(marks: readonly ChangelogMark[], partition: number): number {
-  return marks
-    .flatMap(({ positions }) => positions)
-    .filter((position) => position.partition === partition)
-    .reduce((lowest, { offset }) => Math.min(lowest, offset), Infinity);
 }
