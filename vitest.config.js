@@ -1,3 +1,15 @@
+// The tests are laid out by what they need. A file's folder alone decides how it runs.
+//
+//   test/unit/<area>       reach into the modules of src/                    npm test
+//   test/behaviour/<area>  use only the public API and the command           npm test
+//   test/model             property test, simulation, kill loops and soak    npm run test:model
+//   test/broker/<area>     need a Kafka broker                               npm run test:broker
+//   test/broker/clients    need a broker, and Node 24 for one of the clients npm run test:clients
+//   test/package           the packed and installed package, and the README  npm run test:package
+//
+// test/behaviour/kafka-runtime runs twice: on the Kafka in memory, and with test/broker on a broker.
+// test/support holds what tests share, and test/fixtures what earlier releases stored.
+// One file: `npx tsc && npx vitest run --project behaviour test/behaviour/job/commit.test.ts`.
 import { fileURLToPath } from 'node:url';
 import { defineConfig } from 'vitest/config';
 
@@ -12,26 +24,13 @@ const project = (name, test) => ({
   test: { name, env, testTimeout: 120_000, hookTimeout: 120_000, ...test },
 });
 
-// A test file that needs a Kafka broker ends in `.broker.test.ts`. Its npm script starts the broker.
-const BROKER = '**/*.broker.test.ts';
-/** These run on Node 24, which @platformatic/kafka needs. */
-const CLIENTS = `test/kafka/clients/${BROKER}`;
-// These run twice: on the Kafka in memory, and on a broker.
-const KAFKA_RUNTIME = 'test/kafka/runtime/*.test.ts';
-const PACKAGE = 'test/package/**/*.test.ts';
 /** These replace modules. The other files share theirs, since loading the source again takes a second each. */
 const MOCKING = [
-  'test/changelog/failures.test.ts',
-  'test/kafka/lazy.test.ts',
-  'test/kafka/runtime/memory.test.ts',
-  'test/store/directory-store.test.ts',
+  'test/behaviour/changelog/failures.test.ts',
+  'test/unit/kafka/{lazy,memory}.test.ts',
+  'test/unit/store/directory-store.test.ts',
 ];
-/** Most of their time goes on child processes. They need no server, but would take `npm test` past 5 minutes. */
-const SLOW = [
-  'test/{bench,cli,examples,field-faults,simulation,soak}/*.test.ts',
-  'test/backend/{exit,limits}.test.ts',
-  'test/shard/write-behind.test.ts',
-];
+const testsIn = (...folders) => folders.map((folder) => `test/${folder}/**/*.test.ts`);
 const needsMinio = { globalSetup: ['test/support/minio-setup.ts'] };
 const onBroker = {
   env: { ...env, KEYGROUPS_TEST_ON_BROKER: 'true' },
@@ -42,23 +41,23 @@ export default defineConfig({
   test: {
     maxWorkers: 2,
     projects: [
-      project('core', {
-        include: ['test/**/*.test.ts'],
-        exclude: [BROKER, PACKAGE, ...MOCKING, ...SLOW],
+      project('unit', { include: testsIn('unit'), exclude: MOCKING, isolate: false, ...needsMinio }),
+      project('behaviour', {
+        include: testsIn('behaviour'),
+        exclude: MOCKING,
         isolate: false,
         ...needsMinio,
       }),
-      project('slow', { include: SLOW, exclude: [BROKER], isolate: false, ...needsMinio }),
-      project('core-mocking', { include: MOCKING }),
-      project('kafka', {
-        include: [`test/${BROKER}`, KAFKA_RUNTIME],
-        exclude: ['test/changelog/**', CLIENTS],
+      project('mocking', { include: MOCKING }),
+      project('model', { include: testsIn('model'), isolate: false, ...needsMinio }),
+      project('broker', {
+        include: testsIn('broker', 'behaviour/kafka-runtime'),
+        exclude: testsIn('broker/clients'),
         ...needsMinio,
         ...onBroker,
       }),
-      project('clients', { include: [CLIENTS], ...onBroker }),
-      project('changelog', { include: [`test/changelog/${BROKER}`], ...onBroker }),
-      project('package', { include: [PACKAGE], testTimeout: 600_000, hookTimeout: 600_000 }),
+      project('clients', { include: testsIn('broker/clients'), ...onBroker }),
+      project('package', { include: testsIn('package'), testTimeout: 600_000, hookTimeout: 600_000 }),
     ],
   },
 });

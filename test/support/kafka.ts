@@ -15,7 +15,7 @@ import type { ClientOptions } from '../../src/kafka/protocol/options.js';
 /** For the broker that `scripts/with-kafka` started. */
 export function testKafka(config: Partial<KafkaConfig> = {}): kafkajs.Kafka {
   const broker = process.env.KEYGROUPS_TEST_KAFKA;
-  if (!broker) throw new Error('There is no broker; run `npm run test:kafka`');
+  if (!broker) throw new Error('There is no broker; run `npm run test:broker`');
   return new kafkajs.Kafka({
     brokers: [broker],
     logLevel: kafkajs.logLevel.NOTHING,

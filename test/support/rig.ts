@@ -22,7 +22,7 @@ import {
   openJob,
   readCheckpoint,
   s3Store,
-} from '../../src/index.js';
+} from 'keygroups';
 import { listAll, readObject } from '../../src/store/read-object.js';
 import { UPKEEP_ON_REQUEST } from './background.js';
 import { intercepted, type InterceptedStore } from './intercepted-store.js';

@@ -1,0 +1,117 @@
+import { type ChildProcess, fork } from 'node:child_process';
+import { once } from 'node:events';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { expect, it, onTestFinished, vi } from 'vitest';
+import { freshJob, type TestJob } from '../../support/kafka-consumer.js';
+import { eventually } from '../../support/kafka.js';
+import { freshBucket, minioEnv } from '../../support/minio.js';
+import { tempDir } from '../../support/temp-dir.js';
+
+const PARTITIONS = Array.from({ length: 12 }, (_, partition) => partition);
+
+interface Member {
+  readonly child: ChildProcess;
+  readonly dir: string;
+  readonly exited: Promise<unknown[]>;
+  /** The partitions that it has checkpointed since it last restored them, and still holds. */
+  readonly working: Set<number>;
+  output: string;
+}
+
+function spawnMember({ topic, group, store }: TestJob, dir = tempDir(), standby?: 'all'): Member {
+  const options = JSON.stringify({ topic, group, store, dir, standby });
+  const child = fork(new URL('chaos-member.js', import.meta.url), [options], { silent: true, execArgv: [] });
+  const member: Member = {
+    child,
+    dir,
+    exited: once(child, 'close'),
+    working: new Set(),
+    output: '',
+  };
+  for (const stream of [child.stdout!, child.stderr!]) stream.on('data', (text) => (member.output += text));
+  child.on('message', ({ event, partition }: { event: string; partition: number }) => {
+    if (event === 'checkpointed') member.working.add(partition);
+    if (event === 'released' || event === 'fenced') member.working.delete(partition);
+  });
+  onTestFinished(async () => {
+    child.kill('SIGKILL');
+    await member.exited;
+  });
+  return member;
+}
+
+/** Waits until exactly these members share the partitions and checkpoint each of them. */
+async function settled(...members: Member[]): Promise<void> {
+  const crashed = members.map(async ({ exited }, i) => {
+    await exited;
+    throw new Error(`A member exited: ${members[i]!.output}`);
+  });
+  const shared = eventually(() => {
+    expect(members.flatMap(({ working }) => [...working]).sort((a, b) => a - b)).toEqual(PARTITIONS);
+    for (const { working } of members) expect(working.size).toBe(PARTITIONS.length / members.length);
+  });
+  await Promise.race([shared, ...crashed]);
+}
+
+/** It has to exit by itself, so anything that the library leaves open fails this. */
+async function leave(member: Member): Promise<void> {
+  member.child.kill('SIGTERM');
+  expect({ exit: await member.exited, output: member.output }).toEqual({ exit: [0, null], output: '' });
+}
+
+async function kill(member: Member): Promise<void> {
+  member.child.kill('SIGKILL');
+  await member.exited;
+}
+
+it('counts exactly while members join, leave, are killed and are paused', { timeout: 400_000 }, async () => {
+  for (const [name, value] of Object.entries(minioEnv())) vi.stubEnv(name, value);
+  const job = await freshJob(PARTITIONS.length, (await freshBucket()).url);
+  const expected: Record<string, number> = {};
+  const producing = new AbortController();
+  onTestFinished(() => producing.abort());
+  const produced = (async () => {
+    while (!producing.signal.aborted) {
+      const keys = Array.from({ length: 100 }, () => `key-${Math.floor(Math.random() * 1000)}`);
+      await job.send(keys.map((key) => ({ key, value: String((expected[key] = (expected[key] ?? 0) + 1)) })));
+      await sleep(40);
+    }
+  })();
+
+  let a = spawnMember(job);
+  await settled(a);
+  let b = spawnMember(job, tempDir(), 'all');
+  let c = spawnMember(job);
+  await settled(a, b, c);
+
+  await kill(a);
+  await settled(b, c);
+  a = spawnMember(job, a.dir); // Its files hold writes that no checkpoint has.
+  await settled(a, b, c);
+
+  c.child.kill('SIGSTOP');
+  await settled(a, b);
+  c.child.kill('SIGCONT');
+  await settled(a, b, c);
+
+  await leave(b);
+  await settled(a, c);
+
+  // All at once: one is killed and one paused in the middle of the rebalance that a third sets off.
+  b = spawnMember(job, b.dir, 'all');
+  await expect.poll(() => c.working.size).toBeLessThan(6);
+  a.child.kill('SIGSTOP');
+  await kill(c);
+  await settled(b);
+  a.child.kill('SIGCONT');
+  c = spawnMember(job, c.dir);
+  await settled(a, b, c);
+
+  producing.abort();
+  await produced;
+  const total = Object.values(expected).reduce((sum, count) => sum + count);
+  await expect.poll(async () => (await job.committedOffsets()).reduce((sum, one) => sum + one)).toBe(total);
+  await Promise.all([a, b, c].map(leave));
+  const stored = await Promise.all(PARTITIONS.map((partition) => job.stored(partition)));
+  expect(Object.assign({}, ...stored.map(({ counts }) => counts))).toEqual(expected);
+});

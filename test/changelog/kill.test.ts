@@ -1,4 +1,0 @@
-import { it } from 'vitest';
-import { killLoop } from './support/kill-loop.js';
-
-it('loses and repeats nothing on a file log', () => killLoop(8), 600_000);

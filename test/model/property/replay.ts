@@ -1,0 +1,169 @@
+import { rm } from 'node:fs/promises';
+import { setTimeout } from 'node:timers/promises';
+import type { Backend } from 'keygroups';
+import { parseCheckpoint } from '../../../src/checkpoint/checkpoint.js';
+import { EAGER_REBUILDS, HeldArrival } from '../../support/background.js';
+import { Cluster } from '../../support/cluster.js';
+import { scratchDir } from '../../support/scratch-dir.js';
+import type { History, Layout, Step } from './histories.js';
+import { Mirror } from './mirror.js';
+import { keyAt, Model } from './model.js';
+
+export const PATHS = [
+  'flush',
+  'compaction',
+  'point clip',
+  'background clip',
+  'range clip',
+  'merge',
+  'extra shard',
+  'expiry',
+  'rebuild',
+  'step during a rebuild',
+  'pieces joined',
+  'cut before arrival',
+  'blocking read',
+  'arrival',
+] as const;
+export type Path = (typeof PATHS)[number];
+
+/** Runs a history against the model, and resolves to the engine's paths that it took. */
+export async function replay(keyGroups: number, { layout, steps }: History): Promise<Set<Path>> {
+  const root = scratchDir();
+  const run = new Run(root, keyGroups);
+  try {
+    await run.restart(layout);
+    for (const step of steps) await run.step(step);
+    run.mirror.verify(true);
+    run.noteWorkDone();
+    return run.paths;
+  } finally {
+    await run.cluster.close();
+    await rm(root, { recursive: true, force: true });
+  }
+}
+
+class Run {
+  readonly cluster: Cluster;
+  readonly mirror: Mirror;
+  readonly paths = new Set<Path>();
+  #arrival = new HeldArrival();
+  #committed = new Model();
+  #restoredTableBytes = new Map<Backend, number>();
+
+  constructor(root: string, keyGroups: number) {
+    this.cluster = new Cluster(root, { keyGroups, now: () => this.mirror.now });
+    this.mirror = new Mirror(this.cluster);
+  }
+
+  async step(step: Step): Promise<void> {
+    const { cluster, mirror } = this;
+    switch (step.do) {
+      case 'read':
+        return mirror.read(step);
+      case 'scan':
+        return mirror.scan(cluster.ownerOf(keyAt(step.key)), step, step.meanwhile);
+      case 'prefetch':
+        return mirror.prefetch(step);
+      case 'fire':
+        return mirror.fire(
+          cluster.ownerOf(keyAt(step.key)),
+          step.name,
+          step.time,
+          step.limit,
+          step.meanwhile,
+        );
+      case 'tick':
+        mirror.now += step.ms;
+        return;
+      case 'ready':
+        return mirror.ready(step);
+      case 'idle':
+      case 'compact':
+      case 'arrive':
+        return mirror.scanAround(cluster.ownerOf(keyAt(step.key)), step, () =>
+          this.#replaceEngines(step.do, step.meanwhile),
+        );
+      case 'repeat':
+        while (!this.paths.has(step.until)) {
+          for (const inner of step.steps) await this.step(inner);
+        }
+        return;
+      case 'checkpoint': {
+        this.#committed = mirror.model.copy();
+        this.#note(
+          'cut before arrival',
+          cluster.backends.some((backend) => backend.stats().shardsRemote > 0),
+        );
+        const uploading = cluster.checkpoint();
+        for (const write of step.meanwhile) mirror.write(write);
+        const tables = parseCheckpoint(await uploading).handles.flatMap(({ shards }) =>
+          shards.flatMap(({ tables }) => tables),
+        );
+        return this.#note(
+          'compaction',
+          tables.some(({ level }) => level > 0),
+        );
+      }
+      case 'restart':
+        await this.restart(step.layout);
+        return step.verify ? mirror.verify(false) : undefined;
+      default:
+        return mirror.write(step);
+    }
+  }
+
+  async restart({ parallelism, lazy, rebuilds, ...options }: Layout): Promise<void> {
+    this.noteWorkDone();
+    this.#arrival = new HeldArrival();
+    const backends = await this.cluster.restart(parallelism, {
+      ...options,
+      ...(lazy && this.#arrival.options),
+      ...(rebuilds && EAGER_REBUILDS),
+    });
+    this.mirror.model = this.#committed.copy();
+    this.#restoredTableBytes = new Map(backends.map((backend) => [backend, backend.stats().tableBytes]));
+    for (const { plan, keysMerged } of backends.map((backend) => backend.restored)) {
+      this.#note('merge', keysMerged > 0);
+      this.#note('range clip', plan.clip === 'range' && plan.shards.some(({ clip }) => clip.length > 0));
+      this.#note('extra shard', options.shards === 1 && plan.shards.length > 1);
+    }
+  }
+
+  noteWorkDone(): void {
+    for (const backend of this.cluster.backends) {
+      const { tableBytes, keysExpired, rebuilds, shards, shardsRemote, blockingReads } = backend.stats();
+      const { plan, keysClipped, lazy } = backend.restored;
+      const onlyInBackground =
+        plan.strategy === 'auto' && plan.shards.every(({ merge }) => merge.length === 0);
+      this.#note('flush', tableBytes > this.#restoredTableBytes.get(backend)!);
+      this.#note('rebuild', rebuilds > 0);
+      this.#note('pieces joined', shards < plan.shards.length);
+      this.#note('blocking read', blockingReads > 0);
+      this.#note('arrival', lazy && shardsRemote === 0);
+      this.#note('expiry', keysExpired > 0);
+      this.#note(onlyInBackground ? 'background clip' : 'point clip', keysClipped > 0);
+    }
+  }
+
+  /** The pauses spread the steps over the work, so that they land on both sides of a swap. */
+  async #replaceEngines(how: 'idle' | 'compact' | 'arrive', meanwhile: Step[]): Promise<void> {
+    const { backends } = this.cluster;
+    this.#arrival.release();
+    const replaced = Promise.all(backends.map((backend) => backend[how === 'arrive' ? 'ready' : how]()));
+    let done = false;
+    void replaced.finally(() => (done = true)).catch(() => {});
+    const isRebuilding = (): boolean => backends.some((backend) => backend.stats().rebuilding);
+    for (const [index, step] of meanwhile.entries()) {
+      await setTimeout(index * index);
+      while (how !== 'arrive' && !isRebuilding() && !done) await setTimeout(1);
+      this.#note('step during a rebuild', isRebuilding());
+      await this.step(step);
+    }
+    await replaced;
+  }
+
+  #note(path: Path, taken: boolean): void {
+    if (taken) this.paths.add(path);
+  }
+}

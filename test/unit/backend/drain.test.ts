@@ -1,0 +1,42 @@
+// The changelog's part in back-pressure is tested in test/behaviour/changelog/failures.test.ts.
+import { setTimeout } from 'node:timers/promises';
+import { expect, it, onTestFinished, vi } from 'vitest';
+import { Database } from '../../../src/rocksdb/database.js';
+import { coded } from '../../support/coded.js';
+import { Rig } from '../../support/rig.js';
+
+/** RocksDB cannot be made to fall behind on cue, so the test sets what it reports. */
+async function behind() {
+  const reported: Record<string, number> = {};
+  const property = vi.spyOn(Database.prototype, 'property').mockImplementation((name) => reported[name] ?? 0);
+  onTestFinished(() => property.mockRestore());
+  const backend = await new Rig().backend({ shards: 2, memoryBytes: 2 ** 23 });
+  const state = backend.value('v');
+  const writeUntilBehind = (from: number): boolean => {
+    for (let key = from; key < from + 10_000 && !backend.needsDrain; key++) state.set(key, 'x'.repeat(100));
+    return backend.needsDrain;
+  };
+  expect(writeUntilBehind(0)).toBe(false);
+  const propertiesRead = property.mock.calls.length;
+  reported['num-files-at-level0'] = 15;
+  expect(writeUntilBehind(10_000)).toBe(true);
+  return { backend, reported, propertiesRead };
+}
+
+it('waits until compaction has caught up, and seldom asks RocksDB before it is behind', async () => {
+  const { backend, reported, propertiesRead } = await behind();
+  expect(propertiesRead).toBeLessThan(200);
+  const drained = backend.drain();
+  expect(await Promise.race([drained, setTimeout(50, 'waiting')])).toBe('waiting');
+  reported['num-files-at-level0'] = 2;
+  await drained;
+  expect(backend.needsDrain).toBe(false);
+});
+
+it('rejects once RocksDB has given up, and needsDrain leads the caller to that error', async () => {
+  const { backend, reported } = await behind();
+  const drained = backend.drain();
+  reported['background-errors'] = 1;
+  await expect(drained).rejects.toThrow(coded('UNAVAILABLE', /reopen the backend/));
+  expect(backend.needsDrain).toBe(true);
+});

@@ -1,0 +1,26 @@
+import { setImmediate } from 'node:timers/promises';
+import { expect, it, onTestFinished, vi } from 'vitest';
+import { printEntries } from '../../../src/cli/entries.js';
+import { Terminal } from '../../../src/cli/terminal.js';
+
+it('reads no further, even within one list, while stdout has not taken the last write', async () => {
+  const write = vi.spyOn(process.stdout, 'write').mockImplementation(() => false);
+  onTestFinished(() => write.mockRestore());
+  let read = 0;
+  function* items(): Generator<string> {
+    while (++read < 10_000) yield 'x'.repeat(1000);
+  }
+  const stop = new AbortController();
+  const printed = printEntries(
+    new Terminal(stop.signal),
+    { state: 's', partition: undefined },
+    [{ key: 'k', value: items() }],
+    'record',
+  );
+  for (let turn = 0; turn < 10; turn++) await setImmediate();
+
+  expect(write).toHaveBeenCalledOnce();
+  expect(read).toBeLessThan(200);
+  stop.abort();
+  await expect(printed).rejects.toBe(stop.signal.reason);
+});

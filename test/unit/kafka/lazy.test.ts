@@ -1,0 +1,78 @@
+import { randomBytes } from 'node:crypto';
+import { join } from 'node:path';
+import { openBackend, openJob } from 'keygroups';
+import type { ConsumerOptions } from 'keygroups/kafka';
+import { expect, it, vi } from 'vitest';
+import type { BackendOptions } from '../../../src/backend/types.js';
+import { count, freshJob, gate } from '../../support/kafka-consumer.js';
+import { tempDir } from '../../support/temp-dir.js';
+import { eventually } from '../../support/test-cluster.js';
+
+/** Each is awaited after one opening. */
+const afterOpening = vi.hoisted((): (() => Promise<void>)[] => []);
+
+// Whole files never arrive, so every cold read goes to the store.
+vi.mock('../../../src/backend/open-backend.js', async (importOriginal) => {
+  const original = await importOriginal<typeof import('../../../src/backend/open-backend.js')>();
+  const lazyTuning = { beforeArrival: () => new Promise(() => {}) };
+  return {
+    async openBackend(options: BackendOptions) {
+      const backend = await original.openBackend({ ...options, lazyTuning });
+      await afterOpening.shift()?.();
+      return backend;
+    },
+  };
+});
+
+/** Commits new table files for partition 0, in which `a` counts to `start`, and expires all earlier ones. */
+async function seed(job: { store: string; topic: string }, start: number): Promise<void> {
+  const store = join(job.store, `${job.topic}-0`);
+  const writer = await openJob({ store, retain: 1 });
+  const backend = await openBackend({ store, dir: tempDir(), from: null, shards: 1, memoryBytes: 2 ** 20 });
+  backend.value('counts').set('a', start);
+  backend.value('keygroups:outbox').set('span', { start: 1, end: 1 });
+  for (let key = 0; key < 2000; key++) backend.value('ballast').set(key, randomBytes(1000));
+  await eventually(() => expect(backend.stats().tableBytes).toBeGreaterThan(0));
+  await writer.checkpoint([backend], { offsets: { [`${job.topic}/0`]: '0' } });
+  await writer.collect();
+  await backend.close();
+  await writer.close();
+}
+
+/** Its handler waits for `open`, and then reads a key that it has to fetch. */
+async function waitingMember() {
+  const job = await freshJob(1);
+  await seed(job, 100);
+  await job.sendKeys(0, 'a');
+  const { passed, open } = gate();
+  const handler: ConsumerOptions['handler'] = (message, backend) =>
+    passed.then(() => count(message, backend));
+  const member = job.start({ lazy: true, handler });
+  await member.until(() => expect([member.handled, member.seen('checkpointed')]).toEqual([['0@0'], [0]]));
+  expect(member.backends.get(0)![0]!.stats().shardsRemote).toBe(1);
+  return { job, member, open };
+}
+
+it('fetches for the last handler of a stop, and checkpoints, before the files are here', async () => {
+  const { job, member, open } = await waitingMember();
+  const stopping = member.stop();
+  open();
+  await stopping;
+  expect(await job.stored(0)).toEqual({ offset: 1, counts: { a: 101 } });
+});
+
+it('reopens, instead of blaming the handler, when a newer job has expired what it fetches from', async () => {
+  const { job, member, open } = await waitingMember();
+  await seed(job, 200);
+  open();
+  await member.until(() => expect(member.handled).toEqual(['0@0', '0@0']));
+  expect(await member.query('a', (backend) => backend.value('counts').get('a'))).toBe(201);
+});
+
+it('reopens when the first read of its outbox fails', async () => {
+  const job = await freshJob(1);
+  await seed(job, 100);
+  afterOpening.push(() => seed(job, 200));
+  const member = job.start({ lazy: true });
+  expect(await member.query('a', (backend) => backend.value('counts').get('a'))).toBe(200);
+});
