@@ -25,7 +25,7 @@ export { openJob } from './job/open-job.js';
 export type { CollectReport, Job, JobOptions } from './job/types.js';
 export { type Key, keyGroupOf, subtaskOf } from './key-groups/hash.js';
 export { type KeyGroupRange, rangeOf } from './key-groups/range.js';
-export { planRestore } from './restore/plan.js';
+export { planRestore } from './shards/plan.js';
 export type {
   ChangelogReport,
   PlannedSource,
@@ -34,7 +34,7 @@ export type {
   RestorePlan,
   RestoreReport,
   ShardPlan,
-} from './restore/types.js';
+} from './shards/report.js';
 export type { Codec, ListState, MapState, StateOptions, Timers, ValueState } from './state/types.js';
 export { directoryStore } from './store/directory/directory-store.js';
 export type {

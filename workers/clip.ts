@@ -1,4 +1,4 @@
-import { forEachBatch, type LoopResult, type RowLoop } from '../src/shard/borrowed.js';
+import { forEachBatch, type LoopResult, type RowLoop } from '../src/shards/borrowed.js';
 
 /** Removes a shard's strays in a range of key groups, with one point delete each. Returns their number. */
 export default function clip(loop: RowLoop): LoopResult {

@@ -1,4 +1,4 @@
-import { forEachBatch, type LoopResult, type RowLoop } from '../src/shard/borrowed.js';
+import { forEachBatch, type LoopResult, type RowLoop } from '../src/shards/borrowed.js';
 
 /** A table counts each key with the sequence number that follows it. */
 const SEQUENCE_BYTES = 8;

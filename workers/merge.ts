@@ -1,4 +1,4 @@
-import { forEachBatch, type LoopResult, type RowLoop } from '../src/shard/borrowed.js';
+import { forEachBatch, type LoopResult, type RowLoop } from '../src/shards/borrowed.js';
 
 /** Copies a range of key groups from one shard into another. Returns the number of rows. */
 export default function merge(loop: RowLoop): LoopResult {

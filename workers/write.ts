@@ -3,9 +3,8 @@ import { setImmediate } from 'node:timers/promises';
 import { workerData } from 'node:worker_threads';
 import { workerFailure } from '../src/base/worker-pool.js';
 import { loadBinding } from '../src/rocksdb/binding.js';
-import { Database } from '../src/rocksdb/database.js';
-import { NO_GATE } from '../src/rocksdb/write-gate.js';
-import { unpackRows } from '../src/shard/packed-rows.js';
+import { Database, NO_GATE } from '../src/rocksdb/database.js';
+import { unpackRows } from '../src/shards/packed-rows.js';
 import {
   bytesOf,
   DONE,
@@ -15,7 +14,7 @@ import {
   STARTED,
   wordsOf,
   type WriteRing,
-} from '../src/shard/write-ring.js';
+} from '../src/shards/write-behind.js';
 
 /** The binding frees what was borrowed only when the event loop turns. */
 const BATCHES_PER_TURN = 4096;

@@ -4,11 +4,11 @@ import { checkInteger, checkOptional, checkSignal } from '../base/arguments.js';
 import { describe, invalid } from '../base/errors.js';
 import { type ChangelogSettings, checkChangelogOptions } from '../changelog/options.js';
 import { checkKeyGroups } from '../key-groups/range.js';
-import { type LazyTuning, obstacleToLazy } from '../restore/lazy.js';
-import { type PlanSettings, planSettings } from '../restore/plan.js';
+import { type PlanSettings, planSettings } from '../shards/plan.js';
+import { type LazyTuning, obstacleToLazy } from '../shards/remote/lazy-restore.js';
+import { DEFAULT_LIMITS, type UpkeepLimits } from '../shards/upkeep/policy.js';
 import { resolveStore } from '../store/location.js';
 import type { ObjectStore } from '../store/object-store.js';
-import { DEFAULT_LIMITS, type UpkeepLimits } from '../upkeep/policy.js';
 import { DEFAULT_MEMORY_BYTES, MAX_WRITE_BACK_ROWS, MIN_MEMORY_BYTES } from './memory.js';
 import type { BackendOptions } from './types.js';
 

@@ -5,8 +5,8 @@ import type { HandleRecord } from '../checkpoint/handle.js';
 import { type Head, readHead } from '../checkpoint/head.js';
 import { findCheckpoint, whileRetained } from '../checkpoint/read.js';
 import { checkRange, DEFAULT_KEY_GROUPS, intersect, type KeyGroupRange } from '../key-groups/range.js';
-import { cellsOf, makePlan, unknownOperator } from '../restore/plan.js';
-import type { RestorePlan } from '../restore/types.js';
+import { cellsOf, makePlan, unknownOperator } from '../shards/plan.js';
+import type { RestorePlan } from '../shards/report.js';
 import type { Settings } from './settings.js';
 import type { BackendOptions } from './types.js';
 

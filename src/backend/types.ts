@@ -2,11 +2,11 @@ import type { ChangelogOptions } from '../changelog/options.js';
 import type { Checkpoint, Handle, Json, Offsets, StateKind } from '../checkpoint/types.js';
 import type { Key } from '../key-groups/hash.js';
 import type { KeyGroupRange } from '../key-groups/range.js';
-import type { LazyTuning } from '../restore/lazy.js';
-import type { PlanOptions, Progress, RestoreReport } from '../restore/types.js';
+import type { LazyTuning } from '../shards/remote/lazy-restore.js';
+import type { PlanOptions, Progress, RestoreReport } from '../shards/report.js';
+import type { UpkeepLimits } from '../shards/upkeep/policy.js';
 import type { ListState, MapState, StateOptions, Timers, ValueState } from '../state/types.js';
 import type { StoreLocation } from '../store/object-store.js';
-import type { UpkeepLimits } from '../upkeep/policy.js';
 
 export interface BackendOptions extends PlanOptions, ChangelogOptions {
   store: StoreLocation;

@@ -1,10 +1,10 @@
-import { findCheckpoint } from '../checkpoint/read.js';
 import { typed } from '../base/errors.js';
-import { Fetch } from '../restore/fetch.js';
-import { Meter } from '../restore/meter.js';
-import { filesToFetch } from '../restore/plan.js';
-import { claimDirectory } from '../files/local-directory.js';
 import { inTaskGroup } from '../base/task-group.js';
+import { findCheckpoint } from '../checkpoint/read.js';
+import { claimDirectory } from '../files/local-directory.js';
+import { Fetch } from '../shards/fetch.js';
+import { filesToFetch } from '../shards/plan.js';
+import { Meter } from '../shards/report.js';
 import { checkOptions } from './settings.js';
 import { findTarget, fromSource, planFor } from './target.js';
 import type { BackendOptions } from './types.js';

@@ -2,8 +2,7 @@ import { publish } from '../base/diagnostics.js';
 import { backendClosed, KeyGroupsError } from '../base/errors.js';
 import { readKeyGroup } from '../key-groups/key-encoding.js';
 import type { KeyGroupRange } from '../key-groups/range.js';
-import type { Shard } from '../shard/shard.js';
-import type { Shards } from '../shard/shards.js';
+import type { Shard, Layout } from '../shards/layout.js';
 import { type Located, RowCache } from './row-cache.js';
 import { ABSENT, UNKNOWN } from './row-table.js';
 import { RunIndexes } from './run-indexes.js';
@@ -29,7 +28,7 @@ export class Keyspace implements LaneHost {
   readonly dir: string;
   readonly keyGroups: number;
   readonly range: KeyGroupRange;
-  readonly shards: Shards;
+  readonly shards: Layout;
   readonly cache: RowCache;
   readonly packed: Int32Array;
   readonly counts = { reads: 0, cacheHits: 0, writes: 0, stalls: 0, stallMs: 0 };
@@ -46,7 +45,7 @@ export class Keyspace implements LaneHost {
   readonly #laneOf: WriteLane[] = [];
   #unusable: KeyGroupsError | undefined;
 
-  constructor(dir: string, keyGroups: number, shards: Shards, budget: KeyspaceBudget) {
+  constructor(dir: string, keyGroups: number, shards: Layout, budget: KeyspaceBudget) {
     this.dir = dir;
     this.keyGroups = keyGroups;
     this.shards = shards;

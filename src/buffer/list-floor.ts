@@ -1,5 +1,5 @@
 import { readInteger, writeInteger } from '../key-groups/key-encoding.js';
-import type { Rows } from '../shard/engine.js';
+import type { Rows } from '../shards/engine.js';
 import type { RowSource } from './read-run.js';
 import type { Run } from './runs.js';
 

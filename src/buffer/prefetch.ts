@@ -1,6 +1,6 @@
-import type { Found } from '../shard/engine.js';
-import { readMany } from '../shard/read-many.js';
-import type { Shard } from '../shard/shard.js';
+import type { Found } from '../shards/engine.js';
+import type { Shard } from '../shards/layout.js';
+import { readMany } from '../shards/read-many.js';
 import type { Keyspace } from './keyspace.js';
 
 /** Keys per round of reads. It bounds the memory in flight and each turn of the event loop. */

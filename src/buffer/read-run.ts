@@ -1,5 +1,5 @@
 // Reading a run through its index: listed rows by their keys, and only the unknown span by a range read.
-import { type Bounds, READ_BYTES, type Rows } from '../shard/engine.js';
+import { type Bounds, READ_BYTES, type Rows } from '../shards/engine.js';
 import { END, GAP_ROWS, type RowId, type RunIndex, type Span } from './run-index.js';
 import { type Run, startingWith } from './runs.js';
 

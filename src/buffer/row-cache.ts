@@ -1,5 +1,5 @@
 import { randomInt } from 'node:crypto';
-import type { Bounds } from '../shard/engine.js';
+import type { Bounds } from '../shards/engine.js';
 import { ABSENT, hashBytes, RowTable, UNKNOWN } from './row-table.js';
 
 /** A stored value at `[start, end)` of a buffer that the next call may overwrite. */

@@ -1,10 +1,10 @@
 import { randomInt } from 'node:crypto';
 import { readKeyGroup } from '../key-groups/key-encoding.js';
-import type { Rows } from '../shard/engine.js';
+import type { Rows } from '../shards/engine.js';
 import { ListFloor } from './list-floor.js';
 import { readRun, type RowSource } from './read-run.js';
-import { RunIndex } from './run-index.js';
 import { hashBytes } from './row-table.js';
+import { RunIndex } from './run-index.js';
 import { isList, keyPrefixLength, overlap, type Run, startingWith, statePrefixLength } from './runs.js';
 
 type Index = RunIndex | ListFloor;

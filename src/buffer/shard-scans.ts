@@ -1,6 +1,6 @@
 import type { KeyGroupRange } from '../key-groups/range.js';
-import type { Bounds, RowIterator, Rows } from '../shard/engine.js';
-import type { Shards } from '../shard/shards.js';
+import type { Bounds, RowIterator, Rows } from '../shards/engine.js';
+import type { Layout } from '../shards/layout.js';
 import type { RowSource } from './read-run.js';
 import type { RowCache } from './row-cache.js';
 import type { RunIndexes } from './run-indexes.js';
@@ -21,12 +21,12 @@ const MAX_WATCHED = 16;
 export class ShardScans {
   /** The shard's key groups at the opening. It may be merged with a neighbour later, but never split. */
   readonly range: KeyGroupRange;
-  readonly #shards: Shards;
+  readonly #shards: Layout;
   readonly #indexes: RunIndexes;
   readonly #source: RowSource;
   readonly #watched = new Set<OpenScan>();
 
-  constructor(shards: Shards, range: KeyGroupRange, cache: RowCache, indexes: RunIndexes) {
+  constructor(shards: Layout, range: KeyGroupRange, cache: RowCache, indexes: RunIndexes) {
     this.range = range;
     this.#shards = shards;
     this.#indexes = indexes;

@@ -1,7 +1,6 @@
 import { type KeyGroupRange, widthOf } from '../key-groups/range.js';
-import { type RowSink, unpackRows } from '../shard/packed-rows.js';
-import type { Shard } from '../shard/shard.js';
-import type { Shards } from '../shard/shards.js';
+import type { Shard, Layout } from '../shards/layout.js';
+import { type RowSink, unpackRows } from '../shards/packed-rows.js';
 import type { RowCache } from './row-cache.js';
 import { RowQueue } from './row-queue.js';
 import { ABSENT } from './row-table.js';
@@ -19,7 +18,7 @@ export const BATCH_BYTES = 32 * 1024;
 /** What a lane needs of its keyspace. */
 export interface LaneHost {
   readonly keyGroups: number;
-  readonly shards: Shards;
+  readonly shards: Layout;
   readonly cache: RowCache;
   /** Room for one batch. */
   readonly packed: Int32Array;

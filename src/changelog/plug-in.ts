@@ -7,7 +7,7 @@ import type { Cleanup } from '../base/cleanup.js';
 import { invalid } from '../base/errors.js';
 import { partitionsOf } from '../checkpoint/changelog-mark.js';
 import type { Head } from '../checkpoint/head.js';
-import type { ChangelogReport } from '../restore/types.js';
+import type { ChangelogReport } from '../shards/report.js';
 import type { StateCatalog } from '../state/registry.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { Connection } from './connection.js';

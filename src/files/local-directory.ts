@@ -8,7 +8,7 @@ import { rm } from 'node:fs/promises';
 import { join } from 'node:path';
 import { hasCode, KeyGroupsError } from '../base/errors.js';
 import { lockDirectory } from '../rocksdb/lock.js';
-import { FileCache } from './file-cache.js';
+import { FileCache } from './cache.js';
 
 export interface LocalDirectory {
   readonly cache: FileCache;

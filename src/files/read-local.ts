@@ -1,7 +1,25 @@
-import { crc32 } from '@node-rs/crc32';
 import { open } from 'node:fs/promises';
+import { crc32 } from '@node-rs/crc32';
 import { contentOf, type StoredPart } from '../checkpoint/handle.js';
-import { CHUNK_BYTES, withChunk } from './chunk-pool.js';
+import { isTableSound } from '../rocksdb/table.js';
+import { LogReader, type Writes } from '../rocksdb/write-log.js';
+import { localDamage } from './cut.js';
+
+// Buffers for moving files. V8 answers every few dozen megabytes of new buffers with a full collection of
+// the caller's heap, so they are used again.
+
+export const CHUNK_BYTES = 2 ** 20;
+const MAX_SPARE_CHUNKS = 32;
+
+const spare: Buffer[] = [];
+
+/** After a failure the buffer is not used again: an aborted store may still write to it. */
+export async function withChunk<T>(use: (chunk: Buffer) => Promise<T>): Promise<T> {
+  const chunk = spare.pop() ?? Buffer.allocUnsafeSlow(CHUNK_BYTES);
+  const result = await use(chunk);
+  if (spare.length < MAX_SPARE_CHUNKS) spare.push(chunk);
+  return result;
+}
 
 /** Up to `size` bytes from `start`. Chunks are views of `buffer` if it is given, and else each is new. */
 export async function* readLocal(
@@ -61,4 +79,31 @@ export async function holdsPart(
     signal.throwIfAborted();
   }
   return size === content.size && crc === content.crc32;
+}
+
+// Checks what RocksDB wrote against its own checksums. Ours, taken during the upload, would bless any damage.
+
+/** Resolves to the writes in this part of a log. */
+export async function writesInLog(path: string, start: number, size: number): Promise<Writes[]> {
+  const reader = new LogReader(start);
+  await withChunk(async (buffer) => {
+    for await (const piece of readLocal(path, start, size, buffer)) reader.read(piece);
+  });
+  if (!reader.isWhole) throw damaged(path);
+  return reader.writes;
+}
+
+export async function checkTable(path: string, size: number): Promise<void> {
+  const file = await open(path, 'r');
+  const sound = await withChunk((chunk) =>
+    isTableSound(size, async (offset, length) => {
+      const bytes = length <= chunk.length ? chunk.subarray(0, length) : Buffer.allocUnsafeSlow(length);
+      return (await file.read(bytes, 0, length, offset)).bytesRead === length ? bytes : undefined;
+    }),
+  ).finally(() => file.close());
+  if (!sound) throw damaged(path);
+}
+
+export function damaged(path: string): Error {
+  return localDamage(`The local file ${path} is damaged`);
 }

@@ -1,19 +1,25 @@
 import { existsSync } from 'node:fs';
 import { crc32 } from '@node-rs/crc32';
 import pLimit from 'p-limit';
+import { untilAborted } from '../base/abort.js';
+import type { TaskGroup } from '../base/task-group.js';
 import { contentOf, MAX_COMPRESSED_PART_BYTES, type StoredPart, sumOfSizes } from '../checkpoint/handle.js';
 import type { Liveness } from '../checkpoint/liveness.js';
 import { idInName, newDataName } from '../checkpoint/names.js';
 import { isBuiltIn } from '../store/guard.js';
 import type { ObjectStore } from '../store/object-store.js';
-import { untilAborted } from '../base/abort.js';
-import type { TaskGroup } from '../base/task-group.js';
-import { checkTable, damaged, writesInLog } from './check-local.js';
-import { withChunk } from './chunk-pool.js';
+import type { FileCache } from './cache.js';
 import { compress } from './compression.js';
-import type { FileCache } from './file-cache.js';
-import { localDamage, type LocalFile, writesIn } from './local-file.js';
-import { fillFromLocal, holdsPart, readLocal } from './read-local.js';
+import { localDamage, type LocalFile, writesIn } from './cut.js';
+import {
+  checkTable,
+  damaged,
+  fillFromLocal,
+  holdsPart,
+  readLocal,
+  withChunk,
+  writesInLog,
+} from './read-local.js';
 
 const CONCURRENT_UPLOADS = 16;
 const MAX_LOG_PARTS = 8;

@@ -3,8 +3,7 @@
 import { availableParallelism } from 'node:os';
 import { KeyGroupsError } from '../base/errors.js';
 import { type WorkerFailure, workerFailure, WorkerPool } from '../base/worker-pool.js';
-import { Database, type DatabaseLoan, type Found } from './database.js';
-import { NO_GATE } from './write-gate.js';
+import { Database, NO_GATE, type DatabaseLoan, type Found } from './database.js';
 
 const THREADS = Math.min(4, availableParallelism());
 const TASKS_PER_THREAD = 8;

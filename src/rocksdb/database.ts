@@ -1,3 +1,6 @@
+import { readdirSync, readFileSync, statSync, truncateSync } from 'node:fs';
+import { truncate } from 'node:fs/promises';
+import { join } from 'node:path';
 import { hasCode, internal, isBug, KeyGroupsError, messageOf, shortageRemedy } from '../base/errors.js';
 import {
   type Binding,
@@ -8,9 +11,7 @@ import {
   type NativeIterator,
   type Rows,
 } from './binding.js';
-import { trimLogs, trimManifest } from './reserved-space.js';
 import { type DatabaseBudget, makeCompactionsYield, openOptions } from './tuning.js';
-import { WriteGate } from './write-gate.js';
 
 export type { Found, Rows };
 
@@ -255,4 +256,69 @@ function readOptions({ gte, lt, reverse = false }: Bounds, values: boolean, limi
     fillCache: limit > 0 && limit < 1024,
     asyncIO: false,
   };
+}
+
+export const WAIT_LIMIT_MS = 120_000;
+/** For a borrower whose work never overlaps a cut, or that only reads. */
+export const NO_GATE = new Int32Array(1);
+
+/**
+ * A lock between threads on one database's log. A worker that clips or merges holds it for each batch
+ * and a cut holds it throughout, so that a cut never falls inside a log record that is being written.
+ */
+export class WriteGate {
+  readonly shared: Int32Array;
+
+  constructor(shared: Int32Array = new Int32Array(new SharedArrayBuffer(4))) {
+    this.shared = shared;
+  }
+
+  hold<T>(work: () => T): T {
+    while (Atomics.compareExchange(this.shared, 0, 0, 1) !== 0) {
+      if (Atomics.wait(this.shared, 0, 1, WAIT_LIMIT_MS) === 'timed-out') {
+        throw new KeyGroupsError('UNAVAILABLE', 'A background write is stuck; check the local disk');
+      }
+    }
+    try {
+      return work();
+    } finally {
+      Atomics.store(this.shared, 0, 0);
+      Atomics.notify(this.shared, 0);
+    }
+  }
+}
+
+// RocksDB reserves disk past the end of the files that it appends to. The binding has no option for that, but
+// truncating a file to its own length frees the space.
+
+/**
+ * Gives back the MANIFEST's 4 MiB, which is 1 GiB for 256 empty shards.
+ *
+ * An append between measuring and truncating would be cut off. So call this only before the database's first
+ * write, when nothing but a compaction can append. If one is due, the space stays reserved.
+ */
+export async function trimManifest(dir: string, property: (name: string) => number): Promise<void> {
+  try {
+    const path = join(dir, readFileSync(join(dir, 'CURRENT'), 'latin1').trim());
+    const { size } = statSync(path);
+    // A running compaction hides that another will be due after it, so none may run before or after the
+    // middle question. One that starts and ends in between changes the size.
+    const busy = ['num-running-compactions', 'compaction-pending', 'num-running-compactions'];
+    if (busy.every((name) => property(name) === 0) && statSync(path).size === size)
+      await truncate(path, size);
+  } catch {
+    // Only disk space depends on this.
+  }
+}
+
+/** Gives back the write buffer's worth that each log has. Call it with the write gate held. */
+export function trimLogs(dir: string): void {
+  try {
+    for (const name of readdirSync(dir).filter((name) => name.endsWith('.log'))) {
+      const { size, blocks, blksize } = statSync(join(dir, name));
+      if (blocks * 512 > size + 16 * blksize) truncateSync(join(dir, name), size);
+    }
+  } catch {
+    // A flush has removed the log. Only disk space depends on this.
+  }
 }

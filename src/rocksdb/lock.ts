@@ -3,7 +3,7 @@ import { readdir, rm } from 'node:fs/promises';
 import { join } from 'node:path';
 import { hasCode } from '../base/errors.js';
 import { Database } from './database.js';
-import { writeManifest } from './files.js';
+import { writeManifest } from './manifest.js';
 import { SMALL_BUDGET } from './tuning.js';
 
 /**

@@ -1,9 +1,112 @@
+import { internal } from '../base/errors.js';
+import type { Bounds } from './database.js';
+import { readFragments } from './record-log.js';
+import { VarintReader } from './varint.js';
+
+// The record of a write-ahead log (db/write_batch.cc). Keys and values are each led by a varint length:
+//
+//   | number of its first write: u64 LE | count of writes: u32 LE | the writes |
+//
+//   put: | 1 | key | value |      delete: | 0 | key |      delete a range: | 15 | first key | end |
+
+const HEADER_BYTES = 12;
+const DELETE = 0;
+const PUT = 1;
+const DELETE_RANGE = 15;
+const MAX_VARINT_BYTES = 5;
+const INITIAL_BYTES = 16 * 1024;
+
+/** Builds one record after another. A deleted range counts as one write. */
+export class BatchEncoder {
+  count = 0;
+  #bytes = Buffer.allocUnsafeSlow(INITIAL_BYTES);
+  #end = HEADER_BYTES;
+
+  /** Without a value, a delete. */
+  add(key: Uint8Array, value: Uint8Array | undefined): void {
+    this.#add(value ? PUT : DELETE, key, value);
+  }
+
+  deleteRange({ gte, lt }: Bounds): void {
+    this.#add(DELETE_RANGE, gte, lt);
+  }
+
+  /** The record so far, which is valid until the next write. The encoder is empty again. */
+  take(firstSequence: number): Buffer {
+    const record = this.#bytes.subarray(0, this.#end);
+    record.writeBigUInt64LE(BigInt(firstSequence), 0);
+    record.writeUInt32LE(this.count, 8);
+    this.count = 0;
+    this.#end = HEADER_BYTES;
+    if (record.length > 2 ** 20) this.#bytes = Buffer.allocUnsafeSlow(INITIAL_BYTES);
+    return record;
+  }
+
+  #add(type: number, first: Uint8Array, second: Uint8Array | undefined): void {
+    const needed = this.#end + 1 + 2 * MAX_VARINT_BYTES + first.length + (second?.length ?? 0);
+    if (needed > this.#bytes.length) {
+      const larger = Buffer.allocUnsafeSlow(Math.max(needed, 2 * this.#bytes.length));
+      this.#bytes.copy(larger, 0, 0, this.#end);
+      this.#bytes = larger;
+    }
+    this.#bytes[this.#end++] = type;
+    this.#addSlice(first);
+    if (second) this.#addSlice(second);
+    this.count++;
+  }
+
+  #addSlice(slice: Uint8Array): void {
+    let { length } = slice;
+    for (; length > 0x7f; length >>>= 7) this.#bytes[this.#end++] = length | 0x80;
+    this.#bytes[this.#end++] = length;
+    this.#bytes.set(slice, this.#end);
+    this.#end += slice.length;
+  }
+}
+
+/** Where the parts of one write lie among the records in `bytes`. It makes no object for a write. */
+export class WriteCursor {
+  kind: 'put' | 'delete' | 'deleteRange' = 'put';
+  keyAt = 0;
+  keyEnd = 0;
+  /** The value, or the end of a deleted range, lies in `[valueAt, end)`. */
+  valueAt = 0;
+  end = 0;
+  readonly #reader: VarintReader;
+  readonly #bytes: Buffer;
+
+  constructor(bytes: Buffer) {
+    this.#bytes = bytes;
+    this.#reader = new VarintReader(bytes);
+  }
+
+  /** Adds the offsets of the writes in the record at `[start, end)`. */
+  listInto(offsets: number[], start: number, end: number): void {
+    for (let at = start + HEADER_BYTES; at < end; at = this.moveTo(at).end) offsets.push(at);
+  }
+
+  moveTo(at: number): this {
+    const reader = this.#reader;
+    const type = this.#bytes[at];
+    if (type !== PUT && type !== DELETE && type !== DELETE_RANGE)
+      throw internal(`RocksDB logged a write of the unknown type ${type}`);
+    this.kind = type === PUT ? 'put' : type === DELETE ? 'delete' : 'deleteRange';
+    reader.at = at + 1;
+    const keyLength = reader.varint();
+    this.keyAt = reader.at;
+    this.keyEnd = reader.at += keyLength;
+    const valueLength = type === DELETE ? 0 : reader.varint();
+    this.valueAt = reader.at;
+    this.end = reader.at + valueLength;
+    return this;
+  }
+}
+
 // Which writes a write-ahead log holds. RocksDB numbers writes one by one, and each record is a batch:
 //
 //   | number of its first write: u64 LE | count of writes: u32 LE | the writes |
 //
 // RocksDB replays whatever logs it is given, and says nothing of writes that are missing between them.
-import { readFragments } from './record-log.js';
 
 const BATCH_HEADER_BYTES = 12;
 

@@ -1,13 +1,13 @@
-import { retains } from '../checkpoint/head.js';
-import type { StoredShard } from '../checkpoint/handle.js';
-import { Liveness } from '../checkpoint/liveness.js';
-import type { ObjectStore } from '../store/object-store.js';
 import { inTaskGroup } from '../base/task-group.js';
+import type { StoredShard } from '../checkpoint/handle.js';
+import { retains } from '../checkpoint/head.js';
+import { Liveness } from '../checkpoint/liveness.js';
 import { type CachedSnapshot, snapshotsToKeep } from '../files/cache-plan.js';
-import { type Cut, filesIn } from '../shard/cut.js';
-import type { Shards } from '../shard/shards.js';
-import type { FileCache } from '../files/file-cache.js';
+import type { FileCache } from '../files/cache.js';
+import { type Cut, filesIn } from '../files/cut.js';
 import { Upload } from '../files/upload.js';
+import type { Layout } from '../shards/layout.js';
+import type { ObjectStore } from '../store/object-store.js';
 import { storeCut } from './store-cut.js';
 import { UploadQueue } from './upload-queue.js';
 
@@ -27,14 +27,14 @@ export interface UploadedShards {
 export class Snapshotter {
   readonly #store: ObjectStore;
   readonly #cache: FileCache;
-  readonly #shards: Shards;
+  readonly #shards: Layout;
   readonly #queue = new UploadQueue();
   #restored: readonly string[];
   #recent: Snapshot[] = [];
   #liveness: Liveness | undefined;
 
   /** The cache holds the files of the restored checkpoint, and keeps them until a later one is committed. */
-  constructor(store: ObjectStore, shards: Shards) {
+  constructor(store: ObjectStore, shards: Layout) {
     this.#store = store;
     this.#cache = shards.site.cache;
     this.#shards = shards;

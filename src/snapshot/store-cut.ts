@@ -1,9 +1,8 @@
 import { kindOf, type StoredPart, type StoredShard, sumOfSizes } from '../checkpoint/handle.js';
-import { localDamage, type LocalFile, writesIn } from '../files/local-file.js';
+import { localDamage, writesIn, type Cut, type LocalFile } from '../files/cut.js';
 import type { Upload } from '../files/upload.js';
 import { formatRange } from '../key-groups/range.js';
 import { gapIn } from '../rocksdb/write-log.js';
-import type { Cut } from '../shard/cut.js';
 
 /**
  * New tables are compressed only while they are at most this share of their shard's. Off a whole shard it

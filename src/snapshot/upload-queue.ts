@@ -1,5 +1,5 @@
 import { KeyGroupsError } from '../base/errors.js';
-import { type Cut, filesIn } from '../shard/cut.js';
+import { type Cut, filesIn } from '../files/cut.js';
 
 /** Two, so that one snapshot that hangs holds up no other. The rest wait, and reuse what these uploaded. */
 const UPLOADING = 2;

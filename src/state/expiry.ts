@@ -2,7 +2,7 @@ import type { Keyspace } from '../buffer/keyspace.js';
 import { restAfter, type Run } from '../buffer/runs.js';
 import { deadlineOf, NEVER } from '../buffer/stored-value.js';
 import { widthOf } from '../key-groups/range.js';
-import { READ_BYTES } from '../shard/engine.js';
+import { READ_BYTES } from '../shards/engine.js';
 import type { StateKeys } from './stored-key.js';
 
 /** The sweep's work is counted in rows read. This many take a millisecond or two. */

@@ -3,7 +3,7 @@ import { describe, invalid } from '../base/errors.js';
 import type { Keyspace } from '../buffer/keyspace.js';
 import { startingWith } from '../buffer/runs.js';
 import type { Key } from '../key-groups/hash.js';
-import type { Bounds } from '../shard/engine.js';
+import type { Bounds } from '../shards/engine.js';
 import type { NamedState } from './named-state.js';
 import { copyScratch, StateKeys } from './stored-key.js';
 import { loadTimers } from './timer-queue.js';

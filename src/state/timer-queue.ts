@@ -1,7 +1,7 @@
-import { widthOf } from '../key-groups/range.js';
-import type { Reads } from '../shard/engine.js';
 import type { Keyspace } from '../buffer/keyspace.js';
 import { restAfter } from '../buffer/runs.js';
+import { widthOf } from '../key-groups/range.js';
+import type { Reads } from '../shards/engine.js';
 import type { StateKeys } from './stored-key.js';
 
 /** A timer's time and key as they are stored, with a character for each byte. Ids sort by time, then by key. */

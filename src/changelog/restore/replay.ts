@@ -1,15 +1,15 @@
 import { hasCode } from '../../base/errors.js';
-import type { Shards } from '../../shard/shards.js';
+import type { Layout } from '../../shards/layout.js';
 import type { Connection } from '../connection.js';
-import type { RecordSpan } from './plan.js';
 import { isIn } from '../records.js';
 import type { ChangelogRecord } from '../types.js';
+import type { RecordSpan } from './plan.js';
 
 export interface ReplayRequest {
   readonly connection: Connection;
   readonly spans: readonly RecordSpan[];
   /** Nothing else uses them yet. If the replay fails, they are thrown away. */
-  readonly shards: Shards;
+  readonly shards: Layout;
   readonly signal: AbortSignal | undefined;
   readonly advance: (offsets: number) => void;
   readonly onRecord: ((record: ChangelogRecord) => void) | undefined;

@@ -3,7 +3,7 @@ import type { Keyspace } from '../../buffer/keyspace.js';
 import type { CheckpointRecord } from '../../checkpoint/checkpoint.js';
 import { readHead, retains } from '../../checkpoint/head.js';
 import { notRetained } from '../../checkpoint/read.js';
-import type { Meter } from '../../restore/meter.js';
+import type { Meter } from '../../shards/report.js';
 import type { Connection } from '../connection.js';
 import { InferredCatalog } from './inferred-catalog.js';
 import { isOverdue, lengthOfAll, planReplay, type ReplayPlan, type Survey } from './plan.js';

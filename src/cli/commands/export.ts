@@ -1,9 +1,9 @@
 import type { Command } from 'commander';
 import { piecesOf, type Source, withRange } from '../../admin/source.js';
 import type { Backend } from '../../backend/types.js';
-import { filesOf, isLight, storedBytesOf } from '../../checkpoint/handle.js';
 import { hasCode, KeyGroupsError } from '../../base/errors.js';
-import type { Progress } from '../../restore/types.js';
+import { filesOf, isLight, storedBytesOf } from '../../checkpoint/handle.js';
+import type { Progress } from '../../shards/report.js';
 import {
   addReadOptions,
   checkReadable,

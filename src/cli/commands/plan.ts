@@ -1,8 +1,8 @@
 import { type Command, InvalidArgumentError, Option } from 'commander';
 import { invalid } from '../../base/errors.js';
 import { formatRange, rangeOf } from '../../key-groups/range.js';
-import { makePlan, planSettings } from '../../restore/plan.js';
-import type { PlannedSource, PlanOptions, RestorePlan, ShardPlan } from '../../restore/types.js';
+import { makePlan, planSettings } from '../../shards/plan.js';
+import type { PlannedSource, PlanOptions, RestorePlan, ShardPlan } from '../../shards/report.js';
 import { checkpointOption, type Context, defineCommand, type StoreOptions, wholeNumber } from '../define.js';
 import { formatBytes, indent, table } from '../format.js';
 import { chooseOperators, locateCheckpoint } from '../locate.js';

@@ -3,7 +3,7 @@ import { execFileSync } from 'node:child_process';
 import { appendFileSync, readFileSync, statSync, utimesSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { describe, expect, it } from 'vitest';
-import { trimManifest } from '../../../src/rocksdb/reserved-space.js';
+import { trimManifest } from '../../../src/rocksdb/database.js';
 import { startCluster } from '../../support/cluster.js';
 import { packageRoot, runNode } from '../../support/run-node.js';
 import { tempDir } from '../../support/temp-dir.js';

@@ -1,11 +1,11 @@
 import { readFileSync, renameSync, symlinkSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { describe, expect, it, onTestFinished, vi } from 'vitest';
+import { type Checkpoint, KeyGroupsError } from 'keygroups';
 import { parseCheckpoint } from '../../../src/checkpoint/checkpoint.js';
 import type { StoredTable } from '../../../src/checkpoint/handle.js';
-import { type Checkpoint, KeyGroupsError } from 'keygroups';
-import { tailSizeOf } from '../../../src/rocksdb/version-edit.js';
-import { Scratch } from '../../../src/shard/remote/scratch.js';
+import { tailSizeOf } from '../../../src/rocksdb/manifest.js';
+import { Scratch } from '../../../src/shards/remote/scratch.js';
 import { cacheOf, contentsOf, failure, patiently, recorded, rows, set } from '../../support/rig.js';
 import { dump, keyOf, KEYS, LazyRig, TIGHT, VALUES } from './support.js';
 

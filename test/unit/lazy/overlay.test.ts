@@ -4,13 +4,13 @@ import fc from 'fast-check';
 import { expect, it, onTestFinished } from 'vitest';
 import type { StoredShard } from '../../../src/checkpoint/handle.js';
 import { type Bounds, Database, type Rows } from '../../../src/rocksdb/database.js';
-import { databaseFile, writeManifest } from '../../../src/rocksdb/files.js';
+import { databaseFile, writeManifest } from '../../../src/rocksdb/manifest.js';
 import { SMALL_BUDGET } from '../../../src/rocksdb/tuning.js';
 import { gapIn, LogReader } from '../../../src/rocksdb/write-log.js';
-import { LoggedRows } from '../../../src/shard/remote/logged-rows.js';
-import { Overlay } from '../../../src/shard/remote/overlay.js';
-import { OverlayLog } from '../../../src/shard/remote/overlay-log.js';
-import { indexLogs } from '../../../src/shard/remote/thread/index-logs.js';
+import { LoggedRows } from '../../../src/shards/remote/logged-rows.js';
+import { OverlayLog } from '../../../src/shards/remote/overlay-log.js';
+import { Overlay } from '../../../src/shards/remote/overlay.js';
+import { indexLogs } from '../../../src/shards/remote/thread/index-logs.js';
 import { tempDir } from '../../support/temp-dir.js';
 
 async function database(dir = tempDir(), create = true): Promise<Database> {

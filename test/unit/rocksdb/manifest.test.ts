@@ -2,9 +2,8 @@ import { randomBytes } from 'node:crypto';
 import { appendFileSync, readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { expect, it } from 'vitest';
-import { LiveFileTracker, writeManifest } from '../../../src/rocksdb/files.js';
+import { decodeEdit, LiveFileTracker, writeManifest } from '../../../src/rocksdb/manifest.js';
 import { frameRecord, readRecords } from '../../../src/rocksdb/record-log.js';
-import { decodeEdit } from '../../../src/rocksdb/version-edit.js';
 import { tempDir } from '../../support/temp-dir.js';
 
 /** The bounds of a file that holds key groups 1 to 256, then its sequence numbers and no custom field. */

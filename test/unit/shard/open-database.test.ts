@@ -1,11 +1,11 @@
 import { rmSync, truncateSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { expect, it, onTestFinished, vi } from 'vitest';
-import { FileCache } from '../../../src/files/file-cache.js';
+import { FileCache } from '../../../src/files/cache.js';
+import { emptyCut } from '../../../src/files/cut.js';
 import { frameRecord } from '../../../src/rocksdb/record-log.js';
 import { SMALL_BUDGET } from '../../../src/rocksdb/tuning.js';
-import { emptyCut } from '../../../src/shard/cut.js';
-import { openDatabase } from '../../../src/shard/open-database.js';
+import { openDatabase } from '../../../src/shards/open-database.js';
 import { failure } from '../../support/rig.js';
 import { tempDir } from '../../support/temp-dir.js';
 

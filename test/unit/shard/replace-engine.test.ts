@@ -1,8 +1,8 @@
 import { setImmediate } from 'node:timers/promises';
 import { expect, it } from 'vitest';
 import { LocalBackend } from '../../../src/backend/backend.js';
-import { LocalEngine } from '../../../src/shard/local-engine.js';
-import { replaceEngine } from '../../../src/shard/replace-engine.js';
+import { LocalEngine } from '../../../src/shards/local-engine.js';
+import { replaceEngine } from '../../../src/shards/replace-engine.js';
 import { contentsOf, Rig, rows, set } from '../../support/rig.js';
 
 async function replacing(whileBuilding: (backend: LocalBackend) => void) {

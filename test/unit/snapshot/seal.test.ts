@@ -1,7 +1,7 @@
 import { readFileSync, renameSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { describe, expect, it } from 'vitest';
-import { readSeal, stampOf, writeSeal } from '../../../src/files/seal.js';
+import { readSeal, stampOf, writeSeal } from '../../../src/files/cache.js';
 import { tempDir } from '../../support/temp-dir.js';
 
 const NAMES = ['a', 'b', 'c'];

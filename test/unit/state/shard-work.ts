@@ -1,7 +1,7 @@
 import { onTestFinished, vi } from 'vitest';
-import type { Bounds } from '../../../src/shard/engine.js';
-import { unpackRows } from '../../../src/shard/packed-rows.js';
-import { Shard } from '../../../src/shard/shard.js';
+import type { Bounds } from '../../../src/shards/engine.js';
+import { Shard } from '../../../src/shards/layout.js';
+import { unpackRows } from '../../../src/shards/packed-rows.js';
 
 /** What has been asked of every shard, from now until the test ends. */
 export interface ShardWork {

@@ -2,8 +2,8 @@ import { randomBytes } from 'node:crypto';
 import { setTimeout } from 'node:timers/promises';
 import { expect, it, onTestFinished, vi } from 'vitest';
 import type { Backend, Job } from 'keygroups';
-import { LocalEngine } from '../../../src/shard/local-engine.js';
-import { ShardWorkers } from '../../../src/shard/workers.js';
+import { LocalEngine } from '../../../src/shards/local-engine.js';
+import { ShardWorkers } from '../../../src/shards/workers.js';
 import { type Contents, contentsOf, patiently, recorded, Rig, rows, set } from '../../support/rig.js';
 
 const memoryBytes = 2 ** 20;

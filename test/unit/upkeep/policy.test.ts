@@ -1,5 +1,5 @@
 import { expect, it } from 'vitest';
-import { DEFAULT_LIMITS, nextChore, type ShardFacts } from '../../../src/upkeep/policy.js';
+import { DEFAULT_LIMITS, nextChore, type ShardFacts } from '../../../src/shards/upkeep/policy.js';
 
 const MB = 2 ** 20;
 const atRest = {

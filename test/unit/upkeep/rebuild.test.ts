@@ -2,10 +2,10 @@ import { readdirSync, statSync, truncateSync } from 'node:fs';
 import { join } from 'node:path';
 import { setTimeout } from 'node:timers/promises';
 import { describe, expect, it, onTestFinished, vi } from 'vitest';
-import { LocalBackend } from '../../../src/backend/backend.js';
 import { type Backend, type Checkpoint, rangeOf } from 'keygroups';
-import { ShardWorkers } from '../../../src/shard/workers.js';
-import { Ledger } from '../../../src/upkeep/ledger.js';
+import { LocalBackend } from '../../../src/backend/backend.js';
+import { Ledger } from '../../../src/shards/upkeep/ledger.js';
+import { ShardWorkers } from '../../../src/shards/workers.js';
 import {
   bytesUnder,
   type Contents,
