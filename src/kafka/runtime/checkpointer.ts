@@ -116,7 +116,9 @@ export class Checkpointer {
   /** Changes with each message and each write, the outbox's included. A range that is deleted is only a batch. */
   #versionOf({ positions }: Progress): string {
     const { counts, batches } = LocalBackend.keyspaceOf(this.#parts.open.backend);
-    const offsets = positions.map(({ offset, leaderEpoch }) => `${offset}@${leaderEpoch}`);
-    return [...offsets, counts.writes, batches].join();
+    const inputs = positions.map(({ offset, leaderEpoch, topicId, partitioners }) =>
+      [offset, leaderEpoch, topicId, partitioners?.length].join('@'),
+    );
+    return [...inputs, counts.writes, batches].join();
   }
 }

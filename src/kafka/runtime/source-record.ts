@@ -1,7 +1,8 @@
 // What a partition's checkpoint says about its sources:
 //
 //   offsets: { '<topic>/<partition>': '<offset of the next message>' }
-//   meta:    { kafka: { group, partitionCount, streamTime, leaderEpochs: [[topic, offset, epoch]] } }
+//   meta:    { kafka: { group, partitionCount, streamTime, leaderEpochs: [[topic, offset, epoch]],
+//                       inputs: [{ topic, topicId, partitioners }] } }
 //
 // An epoch is stored with the offset that it belongs to, since a tool may set the offset and know of no epoch.
 import * as v from 'valibot';
@@ -20,6 +21,10 @@ export interface Position {
   readonly offset: bigint;
   /** Of the message before it. */
   readonly leaderEpoch: number;
+  /** Of the topic that the offset belongs to. One that is deleted and created again has another. */
+  readonly topicId?: string | undefined;
+  /** The names of those that explain every key so far. Undefined if nothing has been learned. */
+  readonly partitioners?: readonly string[] | undefined;
 }
 
 export interface Progress {
@@ -27,11 +32,18 @@ export interface Progress {
   readonly streamTime: number;
 }
 
+const InputSchema = v.object({
+  topic: v.string(),
+  topicId: v.optional(v.string()),
+  partitioners: v.optional(v.array(v.string())),
+});
+
 const SourceSchema = v.object({
   group: v.string(),
   partitionCount: v.number(),
   streamTime: v.optional(v.number(), 0),
   leaderEpochs: v.optional(v.array(v.tuple([v.string(), v.string(), v.number()])), []),
+  inputs: v.optional(v.array(InputSchema), []),
 });
 
 export function sourceRecord(
@@ -43,11 +55,16 @@ export function sourceRecord(
     String(offset),
     leaderEpoch,
   ]);
+  const inputs = positions.map(({ topic, topicId, partitioners }) => ({
+    topic,
+    ...(topicId && { topicId }),
+    ...(partitioners && { partitioners: [...partitioners] }),
+  }));
   return {
     offsets: Object.fromEntries(
       positions.map(({ topic, offset }) => [`${topic}/${partition}`, String(offset)]),
     ),
-    meta: { kafka: { group, partitionCount, streamTime, leaderEpochs } },
+    meta: { kafka: { group, partitionCount, streamTime, leaderEpochs, inputs } },
   };
 }
 
@@ -66,8 +83,10 @@ export function storedPosition(
   if (offset === undefined) return undefined;
   if (!/^\d+$/.test(offset))
     throw invalid(`The stored offset of ${topic}/${partition} is ${describe(offset)}; seed it with a number`);
-  const epoch = storedSource(checkpoint)?.leaderEpochs.find(([of, at]) => of === topic && at === offset);
-  return { topic, offset: BigInt(offset), leaderEpoch: epoch?.[2] ?? NO_EPOCH };
+  const source = storedSource(checkpoint);
+  const epoch = source?.leaderEpochs.find(([of, at]) => of === topic && at === offset);
+  const input = source?.inputs.find((one) => one.topic === topic);
+  return { ...input, topic, offset: BigInt(offset), leaderEpoch: epoch?.[2] ?? NO_EPOCH };
 }
 
 /**
