@@ -1,5 +1,7 @@
 import pLimit from 'p-limit';
-import { checkObject, checkSignal } from '../base/arguments.js';
+import * as v from 'valibot';
+import { CheckedLater, integer, parseOptions, type Schemas, Signal } from '../base/options.js';
+import { ChangelogSchema } from '../changelog/options.js';
 import { assertSnapshot, type CheckpointRecord, operatorsOf, summarize } from '../checkpoint/checkpoint.js';
 import { encodeRecord } from '../checkpoint/envelope.js';
 import { objectsOf } from '../checkpoint/handle.js';
@@ -14,7 +16,7 @@ import type { ObjectStore, StoreLocation } from '../store/object-store.js';
 import { inTaskGroup } from '../base/task-group.js';
 import { createEpoch, publishHead } from '../job/epoch.js';
 import type { Changelog } from '../changelog/types.js';
-import { checkKeyGroups } from '../key-groups/range.js';
+import { MAX_KEY_GROUPS } from '../key-groups/range.js';
 import { rewriteInto } from './rewrite.js';
 
 const CONCURRENT_COPIES = 8;
@@ -32,14 +34,25 @@ export interface CopyOptions {
   signal?: AbortSignal | undefined;
 }
 
+const COPY_OPTIONS = {
+  store: CheckedLater,
+  to: CheckedLater,
+  id: v.optional(integer(0)),
+  keyGroups: v.optional(integer(1, MAX_KEY_GROUPS)),
+  fromChangelog: v.optional(
+    v.union(
+      [ChangelogSchema, v.array(ChangelogSchema)],
+      'a Changelog, such as fileChangelog(path), or an array of them',
+    ),
+  ),
+  signal: Signal,
+} satisfies Schemas<CopyOptions>;
+
 /** Makes a savepoint: a self-contained copy of a checkpoint, on which a job can be opened. It fences nobody. */
 export async function copyCheckpoint(options: CopyOptions): Promise<Checkpoint> {
-  const { id, fromChangelog = [], signal } = checkObject('options', options);
-  if (options.keyGroups !== undefined) checkKeyGroups(options.keyGroups);
+  const { id, fromChangelog = [], signal, ...given } = parseOptions('options', options, COPY_OPTIONS);
   const changelogs = [fromChangelog].flat();
-  if (changelogs.some((changelog) => typeof changelog?.connect !== 'function'))
-    throw invalid('fromChangelog must be a Changelog, such as fileChangelog(path), or an array of them');
-  checkSignal(signal);
+  signal?.throwIfAborted();
   const source = resolveStore(options.store);
   const target = resolveStore(options.to);
   try {
@@ -47,7 +60,7 @@ export async function copyCheckpoint(options: CopyOptions): Promise<Checkpoint> 
     if (!head || !checkpoint)
       throw new KeyGroupsError('NOT_FOUND', `${source.location} has no checkpoint; check the location`);
     if (changelogs.length === 0) assertSnapshot(checkpoint);
-    const { keyGroups = checkpoint.keyGroups } = options;
+    const { keyGroups = checkpoint.keyGroups } = given;
     if (keyGroups !== checkpoint.keyGroups || checkpoint.snapshotId !== undefined) {
       const settings = { keyGroups, retain: head.retain };
       return await rewriteInto({ store: source, checkpoint, changelogs, signal }, target, settings);

@@ -1,4 +1,5 @@
-import { checkInteger, checkObject, checkSignal } from '../base/arguments.js';
+import { checkFields, parseOptions, Signal } from '../base/options.js';
+import { checkInteger } from '../base/arguments.js';
 import type { Cleanup } from '../base/cleanup.js';
 import { publish } from '../base/diagnostics.js';
 import { hasCode, invalid, typed } from '../base/errors.js';
@@ -18,7 +19,7 @@ import { Snapshotter, type UploadedShards } from '../snapshot/snapshotter.js';
 import { StateRegistry } from '../state/registry.js';
 import type { ListState, MapState, StateOptions, Timers, ValueState } from '../state/types.js';
 import { BackPressure } from './back-pressure.js';
-import { checkBarrierOptions } from './barrier-options.js';
+import { checkBarrierOptions, SNAPSHOT_OPTIONS } from './barrier-options.js';
 import { OffsetBook } from './offset-book.js';
 import type { Opening, OpenShards } from './open-shards.js';
 import type { Backend, BackendStats, SnapshotOptions } from './types.js';
@@ -110,7 +111,8 @@ export class LocalBackend implements Backend {
     return this.#registry.list(name, options);
   }
 
-  timers<K extends Key = Key>(name: string): Timers<K> {
+  timers<K extends Key = Key>(name: string, options?: object): Timers<K> {
+    if (options !== undefined) checkFields('The options of timers', options, {}); // Not even `ttlMs`.
     return this.#registry.timers(name);
   }
 
@@ -146,8 +148,8 @@ export class LocalBackend implements Backend {
   }
 
   async compact(options: { signal?: AbortSignal | undefined } = {}): Promise<void> {
-    const { signal } = checkObject('options', options);
-    checkSignal(signal);
+    const { signal } = parseOptions('options', options, { signal: Signal });
+    signal?.throwIfAborted();
     this.#keyspace.assertUsable();
     await this.#registry.expireAll(signal);
     await this.#upkeep.compact(signal);
@@ -187,7 +189,7 @@ export class LocalBackend implements Backend {
   async #snapshot(options: SnapshotOptions): Promise<Handle> {
     const start = performance.now();
     this.#keyspace.assertUsable();
-    const { offsets, meta, light, signal } = checkBarrierOptions(options);
+    const { offsets, meta, light, signal } = checkBarrierOptions(options, SNAPSHOT_OPTIONS);
     if (light && !this.#changelog)
       throw invalid(`The backend in ${this.#dir} has no changelog; open it with one, or leave out light`);
     const checkpointId = checkId(options.checkpointId);

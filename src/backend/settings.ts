@@ -1,10 +1,20 @@
 import { availableParallelism } from 'node:os';
 import { resolve } from 'node:path';
-import { checkInteger, checkOptional, checkSignal } from '../base/arguments.js';
-import { describe, invalid } from '../base/errors.js';
-import { type ChangelogSettings, checkChangelogOptions } from '../changelog/options.js';
-import { checkKeyGroups } from '../key-groups/range.js';
-import { type PlanSettings, planSettings } from '../shards/plan.js';
+import * as v from 'valibot';
+import {
+  callback,
+  CheckedLater,
+  Flag,
+  integer,
+  LocalDirectory,
+  parseOptions,
+  type Schemas,
+  SHARED_OPTIONS,
+  Signal,
+} from '../base/options.js';
+import { CHANGELOG_OPTIONS, type ChangelogSettings, checkChangelogOptions } from '../changelog/options.js';
+import { MAX_KEY_GROUPS } from '../key-groups/range.js';
+import { PLAN_OPTIONS, type PlanSettings, planSettings } from '../shards/plan.js';
 import { type LazyTuning, obstacleToLazy } from '../shards/remote/lazy-restore.js';
 import { DEFAULT_LIMITS, type UpkeepLimits } from '../shards/upkeep/policy.js';
 import { resolveStore } from '../store/location.js';
@@ -32,19 +42,33 @@ export interface Settings extends PlanSettings {
   readonly lazyTuning: LazyTuning;
 }
 
+const BACKEND_OPTIONS = {
+  ...PLAN_OPTIONS,
+  ...CHANGELOG_OPTIONS,
+  store: CheckedLater,
+  dir: LocalDirectory,
+  from: CheckedLater,
+  fromStore: CheckedLater,
+  range: CheckedLater,
+  keyGroups: v.optional(integer(1, MAX_KEY_GROUPS)),
+  memoryBytes: v.optional(integer(MIN_MEMORY_BYTES), DEFAULT_MEMORY_BYTES),
+  writeBackRows: v.optional(integer(0, MAX_WRITE_BACK_ROWS), 0),
+  cleanStart: Flag,
+  workers: v.optional(integer(1, 64), () => Math.min(4, availableParallelism())),
+  now: v.optional(callback<() => number>()),
+  signal: Signal,
+  onProgress: v.optional(callback()),
+  upkeep: CheckedLater,
+  lazyTuning: CheckedLater,
+} satisfies Schemas<BackendOptions>;
+
 export function checkOptions(options: BackendOptions): Settings {
+  const given = parseOptions('options', options, BACKEND_OPTIONS, SHARED_OPTIONS);
+  const { dir, signal, cleanStart, memoryBytes, writeBackRows, workers, now = () => Date.now() } = given;
+  const { fromStore } = options;
   const planned = planSettings(options);
-  const { dir, fromStore, signal, cleanStart = false, memoryBytes = DEFAULT_MEMORY_BYTES } = options;
-  const { now = () => Date.now(), workers = Math.min(4, availableParallelism()) } = options;
-  if (typeof dir !== 'string' || dir === '' || dir.includes('\0') || /^[a-z0-9]+:\/\//i.test(dir)) {
-    throw invalid(`dir must be the path of a local directory, not ${describe(dir)}`);
-  }
-  if (options.keyGroups !== undefined) checkKeyGroups(options.keyGroups);
-  checkOptional('now', now, 'function');
-  checkOptional('onProgress', options.onProgress, 'function');
-  checkOptional('cleanStart', cleanStart, 'boolean');
   const changelogs = checkChangelogOptions(options);
-  checkSignal(signal);
+  signal?.throwIfAborted();
   const store = resolveStore(options.store);
   const source = fromStore === undefined ? store : resolveStore(fromStore);
   const eagerBecause = planned.lazy ? obstacleToLazy(source, planned.strategy) : undefined;
@@ -56,11 +80,11 @@ export function checkOptions(options: BackendOptions): Settings {
     store,
     source,
     dir: resolve(dir),
-    memoryBytes: checkInteger('memoryBytes', memoryBytes, MIN_MEMORY_BYTES, Number.MAX_SAFE_INTEGER),
+    memoryBytes,
     cleanStart,
     changelogs,
-    writeBackRows: checkInteger('writeBackRows', options.writeBackRows ?? 0, 0, MAX_WRITE_BACK_ROWS),
-    workers: checkInteger('workers', workers, 1, 64),
+    writeBackRows,
+    workers,
     upkeep: { ...DEFAULT_LIMITS, ...options.upkeep },
     now,
     signal,

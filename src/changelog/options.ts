@@ -1,5 +1,6 @@
-import { checkOptional } from '../base/arguments.js';
-import { describe, invalid } from '../base/errors.js';
+import * as v from 'valibot';
+import { Flag, type Schemas } from '../base/options.js';
+import { invalid } from '../base/errors.js';
 import type { Changelog } from './types.js';
 
 /** The options of `openBackend` that concern changelogs. */
@@ -21,15 +22,21 @@ export interface ChangelogSettings {
   readonly bestEffort: boolean;
 }
 
-/** Undefined if the options name no changelog. */
+export const ChangelogSchema = v.custom<Changelog>(
+  (given) => typeof (given as Changelog | undefined)?.connect === 'function',
+  'a Changelog, such as fileChangelog(path)',
+);
+
+export const CHANGELOG_OPTIONS = {
+  changelog: v.optional(ChangelogSchema),
+  fromChangelog: v.optional(ChangelogSchema),
+  adoptChangelog: Flag,
+  bestEffort: Flag,
+} satisfies Schemas<ChangelogOptions>;
+
+/** Takes options that have passed `CHANGELOG_OPTIONS`. Undefined if they name no changelog. */
 export function checkChangelogOptions(options: ChangelogOptions): ChangelogSettings | undefined {
   const { changelog, fromChangelog, adoptChangelog: adopt = false, bestEffort = false } = options;
-  for (const [name, given] of Object.entries({ changelog, fromChangelog })) {
-    if (given !== undefined && typeof given?.connect !== 'function')
-      throw invalid(`${name} must be a Changelog, such as fileChangelog(path), not ${describe(given)}`);
-  }
-  checkOptional('adoptChangelog', adopt, 'boolean');
-  checkOptional('bestEffort', bestEffort, 'boolean');
   if (adopt && !changelog)
     throw invalid('adoptChangelog needs a changelog; pass the one to adopt as changelog');
   return changelog || fromChangelog ? { changelog, fromChangelog, adopt, bestEffort } : undefined;

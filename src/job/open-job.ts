@@ -1,10 +1,20 @@
-import { checkInteger, checkName, checkObject, checkOneOf, checkSignal } from '../base/arguments.js';
+import * as v from 'valibot';
+import {
+  CheckedLater,
+  choice,
+  integer,
+  Name,
+  parseOptions,
+  type Schemas,
+  SHARED_OPTIONS,
+  Signal,
+} from '../base/options.js';
 import { type Head, readHead } from '../checkpoint/head.js';
 import { Liveness } from '../checkpoint/liveness.js';
 import { epochOf, IDS_PER_EPOCH, nonce } from '../checkpoint/names.js';
 import { findCheckpoint } from '../checkpoint/read.js';
 import { describe, invalid, typed } from '../base/errors.js';
-import { checkKeyGroups, DEFAULT_KEY_GROUPS } from '../key-groups/range.js';
+import { DEFAULT_KEY_GROUPS, MAX_KEY_GROUPS } from '../key-groups/range.js';
 import { resolveStore } from '../store/location.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { claimEpoch, fenced, publishHead } from './epoch.js';
@@ -41,30 +51,30 @@ export async function openJob(options: JobOptions): Promise<Job> {
   }
 }
 
+const JOB_OPTIONS = {
+  store: CheckedLater,
+  keyGroups: v.optional(integer(1, MAX_KEY_GROUPS)),
+  retain: v.optional(integer(1, MAX_RETAIN)),
+  operators: v.optional(
+    v.pipe(
+      v.array(Name, 'an array of one or more different names'),
+      v.check(
+        (names) => names.length > 0 && new Set(names).size === names.length,
+        'an array of one or more different names',
+      ),
+    ),
+  ),
+  onOperatorRemoved: choice('drop', 'fail'),
+  signal: Signal,
+} satisfies Schemas<JobOptions>;
+
 function checkOptions(options: JobOptions): Omit<JobOptions, 'store'> {
-  const {
-    keyGroups,
-    retain,
-    operators,
-    onOperatorRemoved = 'drop',
-    signal,
-  } = checkObject('options', options);
-  if (keyGroups !== undefined) checkKeyGroups(keyGroups);
-  if (retain !== undefined) checkInteger('retain', retain, 1, MAX_RETAIN);
-  if (
-    operators !== undefined &&
-    !(Array.isArray(operators) && operators.length > 0 && new Set(operators).size === operators.length)
-  ) {
-    throw invalid('operators must be an array of one or more different names');
-  }
-  checkSignal(signal);
-  return {
-    keyGroups,
-    retain,
-    onOperatorRemoved: checkOneOf('onOperatorRemoved', onOperatorRemoved, ['drop', 'fail']),
-    signal,
-    operators: operators && Array.from(operators, (name) => checkName('An operator', name)),
-  };
+  const settings = parseOptions('options', options, JOB_OPTIONS, SHARED_OPTIONS);
+  // In an object that is not also a backend's, `operator` is a slip for `operators`.
+  if ('operator' in options && !('dir' in options) && !settings.operators)
+    throw invalid('options cannot have the field "operator"; did you mean "operators"?');
+  settings.signal?.throwIfAborted();
+  return settings;
 }
 
 /** Under `onOperatorRemoved: 'fail'`, refuses a job whose first checkpoint would drop an operator's state. */

@@ -1,4 +1,5 @@
-import { checkInteger, checkObject, MAX_INT32 } from '../base/arguments.js';
+import { checkFields, type Fields } from '../base/options.js';
+import { checkInteger, MAX_INT32 } from '../base/arguments.js';
 import { builtIn } from '../changelog/connection.js';
 import type { Changelog, ChangelogCompaction } from '../changelog/types.js';
 import { describe, hasCode, invalid, KeyGroupsError } from '../base/errors.js';
@@ -14,13 +15,14 @@ export interface KafkaChangelogOptions {
   partition?: number | undefined;
 }
 
+const FIELDS: Fields<KafkaChangelogOptions> = { client: true, topic: true, partition: true };
 const MAX_BATCH_BYTES = 256 * 1024;
 /** More than the header of a record batch. */
 const BATCH_OVERHEAD_BYTES = 128;
 
 /** A changelog in a Kafka topic. Each backend makes a connection of its own. */
 export function kafkaChangelog(options: KafkaChangelogOptions): Changelog {
-  const { client, topic, partition } = checkObject('The options of kafkaChangelog', options);
+  const { client, topic, partition } = checkFields('The options of kafkaChangelog', options, FIELDS);
   if (typeof client?.connect !== 'function')
     throw invalid(`client must be a KafkaClient, such as kafkajsClient(kafka), not ${describe(client)}`);
   if (typeof topic !== 'string' || topic === '')

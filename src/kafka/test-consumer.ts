@@ -2,7 +2,9 @@ import { mkdtemp, rm } from 'node:fs/promises';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { checkInteger, checkObject, checkOneOf } from '../base/arguments.js';
+import { checkFields, type Fields } from '../base/options.js';
+import { CONSUMER_OPTIONS } from './runtime/options.js';
+import { checkInteger, checkOneOf } from '../base/arguments.js';
 import { KeyGroupsError } from '../base/errors.js';
 import type { Backend } from '../index.js';
 import type { KafkaClient, KafkaMessage } from './client.js';
@@ -51,12 +53,20 @@ export interface TestConsumer extends AsyncDisposable {
   close(): Promise<void>;
 }
 
+const FIELDS = { ...CONSUMER_OPTIONS, partitions: true };
+const MESSAGE_FIELDS: Fields<TestMessage> = {
+  topic: true,
+  key: true,
+  value: true,
+  timestamp: true,
+  headers: true,
+};
 const NEVER_MS = 2 ** 31 - 1;
 const MAX_PARTITIONS = 64;
 
 /** Runs a handler on the real runtime and real state, with a Kafka in memory and a temporary directory. */
 export async function testConsumer(options: TestConsumerOptions): Promise<TestConsumer> {
-  const { partitions = 1 } = checkObject('The options of testConsumer', options);
+  const { partitions = 1 } = checkFields('The options of testConsumer', options, FIELDS);
   checkInteger('partitions', partitions, 1, MAX_PARTITIONS);
   const job = new MemoryJob(options, partitions, await mkdtemp(join(tmpdir(), 'keygroups-test-')));
   await job.restart().catch(async (error: unknown) => {
@@ -84,11 +94,9 @@ class MemoryJob implements TestConsumer {
     const topics = checkTopics(this.#logic);
     const partitionOf = checkPartitioner(this.#logic.partitioner);
     const checked = messages.map((message) => {
-      const { topic = topics.length === 1 ? topics[0] : undefined, ...rest } = checkObject(
-        'A message',
-        message,
-      );
-      const { key = null, value, timestamp = Date.now(), headers = {} } = rest;
+      checkFields('A message', message, MESSAGE_FIELDS);
+      const { topic = topics.length === 1 ? topics[0] : undefined } = message;
+      const { key = null, value, timestamp = Date.now(), headers = {} } = message;
       const record = {
         key: key === null ? null : bytesOf('key', key),
         value: value === null ? null : bytesOf('value', value),
@@ -127,6 +135,7 @@ class MemoryJob implements TestConsumer {
   }
 
   async restart(changes: Partial<Logic> = {}): Promise<void> {
+    checkFields('The changes of restart', changes, FIELDS);
     if (this.#running && !this.#running.ended) {
       this.#running.stop.abort();
       await this.#running.consumer.finished;

@@ -1,4 +1,5 @@
-import { checkInteger, checkObject } from '../base/arguments.js';
+import { checkFields } from '../base/options.js';
+import { checkInteger } from '../base/arguments.js';
 
 /** Key groups `[start, end)`. */
 export interface KeyGroupRange {
@@ -29,7 +30,8 @@ export function rangeOf(
 
 /** Returns a copy that the caller cannot change afterwards. */
 export function checkRange(range: KeyGroupRange, keyGroups: number): KeyGroupRange {
-  const start = checkInteger('range.start', checkObject('range', range).start, 0, keyGroups - 1);
+  checkFields('range', range, { start: true, end: true });
+  const start = checkInteger('range.start', range.start, 0, keyGroups - 1);
   return Object.freeze({ start, end: checkInteger('range.end', range.end, start + 1, keyGroups) });
 }
 

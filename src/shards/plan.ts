@@ -1,5 +1,6 @@
 // Decides what a restore does, and restore.ts carries it out. Nothing here does I/O.
-import { checkInteger, checkName, checkObject, checkOneOf, checkOptional } from '../base/arguments.js';
+import * as v from 'valibot';
+import { choice, Flag, integer, Name, parseOptions, type Schemas, SHARED_OPTIONS } from '../base/options.js';
 import { describe, invalid } from '../base/errors.js';
 import {
   assertSnapshot,
@@ -55,22 +56,25 @@ export function unknownOperator(operator: string, operators: readonly string[]):
   );
 }
 
+export const PLAN_OPTIONS = {
+  operator: v.optional(Name, 'default'),
+  strategy: choice('auto', 'merge', 'copy'),
+  clip: choice('point', 'range'),
+  overlapThreshold: v.optional(
+    v.custom<number>(
+      (score) => typeof score === 'number' && score >= 0 && score <= 1,
+      'a number from 0 to 1',
+    ),
+  ),
+  shards: v.optional(integer(1, MAX_SHARDS)),
+  lazy: Flag,
+} satisfies Schemas<PlanOptions>;
+
 export function planSettings(options: PlanOptions): PlanSettings {
-  const { operator = 'default', strategy = 'auto', clip = 'point', shards } = checkObject('options', options);
+  const settings = parseOptions('options', options, PLAN_OPTIONS, SHARED_OPTIONS);
   // A delete costs about what a copy does, so clipping pays only for a source that is at least half wanted.
-  const { overlapThreshold = strategy === 'merge' ? 0.5 : 0 } = options;
-  if (typeof overlapThreshold !== 'number' || !(overlapThreshold >= 0 && overlapThreshold <= 1)) {
-    throw invalid(`overlapThreshold must be a number from 0 to 1, not ${describe(overlapThreshold)}`);
-  }
-  checkOptional('lazy', options.lazy, 'boolean');
-  return {
-    lazy: options.lazy === true,
-    operator: checkName('operator', operator),
-    strategy: checkOneOf('strategy', strategy, ['auto', 'merge', 'copy']),
-    clip: checkOneOf('clip', clip, ['point', 'range']),
-    overlapThreshold,
-    shards: shards === undefined ? undefined : checkInteger('shards', shards, 1, MAX_SHARDS),
-  };
+  const { overlapThreshold = settings.strategy === 'merge' ? 0.5 : 0 } = settings;
+  return { ...settings, overlapThreshold };
 }
 
 /** How many cells the new backend's grid has. */

@@ -1,5 +1,5 @@
-import { checkObject, checkOptional } from '../base/arguments.js';
-import { describe, invalid } from '../base/errors.js';
+import { checkFields } from '../base/options.js';
+import { checkOptional } from '../base/arguments.js';
 import { clearRuns } from '../buffer/clear.js';
 import { type Run, startingWith } from '../buffer/runs.js';
 import type { Key } from '../key-groups/hash.js';
@@ -9,7 +9,7 @@ import { copyScratch, scratch } from './stored-key.js';
 import type { FieldRange, MapState } from './types.js';
 
 /** With `reverse`, so that one range can serve `entries` and then `clear`. */
-const RANGE_FIELDS = ['start', 'end', 'reverse'];
+const RANGE_FIELDS = { start: true, end: true, reverse: true };
 
 export class StoredMaps<F extends Key, V, K extends Key> implements MapState<F, V, K> {
   readonly #rows: Rows<V>;
@@ -34,7 +34,7 @@ export class StoredMaps<F extends Key, V, K extends Key> implements MapState<F, 
   }
 
   entries(key: K, range: FieldRange<F> & { reverse?: boolean | undefined } = {}): Iterable<[F, V]> {
-    const { start, end, reverse } = checkObject('range', range);
+    const { start, end, reverse } = checkFields('range', range, RANGE_FIELDS);
     checkOptional('reverse', reverse, 'boolean');
     const fieldAt = this.#rows.keys.write(key);
     const { prefix, gte, lt } = fieldRun(fieldAt, start, end);
@@ -45,11 +45,7 @@ export class StoredMaps<F extends Key, V, K extends Key> implements MapState<F, 
   }
 
   clear(key: K, range: FieldRange<F> = {}): void {
-    const { start, end } = checkObject('range', range);
-    // A misnamed bound, such as `lt`, would pass for no bound, and the whole map would go.
-    for (const name in range)
-      if (!RANGE_FIELDS.includes(name))
-        throw invalid(`clear takes a range of start and end, not ${describe(name)}`);
+    const { start, end } = checkFields('range', range, RANGE_FIELDS);
     const { keyspace, keys } = this.#rows;
     clearRuns(keyspace, [fieldRun(keys.write(key), start, end)]);
   }

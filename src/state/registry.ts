@@ -1,5 +1,6 @@
+import { checkFields, type Fields } from '../base/options.js';
 import { untilAborted } from '../base/abort.js';
-import { checkName, checkObject } from '../base/arguments.js';
+import { checkName } from '../base/arguments.js';
 import type { StoredState } from '../checkpoint/handle.js';
 import type { StateKind } from '../checkpoint/types.js';
 import { describe, invalid, KeyGroupsError, messageOf } from '../base/errors.js';
@@ -15,6 +16,8 @@ import { Rows } from './rows.js';
 import { StoredTimers } from './timers.js';
 import type { ListState, MapState, StateOptions, ValueState } from './types.js';
 import { StoredValues } from './value-state.js';
+
+const STATE_OPTIONS: Fields<StateOptions<unknown>> = { codec: true, ttlMs: true, ttlRefresh: true };
 
 /** What a handle records about its states. */
 export interface StateCatalog {
@@ -141,7 +144,7 @@ export class StateRegistry implements StateHost, ListCounter {
   #rows<V>(name: string, kind: StateKind, options: StateOptions<V>): Rows<V> {
     this.keyspace.assertUsable();
     const state = this.#find(name, kind);
-    const rows = new Rows(state, checkObject('options', options));
+    const rows = new Rows(state, checkFields('options', options, STATE_OPTIONS));
     rows.claim();
     if (state.stored.expiring || options.ttlMs !== undefined) state.expire();
     return rows;

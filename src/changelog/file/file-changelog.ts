@@ -1,5 +1,5 @@
 import * as v from 'valibot';
-import { checkInteger, checkObject } from '../../base/arguments.js';
+import { integer, parseOptions } from '../../base/options.js';
 import { CHANGELOG_ID } from '../../checkpoint/changelog-mark.js';
 import { encodeRecord, readRecord } from '../../checkpoint/envelope.js';
 import { KeyGroups } from '../../checkpoint/handle.js';
@@ -28,8 +28,9 @@ const IdentitySchema = v.object({ id: v.pipe(v.string(), v.regex(CHANGELOG_ID)),
 export function fileChangelog(path: string, options: FileChangelogOptions = {}): Changelog {
   if (typeof path !== 'string' || path === '' || path.includes('\0') || /^\s*[a-z0-9]{2,}:\//i.test(path))
     throw invalid(`fileChangelog takes the path of a directory, not ${describe(path)}`);
-  const { partitions: asked } = checkObject('options', options);
-  if (asked !== undefined) checkInteger('partitions', asked, 1, MAX_KEY_GROUPS);
+  const { partitions: asked } = parseOptions('options', options, {
+    partitions: v.optional(integer(1, MAX_KEY_GROUPS)),
+  });
   const files = directoryStore(path);
   const { location } = files;
   const readIdentity = (): Promise<v.InferOutput<typeof IdentitySchema> | undefined> =>

@@ -49,7 +49,8 @@ export function addPlan(program: Command, context: Context): void {
           throw invalid(`The job has ${keyGroups} key groups; give --parallelism from 1 to ${keyGroups}`);
         }
         const subtasks = chooseOperators(checkpoint, options.operator).flatMap((operator) => {
-          const settings = planSettings({ ...options, operator });
+          const { strategy, clip, overlapThreshold, shards } = options;
+          const settings = planSettings({ operator, strategy, clip, overlapThreshold, shards });
           return Array.from({ length: parallelism }, (_, subtask): SubtaskPlan => {
             const range = rangeOf(subtask, parallelism, keyGroups);
             return { subtask, ...makePlan(checkpoint, keyGroups, range, settings) };

@@ -1,5 +1,6 @@
 // No exported type here mentions kafkajs, so the declarations check for a user who has not installed it.
 import type { Kafka, PartitionAssigner } from 'kafkajs';
+import { checkObject } from '../../base/arguments.js';
 import { describe, invalid, KeyGroupsError } from '../../base/errors.js';
 import type { KafkaClient } from '../client.js';
 import { connectThrough } from '../protocol/connection.js';
@@ -24,8 +25,9 @@ export function kafkajsClient(
   if (typeof kafka?.consumer !== 'function') {
     throw invalid(`kafkajsClient takes a kafkajs Kafka, not ${describe(kafka)}; pass new Kafka({ brokers })`);
   }
-  const settings = checkClientOptions('kafkajsClient', options);
-  const assigners = options.partitionAssigners as readonly PartitionAssigner[] | undefined;
+  const { partitionAssigners, ...common } = checkObject('The options of kafkajsClient', options);
+  const settings = checkClientOptions('kafkajsClient', common);
+  const assigners = partitionAssigners as readonly PartitionAssigner[] | undefined;
   if (assigners !== undefined && !isListOfFunctions(assigners)) {
     throw invalid('partitionAssigners must be an array of one or more kafkajs partition assigners');
   }

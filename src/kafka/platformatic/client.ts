@@ -1,13 +1,14 @@
 // No exported type here mentions @platformatic/kafka, so the declarations check for a user who has not
 // installed it.
-import { checkInteger, checkObject, MAX_INT32 } from '../../base/arguments.js';
+import { checkFields, type Fields } from '../../base/options.js';
+import { checkInteger, MAX_INT32 } from '../../base/arguments.js';
 import { invalid, KeyGroupsError } from '../../base/errors.js';
 import type { KafkaClient } from '../client.js';
 import { connectThrough } from '../protocol/connection.js';
 import { checkClientOptions, type ClientOptions } from '../protocol/options.js';
 import { platformaticDriver } from './driver.js';
 
-/** The connection options of @platformatic/kafka. Those that are not listed here are passed on to it too. */
+/** The connection options of @platformatic/kafka. Its other options for a socket are passed on to it too. */
 export interface PlatformaticConnection {
   /** `host:port`, or objects. */
   bootstrapBrokers: readonly (string | { host: string; port: number })[];
@@ -27,6 +28,27 @@ export interface PlatformaticConnection {
   retryDelay?: number | undefined;
 }
 
+const FIELDS: Fields<PlatformaticConnection> = {
+  bootstrapBrokers: true,
+  clientId: true,
+  tls: true,
+  tlsServerName: true,
+  sasl: true,
+  keepAlive: true,
+  connectTimeout: true,
+  requestTimeout: true,
+  retries: true,
+  retryDelay: true,
+};
+const OTHER_SOCKET_FIELDS = [
+  'ssl',
+  'maxInflights',
+  'connectionsMaxIdle',
+  'handleBackPressure',
+  'ownerId',
+  'context',
+];
+
 /** A client on @platformatic/kafka 2, which needs Node 22.22 or 24.6. */
 export function platformaticClient(client: PlatformaticConnection, options: ClientOptions = {}): KafkaClient {
   const {
@@ -36,7 +58,7 @@ export function platformaticClient(client: PlatformaticConnection, options: Clie
     retries = 3,
     retryDelay = 1000,
     ...socket
-  } = checkObject('The connection options of platformaticClient', client);
+  } = checkFields('The connection options of platformaticClient', client, FIELDS, OTHER_SOCKET_FIELDS);
   if (
     !Array.isArray(bootstrapBrokers) ||
     bootstrapBrokers.length === 0 ||
@@ -54,12 +76,6 @@ export function platformaticClient(client: PlatformaticConnection, options: Clie
     retryDelayMs: checkInteger('retryDelay', retryDelay, 0, MAX_INT32),
   };
   const settings = checkClientOptions('platformaticClient', options);
-  if ('partitionAssigners' in options && options.partitionAssigners !== undefined) {
-    throw new KeyGroupsError(
-      'UNSUPPORTED',
-      'partitionAssigners are those of kafkajs; use kafkajsClient, or leave them out',
-    );
-  }
   return { connect: async () => connectThrough(platformaticDriver(await load(), connection), settings) };
 }
 

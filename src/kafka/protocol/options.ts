@@ -1,4 +1,6 @@
-import { checkInteger, checkObject, MAX_INT32 } from '../../base/arguments.js';
+import * as v from 'valibot';
+import { CheckedLater, integer, parseOptions, type Schemas } from '../../base/options.js';
+import { checkInteger, MAX_INT32 } from '../../base/arguments.js';
 
 export interface ClientOptions {
   /** How long a silent member keeps its partitions. Default 30,000. */
@@ -22,25 +24,21 @@ export interface ClientSettings {
   readonly maxBytesPerPartition: number;
 }
 
+const CLIENT_OPTIONS = {
+  sessionTimeoutMs: v.optional(integer(2, MAX_INT32), 30_000),
+  heartbeatIntervalMs: CheckedLater,
+  rebalanceTimeoutMs: v.optional(integer(1, MAX_INT32), 300_000),
+  maxBytesPerPartition: v.optional(integer(1, MAX_INT32), 256 * 1024),
+} satisfies Schemas<ClientOptions>;
+
 /** `client` is the name of the function that takes the options. */
 export function checkClientOptions(client: string, options: ClientOptions): ClientSettings {
-  const {
-    sessionTimeoutMs = 30_000,
-    rebalanceTimeoutMs = 300_000,
-    maxBytesPerPartition = 256 * 1024,
-    heartbeatIntervalMs,
-  } = checkObject(`The options of ${client}`, options);
-  return {
-    timing: {
-      sessionTimeoutMs: checkInteger('sessionTimeoutMs', sessionTimeoutMs, 2, MAX_INT32),
-      heartbeatIntervalMs: checkInteger(
-        'heartbeatIntervalMs',
-        heartbeatIntervalMs ?? Math.ceil(sessionTimeoutMs / 10),
-        1,
-        sessionTimeoutMs - 1,
-      ),
-      rebalanceTimeoutMs: checkInteger('rebalanceTimeoutMs', rebalanceTimeoutMs, 1, MAX_INT32),
-    },
-    maxBytesPerPartition: checkInteger('maxBytesPerPartition', maxBytesPerPartition, 1, MAX_INT32),
-  };
+  const { maxBytesPerPartition, ...timing } = parseOptions(
+    `The options of ${client}`,
+    options,
+    CLIENT_OPTIONS,
+  );
+  const { sessionTimeoutMs, heartbeatIntervalMs: asked = Math.ceil(sessionTimeoutMs / 10) } = timing;
+  const heartbeatIntervalMs = checkInteger('heartbeatIntervalMs', asked, 1, sessionTimeoutMs - 1);
+  return { timing: { ...timing, heartbeatIntervalMs }, maxBytesPerPartition };
 }

@@ -1,4 +1,6 @@
-import { checkObject, checkOptional, checkSignal } from '../../base/arguments.js';
+import { checkFields, type Fields } from '../../base/options.js';
+import { CONSUMER_OPTIONS } from '../runtime/options.js';
+import { checkOptional, checkSignal } from '../../base/arguments.js';
 import { describe, invalid } from '../../base/errors.js';
 import type { Key } from '../../index.js';
 import type { KafkaClient } from '../client.js';
@@ -37,19 +39,20 @@ export interface Settings {
   readonly signal: AbortSignal | undefined;
 }
 
+const FIELDS = { ...CONSUMER_OPTIONS, to: true, messageKeyOf: true } satisfies Fields<
+  RepartitionOptions,
+  unknown
+>;
+const PLACE_FIELDS: Fields<Place> = { topic: true, topics: true, store: true };
+
 export function checkOptions(options: RepartitionOptions): Settings {
-  const {
-    client,
-    group,
-    store,
-    messageKeyOf = itself,
-    signal,
-  } = checkObject('The options of repartition', options);
+  checkFields('The options of repartition', options, FIELDS);
+  const { client, group, store, messageKeyOf = itself, signal } = options;
   checkClient(client);
   checkGroup(group);
   checkOptional('messageKeyOf', messageKeyOf, 'function');
   const topics = checkTopics(options);
-  const to = checkObject('to', options.to);
+  const to = checkFields('to', options.to, PLACE_FIELDS);
   const toTopics = to.topic === undefined && to.topics === undefined ? topics : checkTopics(to);
   checkSignal(signal);
   return {

@@ -1,5 +1,6 @@
 // The `changelog` option of `runConsumer`. Each input partition logs to the partition with its number.
-import { checkInteger, checkObject, checkOneOf, MAX_INT32 } from '../../base/arguments.js';
+import { checkFields, type Fields } from '../../base/options.js';
+import { checkInteger, checkOneOf, MAX_INT32 } from '../../base/arguments.js';
 import { describe, invalid } from '../../base/errors.js';
 import type { Changelog } from '../../index.js';
 import { kafkaChangelog } from '../changelog.js';
@@ -24,12 +25,14 @@ export interface ConsumerChangelog {
   logOf(partition: number): Changelog;
 }
 
+const FIELDS: Fields<ConsumerChangelogOptions> = { topic: true, commitIntervalMs: true, onInexact: true };
+
 export function checkConsumerChangelog(
   options: ConsumerChangelogOptions,
   client: KafkaClient,
   inputs: readonly string[],
 ): ConsumerChangelog {
-  const { topic, commitIntervalMs = 250, onInexact = 'fail' } = checkObject('changelog', options);
+  const { topic, commitIntervalMs = 250, onInexact = 'fail' } = checkFields('changelog', options, FIELDS);
   if (inputs.includes(checkTopic('changelog.topic', topic)))
     throw invalid(`changelog.topic must be the name of a topic other than the input, not ${describe(topic)}`);
   return {

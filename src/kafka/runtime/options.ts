@@ -1,11 +1,23 @@
-import { checkInteger, checkObject, checkOneOf, checkOptional, MAX_INT32 } from '../../base/arguments.js';
+import * as v from 'valibot';
+import {
+  callback,
+  CheckedLater,
+  choice,
+  Flag,
+  integer,
+  LocalDirectory,
+  parseOptions,
+  type Schemas,
+  Signal,
+} from '../../base/options.js';
+import { checkInteger, MAX_INT32 } from '../../base/arguments.js';
 import { MAX_WRITE_BACK_ROWS } from '../../backend/memory.js';
 import { describe, invalid } from '../../base/errors.js';
 import { MAX_RETAIN } from '../../job/open-job.js';
 import { DEFAULT_KEY_GROUPS } from '../../key-groups/range.js';
 import { foreignClient } from '../foreign-client.js';
 import { checkPartitioner, type PartitionOf } from '../partitioners.js';
-import { checkClient, checkGroup, checkTopic, checkTopics, must } from './arguments.js';
+import { checkClient, checkGroup, checkTopic, checkTopics } from './arguments.js';
 import { checkConsumerChangelog, type ConsumerChangelog } from './consumer-changelog.js';
 import { MIN_PARTITION_MEMORY_BYTES } from './memory-shares.js';
 import { PartitionStores } from './partition-stores.js';
@@ -26,72 +38,61 @@ export interface Settings
 
 const MAX_ADVERTISE_BYTES = 1000;
 
+const DelayMs = integer(0, MAX_INT32);
+const IntervalMs = integer(1, MAX_INT32);
+
+export const CONSUMER_OPTIONS = {
+  client: CheckedLater,
+  group: CheckedLater,
+  topic: CheckedLater,
+  topics: CheckedLater,
+  store: CheckedLater,
+  dir: LocalDirectory,
+  handler: callback<ConsumerOptions['handler']>(),
+  outputTopics: v.optional(v.array(CheckedLater, 'an array of topics'), []),
+  onTick: v.optional(callback<ConsumerOptions['onTick']>()),
+  tickIntervalMs: v.optional(IntervalMs, 1000),
+  prefetch: v.optional(callback<ConsumerOptions['prefetch']>()),
+  signal: Signal,
+  stopTimeoutMs: v.optional(DelayMs, 30_000),
+  advertise: v.optional(v.custom<string>(isAddress, `a string of 1 to ${MAX_ADVERTISE_BYTES} bytes`)),
+  partitioner: CheckedLater,
+  lazy: Flag,
+  checkpointIntervalMs: v.optional(IntervalMs, 10_000),
+  changelog: CheckedLater,
+  memoryBytes: v.optional(integer(MIN_PARTITION_MEMORY_BYTES), 256 * 2 ** 20),
+  writeBackRows: v.optional(integer(0, MAX_WRITE_BACK_ROWS), 2 ** 17),
+  shards: v.optional(integer(1, DEFAULT_KEY_GROUPS)),
+  retain: v.optional(integer(1, MAX_RETAIN)),
+  now: v.optional(callback<ConsumerOptions['now']>()),
+  standby: v.optional(
+    v.union([v.literal('all'), v.array(integer(0, MAX_INT32))], `an array of partitions or 'all'`),
+    [],
+  ),
+  keepLocalMs: v.optional(DelayMs, 600_000),
+  outageTimeoutMs: v.optional(integer(0), 300_000),
+  onOffsetOutOfRange: choice('fail', 'earliest', 'latest'),
+  onPartitionCountChange: choice('fail', 'continue'),
+  onGroupChange: choice('fail', 'continue'),
+} satisfies Schemas<ConsumerOptions>;
+
 /** A member that joins and then fails disturbs its whole group, so all that can be checked here is. */
 export function checkOptions(options: ConsumerOptions): Settings {
-  const { client, group, store, dir, handler, onTick, prefetch, signal, shards, retain, now, advertise } =
-    checkObject('The options of a consumer', options);
-  const { checkpointIntervalMs = 10_000, keepLocalMs = 600_000, outageTimeoutMs = 300_000 } = options;
-  const { tickIntervalMs = 1000, stopTimeoutMs = 30_000, lazy = false, outputTopics = [] } = options;
-  const { onOffsetOutOfRange = 'fail', onPartitionCountChange = 'fail', onGroupChange = 'fail' } = options;
-  const { memoryBytes = 256 * 2 ** 20, writeBackRows = 2 ** 17, standby = [], changelog } = options;
-
+  const given = parseOptions('The options of a consumer', options, CONSUMER_OPTIONS);
+  const { client, group, store, changelog } = options;
   checkClient(client);
   checkGroup(group);
   const topics = checkTopics(options);
-  must(isPath(dir), 'dir', dir, 'the path of a local directory');
-  must(typeof handler === 'function', 'handler', handler, 'a function');
-  must(signal === undefined || signal instanceof AbortSignal, 'signal', signal, 'an AbortSignal');
-  must(standby === 'all' || Array.isArray(standby), 'standby', standby, `an array of partitions or 'all'`);
-  must(Array.isArray(outputTopics), 'outputTopics', outputTopics, 'an array of topics');
-  must(isAddress(advertise), 'advertise', advertise, `a string of 1 to ${MAX_ADVERTISE_BYTES} bytes`);
-  checkOptional('onTick', onTick, 'function');
-  checkOptional('prefetch', prefetch, 'function');
-  checkOptional('lazy', lazy, 'boolean');
-  checkOptional('now', now, 'function');
-  if (shards !== undefined) checkInteger('shards', shards, 1, DEFAULT_KEY_GROUPS);
-  if (retain !== undefined) checkInteger('retain', retain, 1, MAX_RETAIN);
-
   return {
+    ...given,
     client: foreignClient(client),
     group,
     topic: topics.toSorted()[0]!,
     topics,
-    outputTopics: Array.from(outputTopics, (one) => checkTopic('Each of outputTopics', one)),
-    dir,
-    handler,
-    onTick,
-    prefetch,
-    signal,
-    shards,
-    retain,
-    now,
-    advertise,
-    lazy,
+    outputTopics: given.outputTopics.map((one) => checkTopic('Each of outputTopics', one)),
     changelog: changelog === undefined ? undefined : checkConsumerChangelog(changelog, client, topics),
     stores: new PartitionStores(store, topics),
     partitionOf: checkPartitioner(options.partitioner),
-    standby:
-      standby === 'all'
-        ? standby
-        : Array.from(standby, (one) => checkInteger('A standby partition', one, 0, MAX_INT32)),
-    memoryBytes: checkInteger(
-      'memoryBytes',
-      memoryBytes,
-      MIN_PARTITION_MEMORY_BYTES,
-      Number.MAX_SAFE_INTEGER,
-    ),
-    writeBackRows: checkInteger('writeBackRows', writeBackRows, 0, MAX_WRITE_BACK_ROWS),
-    checkpointIntervalMs: checkInteger('checkpointIntervalMs', checkpointIntervalMs, 1, MAX_INT32),
-    tickIntervalMs: checkInteger('tickIntervalMs', tickIntervalMs, 1, MAX_INT32),
-    stopTimeoutMs: checkInteger('stopTimeoutMs', stopTimeoutMs, 0, MAX_INT32),
-    keepLocalMs: checkInteger('keepLocalMs', keepLocalMs, 0, MAX_INT32),
-    outageTimeoutMs: checkInteger('outageTimeoutMs', outageTimeoutMs, 0, Number.MAX_SAFE_INTEGER),
-    onOffsetOutOfRange: checkOneOf('onOffsetOutOfRange', onOffsetOutOfRange, ['fail', 'earliest', 'latest']),
-    onPartitionCountChange: checkOneOf('onPartitionCountChange', onPartitionCountChange, [
-      'fail',
-      'continue',
-    ]),
-    onGroupChange: checkOneOf('onGroupChange', onGroupChange, ['fail', 'continue']),
   };
 }
 
@@ -108,12 +109,7 @@ export function checkAgainstTopic({ topic, memoryBytes, standby }: Settings, par
   for (const one of standby) checkInteger(`A standby partition of ${topic}`, one, 0, partitionCount - 1);
 }
 
-function isPath(dir: unknown): boolean {
-  return typeof dir === 'string' && dir !== '' && !dir.includes('\0') && !/^[a-z\d]+:\/\//i.test(dir);
-}
-
 function isAddress(advertise: unknown): boolean {
-  if (advertise === undefined) return true;
   return (
     typeof advertise === 'string' && advertise !== '' && Buffer.byteLength(advertise) <= MAX_ADVERTISE_BYTES
   );

@@ -4,11 +4,16 @@
 //   field   | length: i32 BE, or -1 for null | bytes |
 //
 // A null topic is that of the record before.
+import { checkFields, type Fields } from '../../base/options.js';
 import { checkObject } from '../../base/arguments.js';
 import { describe, invalid } from '../../base/errors.js';
 import type { KafkaOutput } from '../client.js';
 import { checkTopic } from './arguments.js';
 import type { EmittedRecord } from './types.js';
+
+const RECORD_FIELDS: Fields<EmittedRecord> = { topic: true, key: true, value: true, headers: true };
+/** A handler may pass its message on, as in `emit({ ...message, topic })`. */
+const MESSAGE_FIELDS = ['offset', 'partition', 'timestamp'];
 
 /** Just under what a topic takes by default. A record that the broker refuses would hold up all after it. */
 const MAX_RECORD_BYTES = 1_000_000;
@@ -24,7 +29,12 @@ export class RecordWriter {
 
   /** Copies the record. If it is INVALID, nothing of it is kept. */
   write(record: EmittedRecord): void {
-    const { topic, key, value, headers } = checkObject('What is emitted', record);
+    const { topic, key, value, headers } = checkFields(
+      'What is emitted',
+      record,
+      RECORD_FIELDS,
+      MESSAGE_FIELDS,
+    );
     const isSameTopic = this.#topic !== undefined && topic === this.#topic;
     let at = this.#field(this.length, 'topic', isSameTopic ? null : checkTopic('The topic of emit', topic));
     at = this.#field(at, 'key', key ?? null);

@@ -1,5 +1,7 @@
 import type { S3Client } from '@aws-sdk/client-s3';
-import { checkInteger, checkName, MAX_INT32 } from '../../base/arguments.js';
+import * as v from 'valibot';
+import { CheckedLater, checkFields, integer, Name, parseOptions, type Schemas } from '../../base/options.js';
+import { checkInteger, MAX_INT32 } from '../../base/arguments.js';
 import { describe, invalid } from '../../base/errors.js';
 
 /** What a client is made from, as plain data. The environment fills in the rest. */
@@ -37,18 +39,33 @@ interface S3Settings {
   stallTimeoutMs: number;
 }
 
+const S3_OPTIONS = {
+  bucket: CheckedLater,
+  prefix: CheckedLater,
+  endpoint: v.optional(v.custom<string>(isEndpoint, 'a URL like http://127.0.0.1:9000')),
+  region: v.optional(Name),
+  credentials: CheckedLater,
+  client: v.optional(
+    v.custom<S3Client>(
+      (client) => typeof (client as S3Client | null)?.send === 'function',
+      'an S3Client from @aws-sdk/client-s3',
+    ),
+  ),
+  maxAttempts: v.optional(integer(1, MAX_INT32)),
+  stallTimeoutMs: v.optional(integer(1, MAX_INT32), 30_000),
+} satisfies Schemas<S3StoreOptions>;
+
+/** What else the SDK's providers put in the credentials that they resolve to. */
+const SDK_CREDENTIAL_FIELDS = ['expiration', 'credentialScope', 'accountId', '$source'];
+
 export function checkS3Options(options: S3StoreOptions): S3Settings {
-  if (typeof options !== 'object' || options === null) {
-    throw invalid(`s3Store was given ${describe(options)}; pass { bucket, prefix }`);
-  }
-  const { bucket, prefix = '', client, maxAttempts, stallTimeoutMs = 30_000 } = options;
+  const given = parseOptions('The options of s3Store', options, S3_OPTIONS);
+  const { client, stallTimeoutMs } = given;
+  const { bucket, prefix = '' } = options;
   if (typeof bucket !== 'string' || !/^([a-z\d][\w.-]*|arn:\S+)$/i.test(bucket)) {
     throw invalid(
       `${describe(bucket)} is not a bucket name; give the name alone, and any folders as the prefix`,
     );
-  }
-  if (client !== undefined && typeof client?.send !== 'function') {
-    throw invalid(`client is ${describe(client)}; pass an S3Client from @aws-sdk/client-s3, or leave it out`);
   }
   return {
     bucket,
@@ -56,19 +73,15 @@ export function checkS3Options(options: S3StoreOptions): S3Settings {
     client,
     settings: checkClientSettings(options),
     maxAttempts:
-      maxAttempts === undefined
-        ? checkInteger('AWS_MAX_ATTEMPTS', Number(process.env.AWS_MAX_ATTEMPTS || 8), 1, MAX_INT32)
-        : checkInteger('maxAttempts', maxAttempts, 1, MAX_INT32),
-    stallTimeoutMs: checkInteger('stallTimeoutMs', stallTimeoutMs, 1, MAX_INT32),
+      given.maxAttempts ??
+      checkInteger('AWS_MAX_ATTEMPTS', Number(process.env.AWS_MAX_ATTEMPTS || 8), 1, MAX_INT32),
+    stallTimeoutMs,
   };
 }
 
 function checkClientSettings({ endpoint, region, credentials, client }: S3StoreOptions): S3ClientSettings {
   if (client && (endpoint ?? region ?? credentials) !== undefined)
     throw invalid('s3Store was given a client and settings for one; leave out either');
-  if (endpoint !== undefined && !isEndpoint(endpoint))
-    throw invalid(`endpoint is ${describe(endpoint)}; use a URL like http://127.0.0.1:9000`);
-  if (region !== undefined) checkName('region', region);
   if (credentials === undefined) return { endpoint, region };
   // The message leaves the values out, because they are secrets.
   const { accessKeyId, secretAccessKey, sessionToken } = credentials ?? {};
@@ -80,6 +93,12 @@ function checkClientSettings({ endpoint, region, credentials, client }: S3StoreO
     throw invalid(
       'credentials must be { accessKeyId, secretAccessKey }, as text; for a provider, pass a client',
     );
+  checkFields(
+    'credentials',
+    credentials,
+    { accessKeyId, secretAccessKey, sessionToken },
+    SDK_CREDENTIAL_FIELDS,
+  );
   return {
     endpoint,
     region,
