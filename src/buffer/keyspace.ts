@@ -16,6 +16,18 @@ export interface KeyspaceBudget {
   readonly writeBackRows: number;
 }
 
+/** Set by a runtime that lends a backend to its users' code, and checkpoints between their calls. */
+export interface Supervisor {
+  /** While it is false the state can only be read, and opening or reading it leaves no trace. */
+  mayChange(state: string): boolean;
+  /** Throws if the caller may not close, snapshot or compact the backend. */
+  assertMayManage(): void;
+  /** Hears of a call that failed, which its caller may catch with half of a change made. */
+  onFailure(error: unknown): void;
+  /** If set, sweeps go by this time and do not ask the backend's clock. */
+  readonly sweepTime: number | undefined;
+}
+
 /** What the indexes of runs may take, beside the row cache and as a share of its size. */
 const INDEX_SHARE = 0.25;
 const STALL_MS = 50;
@@ -39,6 +51,7 @@ export class Keyspace implements LaneHost {
    * during the call, which must not throw or use the keyspace.
    */
   onWrite: ((storedKey: Uint8Array, storedValue: Uint8Array | undefined) => void) | undefined;
+  supervisor: Supervisor | undefined;
   readonly #indexes: RunIndexes;
   readonly #lanes: readonly WriteLane[];
   /** Each key group's lane, from the start of the range. */
@@ -54,7 +67,7 @@ export class Keyspace implements LaneHost {
     this.packed = new Int32Array((BATCH_BYTES + this.cache.maxRowBytes) >> 2);
     this.#indexes = new RunIndexes(INDEX_SHARE * budget.cacheBytes);
     this.#lanes = shards.all.map(({ range }) => {
-      const scans = new ShardScans(shards, range, this.cache, this.#indexes);
+      const scans = new ShardScans(shards, range, this.cache, this.#indexes, this.failed);
       const lane = new WriteLane(this, scans, budget.writeBackRows);
       for (let group = range.start; group < range.end; group++) this.#laneOf.push(lane);
       return lane;
@@ -64,9 +77,16 @@ export class Keyspace implements LaneHost {
   /** Throws if the backend is closed, or lost a write. */
   assertUsable(): void {
     const error = this.#unusable;
-    if (error)
-      throw new KeyGroupsError(error.code, error.message, error.cause ? { cause: error.cause } : undefined);
+    if (!error) return;
+    const { code, message, cause } = error;
+    this.failed(new KeyGroupsError(code, message, cause ? { cause } : undefined));
   }
+
+  /** Throws the error, after telling the supervisor. Every failure of the store or the disk passes here. */
+  readonly failed = (error: unknown): never => {
+    this.supervisor?.onFailure(error);
+    throw error;
+  };
 
   shardOf(storedKey: Uint8Array): Shard {
     return this.shards.of(readKeyGroup(storedKey));
@@ -80,7 +100,7 @@ export class Keyspace implements LaneHost {
       this.counts.cacheHits++;
       return cached ?? undefined;
     }
-    const bytes = this.shardOf(key).get(key.subarray(0, keyLength));
+    const bytes = this.getUncached(key.subarray(0, keyLength));
     this.cache.remember(key, keyLength, bytes);
     return bytes && { bytes, start: 0, end: bytes.length };
   }
@@ -100,10 +120,14 @@ export class Keyspace implements LaneHost {
     this.#enqueue(key, this.cache.reserve(key, keyLength, ABSENT), keyLength);
   }
 
-  /** Reads a row that `putUncached` wrote, and leaves it out of the cache. */
+  /** Reads a row that has no write waiting, such as one of `putUncached`, and leaves it out of the cache. */
   getUncached(storedKey: Buffer): Buffer | undefined {
     this.assertUsable();
-    return this.shardOf(storedKey).get(storedKey);
+    try {
+      return this.shardOf(storedKey).get(storedKey);
+    } catch (error) {
+      return this.failed(error);
+    }
   }
 
   /**
@@ -169,7 +193,7 @@ export class Keyspace implements LaneHost {
     } catch (error) {
       // Writes that were accepted are lost, so no read or snapshot could be right from here on.
       this.#unusable = error as KeyGroupsError;
-      throw error;
+      this.failed(error);
     }
     const durationMs = performance.now() - start;
     if (durationMs < STALL_MS) return;

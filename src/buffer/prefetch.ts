@@ -47,6 +47,6 @@ async function readRound(keyspace: Keyspace, storedKeys: readonly Buffer[]): Pro
       else if (!cache.has(key, key.length)) cache.remember(key, key.length, value);
     }
   };
-  await readMany(missing, ROUND_BYTES, remember);
+  await readMany(missing, ROUND_BYTES, remember).catch(keyspace.failed);
   return unread;
 }

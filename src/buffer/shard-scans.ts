@@ -24,9 +24,17 @@ export class ShardScans {
   readonly #shards: Layout;
   readonly #indexes: RunIndexes;
   readonly #source: RowSource;
+  readonly #failed: (error: unknown) => never;
   readonly #watched = new Set<OpenScan>();
 
-  constructor(shards: Layout, range: KeyGroupRange, cache: RowCache, indexes: RunIndexes) {
+  constructor(
+    shards: Layout,
+    range: KeyGroupRange,
+    cache: RowCache,
+    indexes: RunIndexes,
+    failed: (error: unknown) => never,
+  ) {
+    this.#failed = failed;
     this.range = range;
     this.#shards = shards;
     this.#indexes = indexes;
@@ -44,7 +52,11 @@ export class ShardScans {
   /** The first rows of `run`. There may be fewer than `limit`, but at least one unless it is `finished`. */
   read(run: Run, limit: number, values: boolean): Rows {
     if (isEmpty(run)) return { rows: [], finished: true };
-    return this.#indexes.read(this.#source, run, limit, values);
+    try {
+      return this.#indexes.read(this.#source, run, limit, values);
+    } catch (error) {
+      return this.#failed(error);
+    }
   }
 
   iterator(bounds: Bounds): RowIterator {

@@ -1,5 +1,4 @@
 import { checkIterable } from '../base/arguments.js';
-import { clearRuns } from '../buffer/clear.js';
 import { type Run, startingWith } from '../buffer/runs.js';
 import type { Key } from '../key-groups/hash.js';
 import { writeInteger } from '../key-groups/key-encoding.js';
@@ -48,7 +47,7 @@ export class StoredLists<V, K extends Key> implements ListState<V, K> {
   }
 
   clear(key: K): void {
-    clearRuns(this.#rows.keyspace, [this.#run(key)]);
+    this.#rows.clear(this.#run(key));
   }
 
   keys(): Iterable<K> {

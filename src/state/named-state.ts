@@ -1,5 +1,6 @@
 import { mergeStates, type StoredState } from '../checkpoint/handle.js';
 import type { StateKind } from '../checkpoint/types.js';
+import { describe, invalid } from '../base/errors.js';
 import { NEVER } from '../buffer/stored-value.js';
 import type { BackgroundSweep } from './background-sweep.js';
 import { ExpirySweep } from './expiry.js';
@@ -54,6 +55,19 @@ export class NamedState {
     this.stored = { name: this.name, kind: this.kind, expiring: false };
     if (this.#sweep) this.#host.background.delete(this.#sweep);
     this.#sweep = undefined;
+  }
+
+  get isReadOnly(): boolean {
+    return this.keyspace.supervisor?.mayChange(this.name) === false;
+  }
+
+  /** Call before every write and delete. */
+  assertWritable(): void {
+    if (!this.isReadOnly) return;
+    this.keyspace.assertUsable();
+    throw invalid(
+      `The state ${describe(this.name)} can be changed only while its partition's handler or onTick runs; change it there, and await whatever does`,
+    );
   }
 
   /** Writing to a dropped state starts it anew. */

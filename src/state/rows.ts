@@ -4,6 +4,7 @@ import { describe, invalid } from '../base/errors.js';
 import type { Key } from '../key-groups/hash.js';
 import { readKey, readKeyGroup, skipKey } from '../key-groups/key-encoding.js';
 import { StateCodec } from './codec.js';
+import { clearRuns } from '../buffer/clear.js';
 import type { Cursor } from '../buffer/cursor.js';
 import { type Run, startingWith } from '../buffer/runs.js';
 import { hasPassed } from './expiry.js';
@@ -79,11 +80,23 @@ export class Rows<V> {
   }
 
   put(keyLength: number, payload: Uint8Array, now: number): void {
+    this.#state.assertWritable();
     if (this.#state.stored !== this.#claimed) this.claim();
     if (this.#ttlMs === undefined) return this.keyspace.put(scratch, keyLength, payload, NEVER);
     const deadline = now + this.#ttlMs;
     this.keyspace.put(scratch, keyLength, payload, deadline);
-    this.#state.expire().wrote(readKeyGroup(scratch), keyLength + payload.length, deadline, now);
+    const sweepTime = this.keyspace.supervisor?.sweepTime ?? now;
+    this.#state.expire().wrote(readKeyGroup(scratch), keyLength + payload.length, deadline, sweepTime);
+  }
+
+  delete(keyLength: number): void {
+    this.#state.assertWritable();
+    this.keyspace.delete(scratch, keyLength);
+  }
+
+  clear(run: Run): void {
+    this.#state.assertWritable();
+    clearRuns(this.keyspace, [run]);
   }
 
   /** A caller's read of one row. It restarts the row's expiry if `ttlRefresh` says so. */
@@ -156,6 +169,7 @@ export class Rows<V> {
    * an iterator shows an older copy, and writing that back would undo a later `set` or `delete`.
    */
   #refresh(storedKey: Buffer): void {
+    if (this.#state.isReadOnly) return;
     const now = this.#state.now();
     const found = this.keyspace.get(storedKey, storedKey.length);
     if (!found) return;

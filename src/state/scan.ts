@@ -60,7 +60,7 @@ class Scan<T> implements IterableIterator<T> {
       }
     } catch (error) {
       this.return();
-      throw error;
+      this.#keyspace.failed(error);
     }
     return this.return();
   }

@@ -42,8 +42,12 @@ export class TimerQueue {
     this.#keyspace = keyspace;
     this.#keys = keys;
     this.#windowSize = windowSizeFor(groups);
-    if (keyspace.shards.isRemote && !loaded.has(keys))
-      keyspace.shards.loadBlocking(firstReads(keyspace, keys));
+    try {
+      if (keyspace.shards.isRemote && !loaded.has(keys))
+        keyspace.shards.loadBlocking(firstReads(keyspace, keys));
+    } catch (error) {
+      keyspace.failed(error);
+    }
     this.#windows = Array.from({ length: groups }, (_, index) => this.#read(index, ''));
     this.#winners = new Int32Array(2 * groups);
     for (let index = 0; index < groups; index++) this.#winners[groups + index] = index;

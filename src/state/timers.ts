@@ -22,6 +22,7 @@ export class StoredTimers<K extends Key> implements Timers<K> {
 
   set(key: K, time: number): void {
     const length = this.#write(key, time);
+    this.#state.assertWritable();
     this.#state.beforeWrite();
     this.#state.keyspace.put(scratch, length, NO_PAYLOAD, NEVER);
     this.#queue?.added(readKeyGroup(scratch), this.#id(length));
@@ -29,6 +30,7 @@ export class StoredTimers<K extends Key> implements Timers<K> {
 
   delete(key: K, time: number): void {
     const length = this.#write(key, time);
+    this.#state.assertWritable();
     this.#state.keyspace.delete(scratch, length);
     const queue = this.#queue;
     this.#queue = undefined; // If reading more timers fails, the queue is out of step and must be rebuilt.

@@ -3,7 +3,7 @@ import { describe, invalid } from '../base/errors.js';
 import type { Key } from '../key-groups/hash.js';
 import { prefetch } from '../buffer/prefetch.js';
 import type { Rows } from './rows.js';
-import { copyScratch, scratch } from './stored-key.js';
+import { copyScratch } from './stored-key.js';
 import type { ValueState } from './types.js';
 
 export class StoredValues<V, K extends Key> implements ValueState<V, K> {
@@ -35,7 +35,7 @@ export class StoredValues<V, K extends Key> implements ValueState<V, K> {
   }
 
   delete(key: K): void {
-    this.#rows.keyspace.delete(scratch, this.#rows.keys.write(key));
+    this.#rows.delete(this.#rows.keys.write(key));
   }
 
   entries(): Iterable<[K, V]> {
