@@ -116,8 +116,8 @@ export class Checkpointer {
   /** Changes with each message and each write, the outbox's included. A range that is deleted is only a batch. */
   #versionOf({ positions }: Progress): string {
     const { counts, batches } = LocalBackend.keyspaceOf(this.#parts.open.backend);
-    const inputs = positions.map(({ offset, leaderEpoch, topicId, partitioners }) =>
-      [offset, leaderEpoch, topicId, partitioners?.length].join('@'),
+    const inputs = positions.map(({ offset, leaderEpoch, topicId, partitioning }) =>
+      [offset, leaderEpoch, topicId, partitioning?.keys, partitioning?.ruledOut].join('@'),
     );
     return [...inputs, counts.writes, batches].join();
   }

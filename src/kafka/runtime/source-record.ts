@@ -2,7 +2,7 @@
 //
 //   offsets: { '<topic>/<partition>': '<offset of the next message>' }
 //   meta:    { kafka: { group, partitionCount, streamTime, leaderEpochs: [[topic, offset, epoch]],
-//                       inputs: [{ topic, topicId, partitioners }] } }
+//                       inputs: [{ topic, topicId, partitioning }] } }
 //
 // An epoch is stored with the offset that it belongs to, since a tool may set the offset and know of no epoch.
 import * as v from 'valibot';
@@ -23,8 +23,8 @@ export interface Position {
   readonly leaderEpoch: number;
   /** Of the topic that the offset belongs to. One that is deleted and created again has another. */
   readonly topicId?: string | undefined;
-  /** The names of those that explain every key so far. Undefined if nothing has been learned. */
-  readonly partitioners?: readonly string[] | undefined;
+  /** How many different keys were looked at, and the names of the partitioners that one of them contradicts. */
+  readonly partitioning?: { readonly keys: number; readonly ruledOut: readonly string[] } | undefined;
 }
 
 export interface Progress {
@@ -35,7 +35,7 @@ export interface Progress {
 const InputSchema = v.object({
   topic: v.string(),
   topicId: v.optional(v.string()),
-  partitioners: v.optional(v.array(v.string())),
+  partitioning: v.optional(v.object({ keys: v.number(), ruledOut: v.array(v.string()) })),
 });
 
 const SourceSchema = v.object({
@@ -55,10 +55,10 @@ export function sourceRecord(
     String(offset),
     leaderEpoch,
   ]);
-  const inputs = positions.map(({ topic, topicId, partitioners }) => ({
+  const inputs = positions.map(({ topic, topicId, partitioning }) => ({
     topic,
     ...(topicId && { topicId }),
-    ...(partitioners && { partitioners: [...partitioners] }),
+    ...(partitioning && { partitioning: { keys: partitioning.keys, ruledOut: [...partitioning.ruledOut] } }),
   }));
   return {
     offsets: Object.fromEntries(
