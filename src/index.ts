@@ -16,15 +16,15 @@ export type {
   ChangelogRecord,
   OffsetSpan,
 } from './changelog/types.js';
-export { listCheckpoints, readCheckpoint } from './checkpoint/read.js';
-export type { Checkpoint, CheckpointSummary, Handle, Json, Offsets, StateKind } from './checkpoint/types.js';
+export { listCheckpoints, readCheckpoint } from './format/head.js';
+export type { Checkpoint, CheckpointSummary, Handle, Json, Offsets, StateKind } from './format/types.js';
 export type { DiagnosticEvents } from './base/diagnostics.js';
 export { type ErrorCode, KeyGroupsError } from './base/errors.js';
 export { copyCheckpoint, type CopyOptions } from './admin/copy.js';
-export { openJob } from './job/open-job.js';
-export type { CollectReport, Job, JobOptions } from './job/types.js';
-export { type Key, keyGroupOf, subtaskOf } from './key-groups/hash.js';
-export { type KeyGroupRange, rangeOf } from './key-groups/range.js';
+export { openJob } from './job/job.js';
+export type { CollectReport, Job, JobOptions } from './job/job.js';
+export { type Key, keyGroupOf, subtaskOf } from './format/key-groups.js';
+export { type KeyGroupRange, rangeOf } from './format/key-groups.js';
 export { planRestore } from './shards/plan.js';
 export type {
   ChangelogReport,

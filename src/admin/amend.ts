@@ -1,12 +1,11 @@
 // Commits a changed copy of a stopped job's latest checkpoint. Offsets, `meta` and ranges stay as they are.
 import { KeyGroupsError } from '../base/errors.js';
-import { type CheckpointRecord, operatorsOf } from '../checkpoint/checkpoint.js';
-import { type HandleRecord, isLight, objectsOf, sumOfSizes } from '../checkpoint/handle.js';
-import { nonce } from '../checkpoint/names.js';
-import { openJob } from '../job/open-job.js';
-import type { Job } from '../job/types.js';
 import type { Changelog } from '../changelog/types.js';
-import { intersect, type KeyGroupRange, split } from '../key-groups/range.js';
+import { type CheckpointRecord, operatorsOf } from '../format/checkpoint.js';
+import { type HandleRecord, isLight, objectsOf, sumOfSizes } from '../format/handle.js';
+import { intersect, type KeyGroupRange, split } from '../format/key-groups.js';
+import { nonce } from '../format/objects.js';
+import { openJob, type Job } from '../job/job.js';
 import { FILL_MEMORY_BYTES, uploadRows } from './new-store.js';
 import { RowWriter } from './row-writer.js';
 import { withScratchBackends } from './scratch-backend.js';

@@ -1,13 +1,12 @@
 // Reads everything that checkpoints need, and says what is damaged. Nothing here writes.
 import pLimit from 'p-limit';
-import type { CheckpointRecord } from '../checkpoint/checkpoint.js';
-import { objectsOf, type StoredPart, sumOfSizes } from '../checkpoint/handle.js';
-import { checkpointName } from '../checkpoint/names.js';
-import { readPart } from '../checkpoint/read-part.js';
-import { missingObject, readCheckpointRecord } from '../checkpoint/read.js';
 import { hasCode, messageOf } from '../base/errors.js';
-import type { ObjectStore } from '../store/object-store.js';
 import { inTaskGroup } from '../base/task-group.js';
+import type { CheckpointRecord } from '../format/checkpoint.js';
+import { objectsOf, type StoredPart, sumOfSizes } from '../format/handle.js';
+import { missingObject, readCheckpointRecord, readPart } from '../format/head.js';
+import { checkpointName } from '../format/objects.js';
+import type { ObjectStore } from '../store/object-store.js';
 import { StoredLogs } from './stored-logs.js';
 
 const CONCURRENT_READS = 8;

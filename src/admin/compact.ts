@@ -1,11 +1,11 @@
 import { untilAborted } from '../base/abort.js';
-import type { CheckpointRecord } from '../checkpoint/checkpoint.js';
-import { readHead } from '../checkpoint/head.js';
+import type { CheckpointRecord } from '../format/checkpoint.js';
+import { readHead } from '../format/head.js';
+import type { KeyGroupRange } from '../format/key-groups.js';
 import { hasPassed } from '../state/expiry.js';
 import { amend } from './amend.js';
 import type { Source } from './source.js';
 import { forEachRow } from './stored-rows.js';
-import type { KeyGroupRange } from '../key-groups/range.js';
 
 export interface CompactOptions {
   /** On the job's clock, which only the caller knows. Without it, no row is deleted for its age. */

@@ -1,7 +1,7 @@
-import type { CheckpointRecord } from '../checkpoint/checkpoint.js';
-import { IDS_PER_EPOCH } from '../checkpoint/names.js';
-import type { Offsets } from '../checkpoint/types.js';
-import { DEFAULT_RETAIN } from '../job/open-job.js';
+import type { CheckpointRecord } from '../format/checkpoint.js';
+import { IDS_PER_EPOCH } from '../format/objects.js';
+import type { Offsets } from '../format/types.js';
+import { DEFAULT_RETAIN } from '../job/job.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { assertNewStore, commitFirst, FILL_MEMORY_BYTES, uploadRows } from './new-store.js';
 import { RowWriter } from './row-writer.js';

@@ -1,4 +1,4 @@
-import type { HandleRecord, StoredState } from '../checkpoint/handle.js';
+import type { HandleRecord, StoredState } from '../format/handle.js';
 import type { RowWriter } from './row-writer.js';
 import { piecesOf, type Source, withRange } from './source.js';
 import { forEachRow, type Row } from './stored-rows.js';

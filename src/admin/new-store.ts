@@ -1,12 +1,11 @@
 // Builds a store from rows. It gets a head only once all its data is there, so a failure commits nothing.
-import { invalid } from '../base/errors.js';
-import { type CheckpointRecord, operatorsOf, summarize } from '../checkpoint/checkpoint.js';
-import { encodeRecord } from '../checkpoint/envelope.js';
-import { type HandleRecord, parseHandle } from '../checkpoint/handle.js';
-import { checkpointName, epochOf, nonce } from '../checkpoint/names.js';
 import type { SnapshotOptions } from '../backend/types.js';
-import { assembleCheckpoint } from '../job/assemble.js';
-import { createEpoch, publishHead } from '../job/epoch.js';
+import { invalid } from '../base/errors.js';
+import { type CheckpointRecord, operatorsOf, summarize } from '../format/checkpoint.js';
+import { type HandleRecord, parseHandle } from '../format/handle.js';
+import { checkpointName, encodeRecord, epochOf, nonce } from '../format/objects.js';
+import { assembleCheckpoint } from '../job/commit.js';
+import { createEpoch, publishHead } from '../job/fencing.js';
 import type { ObjectStore } from '../store/object-store.js';
 import type { RowWriter } from './row-writer.js';
 

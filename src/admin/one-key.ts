@@ -1,9 +1,8 @@
 // Reads or replaces what one state holds for one key.
 import type { Backend } from '../backend/types.js';
-import type { CheckpointRecord } from '../checkpoint/checkpoint.js';
-import type { HandleRecord, StoredState } from '../checkpoint/handle.js';
-import { type Key, keyGroupOf } from '../key-groups/hash.js';
-import { intersect, type KeyGroupRange } from '../key-groups/range.js';
+import type { CheckpointRecord } from '../format/checkpoint.js';
+import type { HandleRecord, StoredState } from '../format/handle.js';
+import { intersect, keyGroupOf, type Key, type KeyGroupRange } from '../format/key-groups.js';
 import { amend } from './amend.js';
 import { type Source, withRange } from './source.js';
 import { type Row, StoredRows } from './stored-rows.js';

@@ -1,11 +1,11 @@
-import { isSnapshot } from '../checkpoint/checkpoint.js';
-import { objectsOf, sumOfSizes } from '../checkpoint/handle.js';
-import { listIds } from '../checkpoint/head.js';
 import { invalid, KeyGroupsError } from '../base/errors.js';
+import { isSnapshot } from '../format/checkpoint.js';
+import { objectsOf, sumOfSizes } from '../format/handle.js';
+import { listIds } from '../format/head.js';
+import { DEFAULT_RETAIN } from '../job/job.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { audit, type Damage } from './audit.js';
 import { copyInto } from './copy.js';
-import { DEFAULT_RETAIN } from '../job/open-job.js';
 import { checkHead } from './verify.js';
 
 export interface RecoverOptions {

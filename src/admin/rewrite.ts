@@ -1,9 +1,8 @@
 // A copy that is made row by row. That lets it change the number of key groups, and take in a changelog.
 import { invalid } from '../base/errors.js';
-import { type CheckpointRecord, operatorsOf } from '../checkpoint/checkpoint.js';
-import type { HandleRecord } from '../checkpoint/handle.js';
-import { keyGroupOf } from '../key-groups/hash.js';
-import { split, widthOf } from '../key-groups/range.js';
+import { type CheckpointRecord, operatorsOf } from '../format/checkpoint.js';
+import type { HandleRecord } from '../format/handle.js';
+import { keyGroupOf, split, widthOf } from '../format/key-groups.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { moveRows } from './move-rows.js';
 import { assertNewStore, commitFirst, FILL_MEMORY_BYTES, uploadRows } from './new-store.js';

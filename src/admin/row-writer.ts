@@ -1,8 +1,8 @@
 import type { Backend } from '../backend/types.js';
 import { describe, invalid } from '../base/errors.js';
-import { mergeStates, type StoredState } from '../checkpoint/handle.js';
-import type { StateCatalog } from '../state/registry.js';
 import { NEVER } from '../buffer/stored-value.js';
+import { mergeStates, type StoredState } from '../format/handle.js';
+import type { StateCatalog } from '../state/registry.js';
 import { type Row, StoredRows } from './stored-rows.js';
 
 /** Writes stored rows to a backend, and keeps the catalog that its handle needs for them. */

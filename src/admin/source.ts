@@ -3,9 +3,9 @@ import type { Backend, BackendOptions } from '../backend/types.js';
 import { describe, invalid } from '../base/errors.js';
 import { Connection } from '../changelog/connection.js';
 import type { Changelog } from '../changelog/types.js';
-import { assertSnapshot, type CheckpointRecord } from '../checkpoint/checkpoint.js';
-import { type HandleRecord, isLight } from '../checkpoint/handle.js';
-import type { KeyGroupRange } from '../key-groups/range.js';
+import { assertSnapshot, type CheckpointRecord } from '../format/checkpoint.js';
+import { type HandleRecord, isLight } from '../format/handle.js';
+import type { KeyGroupRange } from '../format/key-groups.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { withScratchBackend } from './scratch-backend.js';
 

@@ -1,7 +1,7 @@
-import type { CheckpointRecord } from '../checkpoint/checkpoint.js';
-import { contentOf, type StoredPart, type StoredShard } from '../checkpoint/handle.js';
 import { decompress } from '../files/compression.js';
-import { formatRange } from '../key-groups/range.js';
+import type { CheckpointRecord } from '../format/checkpoint.js';
+import { contentOf, type StoredPart, type StoredShard } from '../format/handle.js';
+import { formatRange } from '../format/key-groups.js';
 import { gapIn, LogReader, type Writes } from '../rocksdb/write-log.js';
 
 /** Finds the writes that are missing from checkpoints whose objects all pass their checksums. */

@@ -2,15 +2,15 @@
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import { LocalBackend } from '../backend/backend.js';
 import type { Backend } from '../backend/types.js';
-import type { Keyspace } from '../buffer/keyspace.js';
-import type { StoredState } from '../checkpoint/handle.js';
-import type { Key } from '../key-groups/hash.js';
-import { readInteger, readKey, skipKey, writeInteger, writeKey } from '../key-groups/key-encoding.js';
 import type { Cursor } from '../buffer/cursor.js';
+import type { Keyspace } from '../buffer/keyspace.js';
 import { startingWith } from '../buffer/runs.js';
+import { deadlineOf, payloadAt } from '../buffer/stored-value.js';
+import type { StoredState } from '../format/handle.js';
+import { readInteger, readKey, skipKey, writeInteger, writeKey } from '../format/key-encoding.js';
+import type { Key } from '../format/key-groups.js';
 import { scanRun, scanState, SKIP } from '../state/scan.js';
 import { copyScratch, scratch, StateKeys } from '../state/stored-key.js';
-import { deadlineOf, payloadAt } from '../buffer/stored-value.js';
 
 const TIME_BYTES = 8;
 const ROWS_PER_TURN = 5000;

@@ -1,9 +1,8 @@
-import { type Head, listIds, readHead, retains } from '../checkpoint/head.js';
-import { headName } from '../checkpoint/names.js';
-import { notRetained } from '../checkpoint/read.js';
 import { hasCode, KeyGroupsError, messageOf } from '../base/errors.js';
 import type { Changelog } from '../changelog/types.js';
-import type { CheckpointRecord } from '../checkpoint/checkpoint.js';
+import type { CheckpointRecord } from '../format/checkpoint.js';
+import { listIds, notRetained, readHead, retains, type Head } from '../format/head.js';
+import { headName } from '../format/objects.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { audit, type AuditOptions, type Damage, faultIn } from './audit.js';
 import { changelogOf, type Source, withRange } from './source.js';

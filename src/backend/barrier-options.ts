@@ -1,7 +1,7 @@
-import { CheckedLater, Flag, parseOptions, type Schemas, Signal } from '../base/options.js';
-import { isJson, isOffsets } from '../checkpoint/json.js';
-import type { Json, Offsets } from '../checkpoint/types.js';
 import { invalid } from '../base/errors.js';
+import { CheckedLater, Flag, parseOptions, type Schemas, Signal } from '../base/options.js';
+import { isJson, isOffsets } from '../format/handle.js';
+import type { Json, Offsets } from '../format/types.js';
 import type { CheckpointOptions, SnapshotOptions } from './types.js';
 
 const MAX_META_BYTES = 2 ** 20;

@@ -1,6 +1,6 @@
 // How `memoryBytes` is divided: a quarter for the row cache, up to a sixteenth for the indexes of runs, up to
 // 0.3 for memtables (which hold 1.5 times that while flushes lag) and 0.15 for RocksDB's block caches.
-import { type KeyGroupRange, widthOf } from '../key-groups/range.js';
+import { type KeyGroupRange, widthOf } from '../format/key-groups.js';
 import type { DatabaseBudget } from '../rocksdb/tuning.js';
 
 const MiB = 2 ** 20;

@@ -1,6 +1,6 @@
-import type { CheckpointRecord } from '../checkpoint/checkpoint.js';
-import type { HandleRecord } from '../checkpoint/handle.js';
-import type { Offsets } from '../checkpoint/types.js';
+import type { CheckpointRecord } from '../format/checkpoint.js';
+import type { HandleRecord } from '../format/handle.js';
+import type { Offsets } from '../format/types.js';
 
 /** A backend's source offsets: those that it restored, overlaid by those that it was given since. */
 export class OffsetBook {

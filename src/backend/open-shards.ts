@@ -1,8 +1,8 @@
 import type { Cleanup } from '../base/cleanup.js';
 import { hasCode } from '../base/errors.js';
 import { Keyspace } from '../buffer/keyspace.js';
-import type { CheckpointRecord } from '../checkpoint/checkpoint.js';
 import type { LocalDirectory } from '../files/local-directory.js';
+import type { CheckpointRecord } from '../format/checkpoint.js';
 import type { Site } from '../shards/local-engine.js';
 import { restoreShards } from '../shards/move.js';
 import { LazyRestore } from '../shards/remote/lazy-restore.js';

@@ -13,7 +13,7 @@ import {
   Signal,
 } from '../base/options.js';
 import { CHANGELOG_OPTIONS, type ChangelogSettings, checkChangelogOptions } from '../changelog/options.js';
-import { MAX_KEY_GROUPS } from '../key-groups/range.js';
+import { MAX_KEY_GROUPS } from '../format/key-groups.js';
 import { PLAN_OPTIONS, type PlanSettings, planSettings } from '../shards/plan.js';
 import { type LazyTuning, obstacleToLazy } from '../shards/remote/lazy-restore.js';
 import { DEFAULT_LIMITS, type UpkeepLimits } from '../shards/upkeep/policy.js';

@@ -1,10 +1,9 @@
 // Which checkpoint and which key groups `openBackend` and `warm` restore. Nothing here touches a local file.
 import { invalid, KeyGroupsError } from '../base/errors.js';
-import { type CheckpointRecord, operatorsOf, parseCheckpoint } from '../checkpoint/checkpoint.js';
-import type { HandleRecord } from '../checkpoint/handle.js';
-import { type Head, readHead } from '../checkpoint/head.js';
-import { findCheckpoint, whileRetained } from '../checkpoint/read.js';
-import { checkRange, DEFAULT_KEY_GROUPS, intersect, type KeyGroupRange } from '../key-groups/range.js';
+import { type CheckpointRecord, operatorsOf, parseCheckpoint } from '../format/checkpoint.js';
+import type { HandleRecord } from '../format/handle.js';
+import { findCheckpoint, readHead, whileRetained, type Head } from '../format/head.js';
+import { checkRange, DEFAULT_KEY_GROUPS, intersect, type KeyGroupRange } from '../format/key-groups.js';
 import { cellsOf, makePlan, unknownOperator } from '../shards/plan.js';
 import type { RestorePlan } from '../shards/report.js';
 import type { Settings } from './settings.js';

@@ -1,7 +1,6 @@
 import type { ChangelogOptions } from '../changelog/options.js';
-import type { Checkpoint, Handle, Json, Offsets, StateKind } from '../checkpoint/types.js';
-import type { Key } from '../key-groups/hash.js';
-import type { KeyGroupRange } from '../key-groups/range.js';
+import type { Key, KeyGroupRange } from '../format/key-groups.js';
+import type { Checkpoint, Handle, Json, Offsets, StateKind } from '../format/types.js';
 import type { LazyTuning } from '../shards/remote/lazy-restore.js';
 import type { PlanOptions, Progress, RestoreReport } from '../shards/report.js';
 import type { UpkeepLimits } from '../shards/upkeep/policy.js';

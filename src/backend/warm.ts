@@ -1,7 +1,7 @@
 import { typed } from '../base/errors.js';
 import { inTaskGroup } from '../base/task-group.js';
-import { findCheckpoint } from '../checkpoint/read.js';
 import { claimDirectory } from '../files/local-directory.js';
+import { findCheckpoint } from '../format/head.js';
 import { Fetch } from '../shards/fetch.js';
 import { filesToFetch } from '../shards/plan.js';
 import { Meter } from '../shards/report.js';

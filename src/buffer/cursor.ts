@@ -1,4 +1,4 @@
-import { keyGroupPrefix, readKeyGroup } from '../key-groups/key-encoding.js';
+import { keyGroupPrefix, readKeyGroup } from '../format/key-encoding.js';
 import type { Bounds, RowIterator, Rows } from '../shards/engine.js';
 import { contains, isEmpty, overlap, restAfter, type Run, startingWith } from './runs.js';
 import type { OpenScan, ShardScans } from './shard-scans.js';

@@ -1,7 +1,7 @@
 import { publish } from '../base/diagnostics.js';
 import { backendClosed, KeyGroupsError } from '../base/errors.js';
-import { readKeyGroup } from '../key-groups/key-encoding.js';
-import type { KeyGroupRange } from '../key-groups/range.js';
+import { readKeyGroup } from '../format/key-encoding.js';
+import type { KeyGroupRange } from '../format/key-groups.js';
 import type { Shard, Layout } from '../shards/layout.js';
 import { type Located, RowCache } from './row-cache.js';
 import { ABSENT, UNKNOWN } from './row-table.js';

@@ -1,4 +1,4 @@
-import { readInteger, writeInteger } from '../key-groups/key-encoding.js';
+import { readInteger, writeInteger } from '../format/key-encoding.js';
 import type { Rows } from '../shards/engine.js';
 import type { RowSource } from './read-run.js';
 import type { Run } from './runs.js';

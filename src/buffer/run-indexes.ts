@@ -1,5 +1,5 @@
 import { randomInt } from 'node:crypto';
-import { readKeyGroup } from '../key-groups/key-encoding.js';
+import { readKeyGroup } from '../format/key-encoding.js';
 import type { Rows } from '../shards/engine.js';
 import { ListFloor } from './list-floor.js';
 import { readRun, type RowSource } from './read-run.js';

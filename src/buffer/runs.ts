@@ -4,8 +4,8 @@
 //   | key group | kind | name length | name | key |    one key's map or list
 //
 // state/stored-key.ts gives the whole of a stored key.
-import type { StateKind } from '../checkpoint/types.js';
-import { skipKey, successorOf } from '../key-groups/key-encoding.js';
+import { skipKey, successorOf } from '../format/key-encoding.js';
+import type { StateKind } from '../format/types.js';
 import type { Bounds } from '../shards/engine.js';
 
 export const KIND_BYTES: Record<StateKind, number> = { value: 1, map: 2, list: 3, timers: 4 };

@@ -1,4 +1,4 @@
-import type { KeyGroupRange } from '../key-groups/range.js';
+import type { KeyGroupRange } from '../format/key-groups.js';
 import type { Bounds, RowIterator, Rows } from '../shards/engine.js';
 import type { Layout } from '../shards/layout.js';
 import type { RowSource } from './read-run.js';

@@ -1,4 +1,4 @@
-import { type KeyGroupRange, widthOf } from '../key-groups/range.js';
+import { type KeyGroupRange, widthOf } from '../format/key-groups.js';
 import type { Shard, Layout } from '../shards/layout.js';
 import { type RowSink, unpackRows } from '../shards/packed-rows.js';
 import type { RowCache } from './row-cache.js';

@@ -4,8 +4,8 @@
 //
 // The random part tells a changelog from one that was made again in the same place.
 import { createHash, randomBytes } from 'node:crypto';
-import { CHANGELOG_ID } from '../checkpoint/changelog-mark.js';
 import { invalid } from '../base/errors.js';
+import { CHANGELOG_ID } from '../format/handle.js';
 import type { Connection } from './connection.js';
 
 export function newChangelogId(keyGroups: number, storeId: string, operator: string): string {

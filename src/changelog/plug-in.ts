@@ -5,8 +5,8 @@
 //   file/      the changelog in a directory
 import type { Cleanup } from '../base/cleanup.js';
 import { invalid } from '../base/errors.js';
-import { partitionsOf } from '../checkpoint/changelog-mark.js';
-import type { Head } from '../checkpoint/head.js';
+import { partitionsOf } from '../format/handle.js';
+import type { Head } from '../format/head.js';
 import type { ChangelogReport } from '../shards/report.js';
 import type { StateCatalog } from '../state/registry.js';
 import type { ObjectStore } from '../store/object-store.js';

@@ -2,8 +2,8 @@
 //
 //   | key length: u32 BE | value length: i32 BE, -1 for a tombstone | key | value |
 import { crc32 } from '@node-rs/crc32';
-import { readKeyGroup } from '../key-groups/key-encoding.js';
-import type { KeyGroupRange } from '../key-groups/range.js';
+import { readKeyGroup } from '../format/key-encoding.js';
+import type { KeyGroupRange } from '../format/key-groups.js';
 import type { ChangelogRecord } from './types.js';
 
 const LENGTHS_BYTES = 8;

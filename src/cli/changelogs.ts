@@ -4,7 +4,7 @@ import { pathToFileURL } from 'node:url';
 import { describe, invalid, KeyGroupsError, messageOf } from '../base/errors.js';
 import { fileChangelog } from '../changelog/file/file-changelog.js';
 import type { Changelog } from '../changelog/types.js';
-import type { CheckpointRecord } from '../checkpoint/checkpoint.js';
+import type { CheckpointRecord } from '../format/checkpoint.js';
 import type { KafkaClient } from '../kafka/client.js';
 import { storedSource } from '../kafka/runtime/source-record.js';
 

@@ -1,8 +1,8 @@
 // What `get` and `export` settle before they download anything.
 import type { Command } from 'commander';
-import type { CheckpointRecord } from '../checkpoint/checkpoint.js';
-import { type HandleRecord, mergeStates, type StoredState } from '../checkpoint/handle.js';
 import { describe, invalid, KeyGroupsError } from '../base/errors.js';
+import type { CheckpointRecord } from '../format/checkpoint.js';
+import { type HandleRecord, mergeStates, type StoredState } from '../format/handle.js';
 import { changelogOption, checkpointOption, parseTime, type StoreOptions } from './define.js';
 import { chooseOperators } from './locate.js';
 import type { Terminal } from './terminal.js';

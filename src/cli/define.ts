@@ -1,6 +1,6 @@
 // What the commands' definitions share.
 import { type Command, InvalidArgumentError, Option } from 'commander';
-import { MAX_KEY_GROUPS } from '../key-groups/range.js';
+import { MAX_KEY_GROUPS } from '../format/key-groups.js';
 import { fromIsoTime } from './iso-time.js';
 import type { Terminal } from './terminal.js';
 

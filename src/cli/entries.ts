@@ -1,12 +1,12 @@
 // One state's contents as JSON text. It comes in pieces, because a key's map or list may not fit in memory.
 import { type StoredRow, StoredRows } from '../admin/stored-rows.js';
 import type { Backend } from '../backend/types.js';
-import type { StoredState } from '../checkpoint/handle.js';
 import { describe, messageOf } from '../base/errors.js';
-import type { Key } from '../key-groups/hash.js';
+import { NEVER } from '../buffer/stored-value.js';
+import type { StoredState } from '../format/handle.js';
+import type { Key } from '../format/key-groups.js';
 import { hasPassed } from '../state/expiry.js';
 import { unpack } from '../state/msgpack.js';
-import { NEVER } from '../buffer/stored-value.js';
 import { needsRaw, type ReadOptions } from './choose-states.js';
 import { jsonText } from './format.js';
 import { taggedJson } from './tagged-json.js';

@@ -1,7 +1,7 @@
 // The care that `set`, `delete` and `compact` share. They commit to the job's own store.
 import { Option } from 'commander';
 import { invalid } from '../base/errors.js';
-import type { CheckpointRecord } from '../checkpoint/checkpoint.js';
+import type { CheckpointRecord } from '../format/checkpoint.js';
 import type { PlacedSource } from './locate.js';
 import type { Terminal } from './terminal.js';
 

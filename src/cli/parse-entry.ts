@@ -3,10 +3,10 @@ import * as v from 'valibot';
 import type { Row } from '../admin/stored-rows.js';
 import { checkInteger, checkName, MAX_INT32 } from '../base/arguments.js';
 import { describe, invalid } from '../base/errors.js';
-import { HandleSchema, mergeStates, type StoredState } from '../checkpoint/handle.js';
-import { checkKey, type Key } from '../key-groups/hash.js';
-import { StateCodec } from '../state/codec.js';
 import { MAX_VALUE_BYTES, NEVER } from '../buffer/stored-value.js';
+import { HandleSchema, mergeStates, type StoredState } from '../format/handle.js';
+import { checkKey, type Key } from '../format/key-groups.js';
+import { StateCodec } from '../state/codec.js';
 import { isObject, isPair, untagged } from './untag-json.js';
 
 const StateSchema = HandleSchema.entries.states.item;

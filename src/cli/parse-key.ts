@@ -1,5 +1,5 @@
 import { describe, invalid } from '../base/errors.js';
-import { checkKey, type Key } from '../key-groups/hash.js';
+import { checkKey, type Key } from '../format/key-groups.js';
 
 export const KEY_TYPES = ['string', 'number', 'bigint', 'bytes', 'json'] as const;
 export type KeyType = (typeof KEY_TYPES)[number];

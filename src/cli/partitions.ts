@@ -1,8 +1,7 @@
 // A Kafka job's location holds no store itself. It has one for each partition, named `<topic>-<partition>`.
 import pLimit from 'p-limit';
 import { describe, hasCode, invalid, KeyGroupsError } from '../base/errors.js';
-import { listIds } from '../checkpoint/head.js';
-import { findCheckpoint } from '../checkpoint/read.js';
+import { findCheckpoint, listIds } from '../format/head.js';
 import { storedSource } from '../kafka/runtime/source-record.js';
 import { resolveStore } from '../store/location.js';
 import type { ObjectStore } from '../store/object-store.js';

@@ -1,6 +1,6 @@
 // Runs a command on a store, or on each partition of a Kafka job, and prints what it has to say.
 import { invalid } from '../base/errors.js';
-import { listIds } from '../checkpoint/head.js';
+import { listIds } from '../format/head.js';
 import { copyPointer, expectState } from '../kafka/runtime/partition-stores.js';
 import { resolveStore } from '../store/location.js';
 import type { ObjectStore } from '../store/object-store.js';

@@ -1,6 +1,6 @@
 // Where an operator's bytes are, from its handles alone.
-import { filesOf, storedBytesOf, type HandleRecord } from '../checkpoint/handle.js';
-import { intersect, type KeyGroupRange, formatRange, split, widthOf } from '../key-groups/range.js';
+import { filesOf, storedBytesOf, type HandleRecord } from '../format/handle.js';
+import { intersect, type KeyGroupRange, formatRange, split, widthOf } from '../format/key-groups.js';
 import { formatBytes, table } from './format.js';
 
 const MIN_BARS = 16;

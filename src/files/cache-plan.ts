@@ -1,5 +1,5 @@
 // What the local file cache should hold. Nothing here does I/O.
-import { kindOf, type StoredFile } from '../checkpoint/handle.js';
+import { kindOf, type StoredFile } from '../format/handle.js';
 
 export const CACHE_NAME = /^[0-9a-f]{24}\.(sst|log)$/;
 

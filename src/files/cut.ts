@@ -1,6 +1,6 @@
 import { KeyGroupsError } from '../base/errors.js';
-import type { StoredFile, StoredPart, StoredShard } from '../checkpoint/handle.js';
-import type { KeyGroupRange } from '../key-groups/range.js';
+import type { StoredFile, StoredPart, StoredShard } from '../format/handle.js';
+import type { KeyGroupRange } from '../format/key-groups.js';
 import type { Writes } from '../rocksdb/write-log.js';
 import { cacheNameOf } from './cache-plan.js';
 

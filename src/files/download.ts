@@ -1,8 +1,8 @@
 import type { FileHandle } from 'node:fs/promises';
 import { crc32 } from '@node-rs/crc32';
 import { KeyGroupsError } from '../base/errors.js';
-import type { StoredPart } from '../checkpoint/handle.js';
-import { readPart } from '../checkpoint/read-part.js';
+import type { StoredPart } from '../format/handle.js';
+import { readPart } from '../format/head.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { decompress } from './compression.js';
 import { CHUNK_BYTES, withChunk } from './read-local.js';

@@ -1,6 +1,6 @@
 import { constants } from 'node:fs';
 import { open, stat, truncate } from 'node:fs/promises';
-import { contentOf, kindOf, type StoredFile, type StoredPart } from '../checkpoint/handle.js';
+import { contentOf, kindOf, type StoredFile, type StoredPart } from '../format/handle.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { download } from './download.js';
 import { holdsPart } from './read-local.js';

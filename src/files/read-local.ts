@@ -1,6 +1,6 @@
 import { open } from 'node:fs/promises';
 import { crc32 } from '@node-rs/crc32';
-import { contentOf, type StoredPart } from '../checkpoint/handle.js';
+import { contentOf, type StoredPart } from '../format/handle.js';
 import { isTableSound } from '../rocksdb/table.js';
 import { LogReader, type Writes } from '../rocksdb/write-log.js';
 import { localDamage } from './cut.js';

@@ -1,10 +1,10 @@
-import { sumOfSizes } from '../checkpoint/handle.js';
-import type { Liveness } from '../checkpoint/liveness.js';
-import { headName } from '../checkpoint/names.js';
 import { publish } from '../base/diagnostics.js';
 import { KeyGroupsError, typed } from '../base/errors.js';
+import { sumOfSizes } from '../format/handle.js';
+import type { Liveness } from '../format/liveness.js';
+import { headName } from '../format/objects.js';
 import type { ObjectStore, StoredObject } from '../store/object-store.js';
-import type { CollectReport } from './types.js';
+import type { CollectReport } from './job.js';
 
 /** How many commits may pass before the store is listed for orphans: after a failure, and otherwise. */
 const SWEEP_SOON = 10;

@@ -1,21 +1,162 @@
+import * as v from 'valibot';
 import { checkBarrierOptions } from '../backend/barrier-options.js';
 import type { Backend, CheckpointOptions } from '../backend/types.js';
-import { MAX_WAITING_CHECKPOINTS } from '../checkpoint/limits.js';
-import type { Head } from '../checkpoint/head.js';
-import type { Liveness } from '../checkpoint/liveness.js';
-import { IDS_PER_EPOCH } from '../checkpoint/names.js';
-import { readCheckpoint } from '../checkpoint/read.js';
-import type { Checkpoint, Handle } from '../checkpoint/types.js';
-import { publish } from '../base/diagnostics.js';
-import { hasCode, invalid, KeyGroupsError, typed } from '../base/errors.js';
 import { untilAborted } from '../base/abort.js';
-import type { ObjectStore } from '../store/object-store.js';
+import { publish } from '../base/diagnostics.js';
+import { describe, hasCode, invalid, KeyGroupsError, typed } from '../base/errors.js';
+import {
+  CheckedLater,
+  choice,
+  integer,
+  Name,
+  parseOptions,
+  type Schemas,
+  SHARED_OPTIONS,
+  Signal,
+} from '../base/options.js';
 import { InFlight, inTaskGroup } from '../base/task-group.js';
-import { assembleCheckpoint, checkCoverage } from './assemble.js';
-import { ChangelogFloor } from './changelog-floor.js';
+import { MAX_WAITING_CHECKPOINTS } from '../format/checkpoint.js';
+import { findCheckpoint, readCheckpoint, readHead, type Head } from '../format/head.js';
+import { DEFAULT_KEY_GROUPS, MAX_KEY_GROUPS } from '../format/key-groups.js';
+import { Liveness } from '../format/liveness.js';
+import { epochOf, IDS_PER_EPOCH, nonce } from '../format/objects.js';
+import type { Checkpoint, Handle } from '../format/types.js';
+import { resolveStore } from '../store/location.js';
+import type { ObjectStore, StoreLocation } from '../store/object-store.js';
 import { Collector } from './collector.js';
-import { Committer } from './committer.js';
-import type { CollectReport, Job } from './types.js';
+import { assembleCheckpoint, ChangelogFloor, checkCoverage, Committer } from './commit.js';
+import { assertCanFence, claimEpoch, fenced, publishHead } from './fencing.js';
+
+/** `keyGroups`, `retain` and `operators` are stored with the job, and omitting one keeps its stored value. */
+export interface JobOptions {
+  store: StoreLocation;
+  /** Default 128. Only a copy can have another: see `copyCheckpoint`. */
+  keyGroups?: number | undefined;
+  /** How many checkpoints are kept, up to 1,000, and as many snapshots if some are light. Default 3. */
+  retain?: number | undefined;
+  /** Default `['default']`. A new one starts empty; one that is left out is gone from the next checkpoint. */
+  operators?: readonly string[] | undefined;
+  /**
+   * What to do if `operators` leaves out one that has state in the latest checkpoint. With `'fail'` the
+   * opening is INVALID, which catches a renamed operator. It is not stored. Default `'drop'`.
+   */
+  onOperatorRemoved?: 'drop' | 'fail' | undefined;
+  /** Aborts the opening. It has no effect on the job afterwards. */
+  signal?: AbortSignal | undefined;
+}
+
+/** The one writer that numbers, commits and expires the checkpoints in a store. */
+export interface Job extends AsyncDisposable {
+  readonly keyGroups: number;
+  latest(): Promise<Checkpoint | undefined>;
+  /** For backends in other threads or processes: take an id, have each snapshot, commit the handles. */
+  nextCheckpointId(): number;
+  /** Safe to retry. */
+  commit(handles: readonly Handle[]): Promise<Checkpoint>;
+  /** For backends in this thread: all of that, then confirm. The cut is made before this returns. */
+  checkpoint(backends: readonly Backend[], options?: CheckpointOptions): Promise<Checkpoint>;
+  /** Deletes what no retained checkpoint needs, orphans included. Commits trigger it as well. */
+  collect(): Promise<CollectReport>;
+  /** Waits for commits in progress, and briefly for collection. */
+  close(): Promise<void>;
+}
+
+export interface CollectReport {
+  readonly objectsDeleted: number;
+  readonly bytesDeleted: number;
+}
+
+export const DEFAULT_RETAIN = 3;
+export const MAX_RETAIN = 1000;
+
+/** Becomes the store's one writer, and fences every earlier job. */
+export async function openJob(options: JobOptions): Promise<Job> {
+  const settings = checkOptions(options);
+  const { signal } = settings;
+  const store = resolveStore(options.store);
+  try {
+    // A mistake in the options, or a store that this release cannot use, must not fence a running job.
+    const before = await readHead(store, signal);
+    await checkRemovedOperators(store, settings);
+    const known = await Liveness.read(store, headFor(store, 0, before, settings), undefined, signal);
+    await assertCanFence(store, signal);
+    const epoch = await claimEpoch(store, epochOf(before?.id ?? 0), signal);
+
+    // Read the head again: the previous job could still commit until we claimed the epoch.
+    const previous = await readHead(store, signal);
+    const head = headFor(store, epoch * IDS_PER_EPOCH, previous, settings);
+    if (previous && previous.id >= head.id) throw fenced(store);
+    await checkRemovedOperators(store, settings);
+    const liveness = await Liveness.read(store, head, known, signal);
+    await publishHead(store, head, signal);
+    return new StoreJob(store, liveness);
+  } catch (error) {
+    throw typed(error, `open a job in ${store.location}`, signal);
+  }
+}
+
+const JOB_OPTIONS = {
+  store: CheckedLater,
+  keyGroups: v.optional(integer(1, MAX_KEY_GROUPS)),
+  retain: v.optional(integer(1, MAX_RETAIN)),
+  operators: v.optional(
+    v.pipe(
+      v.array(Name, 'an array of one or more different names'),
+      v.check(
+        (names) => names.length > 0 && new Set(names).size === names.length,
+        'an array of one or more different names',
+      ),
+    ),
+  ),
+  onOperatorRemoved: choice('drop', 'fail'),
+  signal: Signal,
+} satisfies Schemas<JobOptions>;
+
+function checkOptions(options: JobOptions): Omit<JobOptions, 'store'> {
+  const settings = parseOptions('options', options, JOB_OPTIONS, SHARED_OPTIONS);
+  // In an object that is not also a backend's, `operator` is a slip for `operators`.
+  if ('operator' in options && !('dir' in options) && !settings.operators)
+    throw invalid('options cannot have the field "operator"; did you mean "operators"?');
+  settings.signal?.throwIfAborted();
+  return settings;
+}
+
+/** Under `onOperatorRemoved: 'fail'`, refuses a job whose first checkpoint would drop an operator's state. */
+async function checkRemovedOperators(store: ObjectStore, options: Omit<JobOptions, 'store'>): Promise<void> {
+  if (options.onOperatorRemoved !== 'fail') return;
+  const { head, checkpoint } = await findCheckpoint(store, undefined, options.signal);
+  const kept = options.operators ?? head?.operators ?? [];
+  const removed = checkpoint?.handles.find(
+    ({ operator, states }) => states.length > 0 && !kept.includes(operator),
+  );
+  if (!removed) return;
+  throw invalid(
+    `Operator ${describe(removed.operator)} has state in ${store.location} but is not among the operators; ` +
+      "add it to operators, or give its state up with onOperatorRemoved: 'drop'",
+  );
+}
+
+function headFor(
+  store: ObjectStore,
+  id: number,
+  previous: Head | undefined,
+  options: Omit<JobOptions, 'store'>,
+): Head {
+  const keyGroups = options.keyGroups ?? previous?.keyGroups ?? DEFAULT_KEY_GROUPS;
+  if (previous && previous.keyGroups !== keyGroups) {
+    throw invalid(
+      `The job in ${store.location} has ${previous.keyGroups} key groups but keyGroups is ${keyGroups}; the number cannot change in place, so use \`keygroups copy --key-groups\``,
+    );
+  }
+  return {
+    id,
+    storeId: previous?.storeId ?? nonce(),
+    keyGroups,
+    retain: options.retain ?? previous?.retain ?? DEFAULT_RETAIN,
+    operators: [...(options.operators ?? previous?.operators ?? ['default'])],
+    checkpoints: previous?.checkpoints ?? [],
+  };
+}
 
 /** A job whose opening head has been acknowledged. */
 export class StoreJob implements Job {

@@ -5,9 +5,9 @@
 //
 // The first record that is left says what the log's id is, so the id outlives compaction and retention. An
 // empty log gets one from a marker, whose key, 0xffff and the id, is in no key group.
-import type { ChangelogBatch, ChangelogRecord, OffsetSpan } from '../changelog/types.js';
-import { checkFormat, FORMAT } from '../checkpoint/envelope.js';
 import { invalid, KeyGroupsError } from '../base/errors.js';
+import type { ChangelogBatch, ChangelogRecord, OffsetSpan } from '../changelog/types.js';
+import { checkFormat, FORMAT } from '../format/objects.js';
 import type { KafkaConnection, KafkaMessage, KafkaRecord, KafkaTopic } from './client.js';
 import { retrying } from './outage.js';
 

@@ -2,8 +2,8 @@ import { randomUUID } from 'node:crypto';
 import { closeSync, fstatSync, openSync, readdirSync, readFileSync, readSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { internal, KeyGroupsError } from '../base/errors.js';
-import { rangeBetween } from '../key-groups/key-encoding.js';
-import type { KeyGroupRange } from '../key-groups/range.js';
+import { rangeBetween } from '../format/key-encoding.js';
+import type { KeyGroupRange } from '../format/key-groups.js';
 import { frameRecord, readRecords } from './record-log.js';
 import { VarintReader, varints } from './varint.js';
 

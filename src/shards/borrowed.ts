@@ -1,7 +1,7 @@
 // A shard as a worker thread sees it.
 import { type WorkerFailure, workerFailure } from '../base/worker-pool.js';
-import { boundsOf } from '../key-groups/key-encoding.js';
-import type { KeyGroupRange } from '../key-groups/range.js';
+import { boundsOf } from '../format/key-encoding.js';
+import type { KeyGroupRange } from '../format/key-groups.js';
 import { Database, type DatabaseLoan } from '../rocksdb/database.js';
 import type { Engine } from './engine.js';
 

@@ -1,9 +1,9 @@
 import { statSync } from 'node:fs';
 import { hasCode, messageOf } from '../base/errors.js';
-import { sumOfSizes } from '../checkpoint/handle.js';
-import { nonce } from '../checkpoint/names.js';
 import type { FileCache } from '../files/cache.js';
 import { localDamage, type Cut, type LocalFile } from '../files/cut.js';
+import { sumOfSizes } from '../format/handle.js';
+import { nonce } from '../format/objects.js';
 import type { Database } from '../rocksdb/database.js';
 import { databaseFile, LiveFileTracker, type LiveFiles } from '../rocksdb/manifest.js';
 

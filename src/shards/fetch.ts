@@ -1,9 +1,9 @@
 import pLimit from 'p-limit';
 import type { TaskGroup } from '../base/task-group.js';
-import { kindOf, storedBytesOf, type StoredFile } from '../checkpoint/handle.js';
 import { cacheNameOf, distinctFiles, planCache } from '../files/cache-plan.js';
 import type { FileCache } from '../files/cache.js';
 import { fetchFile, laneOf, LANES } from '../files/fetch-file.js';
+import { kindOf, storedBytesOf, type StoredFile } from '../format/handle.js';
 import type { ObjectStore } from '../store/object-store.js';
 import type { Meter } from './report.js';
 

@@ -3,7 +3,7 @@
 //   | kind: u8 | length: u32 LE | length: u32 LE | key | value |    or, for a range, its two bounds
 import { closeSync, openSync, readSync, unlinkSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { nonce } from '../checkpoint/names.js';
+import { nonce } from '../format/objects.js';
 import type { Bounds, Engine } from './engine.js';
 
 /** A slice takes about 10 ms to apply. */

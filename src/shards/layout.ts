@@ -1,7 +1,7 @@
 import { InFlight } from '../base/task-group.js';
 import type { Cut } from '../files/cut.js';
-import { readKeyGroup } from '../key-groups/key-encoding.js';
-import { hull, type KeyGroupRange } from '../key-groups/range.js';
+import { readKeyGroup } from '../format/key-encoding.js';
+import { hull, type KeyGroupRange } from '../format/key-groups.js';
 import type { Bounds, Engine, EngineStats, Reads, Remote, RowIterator, Rows } from './engine.js';
 import type { Journal } from './journal.js';
 import type { Site } from './local-engine.js';

@@ -1,11 +1,11 @@
 // A restore that rescales. `restoreShard` is the whole algorithm; the rest of this file gives it its limits.
 import pLimit, { type LimitFunction } from 'p-limit';
 import { inTaskGroup, type TaskGroup } from '../base/task-group.js';
-import type { CheckpointRecord } from '../checkpoint/checkpoint.js';
-import { filesOf } from '../checkpoint/handle.js';
 import { cutOf, emptyCut } from '../files/cut.js';
-import { boundsOf } from '../key-groups/key-encoding.js';
-import { type KeyGroupRange, widthOf } from '../key-groups/range.js';
+import type { CheckpointRecord } from '../format/checkpoint.js';
+import { filesOf } from '../format/handle.js';
+import { boundsOf } from '../format/key-encoding.js';
+import { type KeyGroupRange, widthOf } from '../format/key-groups.js';
 import { type DatabaseBudget, SMALL_BUDGET } from '../rocksdb/tuning.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { Fetch } from './fetch.js';

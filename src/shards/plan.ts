@@ -1,22 +1,10 @@
 // Decides what a restore does, and restore.ts carries it out. Nothing here does I/O.
 import * as v from 'valibot';
-import { choice, Flag, integer, Name, parseOptions, type Schemas, SHARED_OPTIONS } from '../base/options.js';
 import { describe, invalid } from '../base/errors.js';
-import {
-  assertSnapshot,
-  type CheckpointRecord,
-  operatorsOf,
-  parseCheckpoint,
-} from '../checkpoint/checkpoint.js';
-import {
-  filesOf,
-  MAX_SHARDS,
-  type StoredFile,
-  type StoredShard,
-  storedBytesOf,
-} from '../checkpoint/handle.js';
-import type { Checkpoint } from '../checkpoint/types.js';
+import { choice, Flag, integer, Name, parseOptions, type Schemas, SHARED_OPTIONS } from '../base/options.js';
 import { distinctFiles } from '../files/cache-plan.js';
+import { assertSnapshot, type CheckpointRecord, operatorsOf, parseCheckpoint } from '../format/checkpoint.js';
+import { filesOf, MAX_SHARDS, type StoredFile, type StoredShard, storedBytesOf } from '../format/handle.js';
 import {
   checkRange,
   hull,
@@ -25,7 +13,8 @@ import {
   split,
   subtract,
   widthOf,
-} from '../key-groups/range.js';
+} from '../format/key-groups.js';
+import type { Checkpoint } from '../format/types.js';
 import type { PlannedSource, PlanOptions, RestorePlan, ShardPlan } from './report.js';
 
 const DEFAULT_CELLS = 16;

@@ -1,6 +1,6 @@
 import { KeyGroupsError, messageOf } from '../base/errors.js';
-import type { Checkpoint } from '../checkpoint/types.js';
-import type { KeyGroupRange } from '../key-groups/range.js';
+import type { KeyGroupRange } from '../format/key-groups.js';
+import type { Checkpoint } from '../format/types.js';
 
 export interface PlanOptions {
   /** Default `'default'`. */

@@ -1,7 +1,7 @@
 import { onAbort } from '../base/abort.js';
 import { KeyGroupsError } from '../base/errors.js';
 import { WorkerPool } from '../base/worker-pool.js';
-import { type KeyGroupRange, split } from '../key-groups/range.js';
+import { type KeyGroupRange, split } from '../format/key-groups.js';
 import type { LoopResult, RowLoop } from './borrowed.js';
 import type { Shard } from './layout.js';
 import { localEngineOf } from './local-engine.js';

@@ -1,11 +1,11 @@
 import { inTaskGroup } from '../base/task-group.js';
-import type { StoredShard } from '../checkpoint/handle.js';
-import { retains } from '../checkpoint/head.js';
-import { Liveness } from '../checkpoint/liveness.js';
 import { type CachedSnapshot, snapshotsToKeep } from '../files/cache-plan.js';
 import type { FileCache } from '../files/cache.js';
 import { type Cut, filesIn } from '../files/cut.js';
 import { Upload } from '../files/upload.js';
+import type { StoredShard } from '../format/handle.js';
+import { retains } from '../format/head.js';
+import { Liveness } from '../format/liveness.js';
 import type { Layout } from '../shards/layout.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { storeCut } from './store-cut.js';

@@ -1,7 +1,7 @@
-import { kindOf, type StoredPart, type StoredShard, sumOfSizes } from '../checkpoint/handle.js';
 import { localDamage, writesIn, type Cut, type LocalFile } from '../files/cut.js';
 import type { Upload } from '../files/upload.js';
-import { formatRange } from '../key-groups/range.js';
+import { kindOf, type StoredPart, type StoredShard, sumOfSizes } from '../format/handle.js';
+import { formatRange } from '../format/key-groups.js';
 import { gapIn } from '../rocksdb/write-log.js';
 
 /**

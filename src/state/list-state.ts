@@ -1,7 +1,7 @@
 import { checkIterable } from '../base/arguments.js';
 import { type Run, startingWith } from '../buffer/runs.js';
-import type { Key } from '../key-groups/hash.js';
-import { writeInteger } from '../key-groups/key-encoding.js';
+import { writeInteger } from '../format/key-encoding.js';
+import type { Key } from '../format/key-groups.js';
 import type { Rows } from './rows.js';
 import { copyScratch, scratch } from './stored-key.js';
 import type { ListState } from './types.js';

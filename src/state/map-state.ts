@@ -1,9 +1,9 @@
-import { checkFields } from '../base/options.js';
 import { checkOptional } from '../base/arguments.js';
+import { checkFields } from '../base/options.js';
 import { clearRuns } from '../buffer/clear.js';
 import { type Run, startingWith } from '../buffer/runs.js';
-import type { Key } from '../key-groups/hash.js';
-import { readKey, writeKey } from '../key-groups/key-encoding.js';
+import { readKey, writeKey } from '../format/key-encoding.js';
+import type { Key } from '../format/key-groups.js';
 import type { Rows } from './rows.js';
 import { copyScratch, scratch } from './stored-key.js';
 import type { FieldRange, MapState } from './types.js';

@@ -1,10 +1,10 @@
-import { mergeStates, type StoredState } from '../checkpoint/handle.js';
-import type { StateKind } from '../checkpoint/types.js';
 import { describe, invalid } from '../base/errors.js';
+import type { Keyspace } from '../buffer/keyspace.js';
 import { NEVER } from '../buffer/stored-value.js';
+import { mergeStates, type StoredState } from '../format/handle.js';
+import type { StateKind } from '../format/types.js';
 import type { BackgroundSweep } from './background-sweep.js';
 import { ExpirySweep } from './expiry.js';
-import type { Keyspace } from '../buffer/keyspace.js';
 import { StateKeys } from './stored-key.js';
 
 /** What a state needs of the backend that it is in. */

@@ -1,12 +1,12 @@
-import { checkFields, type Fields } from '../base/options.js';
 import { untilAborted } from '../base/abort.js';
 import { checkName } from '../base/arguments.js';
-import type { StoredState } from '../checkpoint/handle.js';
-import type { StateKind } from '../checkpoint/types.js';
 import { describe, invalid, KeyGroupsError, messageOf } from '../base/errors.js';
-import type { Key } from '../key-groups/hash.js';
-import type { Keyspace } from '../buffer/keyspace.js';
+import { checkFields, type Fields } from '../base/options.js';
 import { clearRuns } from '../buffer/clear.js';
+import type { Keyspace } from '../buffer/keyspace.js';
+import type { StoredState } from '../format/handle.js';
+import type { Key } from '../format/key-groups.js';
+import type { StateKind } from '../format/types.js';
 import { BackgroundSweep } from './background-sweep.js';
 import { type ListCounter, StoredLists } from './list-state.js';
 import { StoredMaps } from './map-state.js';

@@ -1,18 +1,18 @@
 import { checkOneOf } from '../base/arguments.js';
-import type { StoredState } from '../checkpoint/handle.js';
 import { describe, invalid } from '../base/errors.js';
-import type { Key } from '../key-groups/hash.js';
-import { readKey, readKeyGroup, skipKey } from '../key-groups/key-encoding.js';
-import { StateCodec } from './codec.js';
 import { clearRuns } from '../buffer/clear.js';
 import type { Cursor } from '../buffer/cursor.js';
-import { type Run, startingWith } from '../buffer/runs.js';
-import { hasPassed } from './expiry.js';
 import type { Keyspace } from '../buffer/keyspace.js';
+import { type Run, startingWith } from '../buffer/runs.js';
+import { deadlineOf, NEVER, payloadAt } from '../buffer/stored-value.js';
+import type { StoredState } from '../format/handle.js';
+import { readKey, readKeyGroup, skipKey } from '../format/key-encoding.js';
+import type { Key } from '../format/key-groups.js';
+import { StateCodec } from './codec.js';
+import { hasPassed } from './expiry.js';
 import type { NamedState } from './named-state.js';
 import { scanRun, scanState, SKIP } from './scan.js';
 import { copyScratch, scratch, type StateKeys } from './stored-key.js';
-import { deadlineOf, NEVER, payloadAt } from '../buffer/stored-value.js';
 import type { StateOptions } from './types.js';
 
 const TTL_REFRESHES = ['write', 'read'] as const;

@@ -10,12 +10,11 @@
 // The key group comes first, so that a range of key groups is one contiguous range of keys. The name is stored
 // in full: a number in its place would differ between backends, and a rescale could not merge their rows.
 // key-encoding.ts gives the form of keys, fields and integers.
-import { KIND_BYTES, type Run, startingWith } from '../buffer/runs.js';
-import type { StateKind } from '../checkpoint/types.js';
 import { describe, invalid } from '../base/errors.js';
-import { hashKey, type Key } from '../key-groups/hash.js';
-import { keyGroupPrefix, MAX_ENCODED_KEY_BYTES, writeKey } from '../key-groups/key-encoding.js';
-import { formatRange, type KeyGroupRange } from '../key-groups/range.js';
+import { KIND_BYTES, type Run, startingWith } from '../buffer/runs.js';
+import { keyGroupPrefix, MAX_ENCODED_KEY_BYTES, writeKey } from '../format/key-encoding.js';
+import { formatRange, hashKey, type Key, type KeyGroupRange } from '../format/key-groups.js';
+import type { StateKind } from '../format/types.js';
 
 /** Every stored key is built here, to save allocating one. No user's code may run between building and use. */
 export const scratch: Buffer = Buffer.allocUnsafeSlow(2 * MAX_ENCODED_KEY_BYTES + 512);

@@ -1,6 +1,6 @@
 import type { Keyspace } from '../buffer/keyspace.js';
 import { restAfter } from '../buffer/runs.js';
-import { widthOf } from '../key-groups/range.js';
+import { widthOf } from '../format/key-groups.js';
 import type { Reads } from '../shards/engine.js';
 import type { StateKeys } from './stored-key.js';
 

@@ -1,10 +1,10 @@
 import { describe, invalid } from '../base/errors.js';
-import type { Key } from '../key-groups/hash.js';
-import { readInteger, readKey, readKeyGroup, writeInteger } from '../key-groups/key-encoding.js';
+import { NEVER } from '../buffer/stored-value.js';
+import { readInteger, readKey, readKeyGroup, writeInteger } from '../format/key-encoding.js';
+import type { Key } from '../format/key-groups.js';
 import type { NamedState } from './named-state.js';
 import { scanState } from './scan.js';
 import { scratch } from './stored-key.js';
-import { NEVER } from '../buffer/stored-value.js';
 import { TimerQueue } from './timer-queue.js';
 import type { Timers } from './types.js';
 

@@ -1,4 +1,4 @@
-import type { Key } from '../key-groups/hash.js';
+import type { Key } from '../format/key-groups.js';
 
 /** Turns values into bytes and back. `decode` is given bytes of its own, which it may keep. */
 export interface Codec<V> {

@@ -1,7 +1,7 @@
 import { checkIterable } from '../base/arguments.js';
 import { describe, invalid } from '../base/errors.js';
-import type { Key } from '../key-groups/hash.js';
 import { prefetch } from '../buffer/prefetch.js';
+import type { Key } from '../format/key-groups.js';
 import type { Rows } from './rows.js';
 import { copyScratch } from './stored-key.js';
 import type { ValueState } from './types.js';

@@ -5,10 +5,6 @@ import { PassThrough, Readable } from 'node:stream';
 import { text } from 'node:stream/consumers';
 import { fileURLToPath } from 'node:url';
 import { expect, onTestFinished } from 'vitest';
-import { parseCheckpoint } from '../../src/checkpoint/checkpoint.js';
-import { objectsOf } from '../../src/checkpoint/handle.js';
-import { run } from '../../src/cli/program.js';
-import { type Streams, Terminal } from '../../src/cli/terminal.js';
 import {
   type Backend,
   type BackendOptions,
@@ -18,6 +14,10 @@ import {
   openBackend,
   openJob,
 } from 'keygroups';
+import { run } from '../../src/cli/program.js';
+import { type Streams, Terminal } from '../../src/cli/terminal.js';
+import { parseCheckpoint } from '../../src/format/checkpoint.js';
+import { objectsOf } from '../../src/format/handle.js';
 import { tempDir } from './temp-dir.js';
 
 /** The compiled command, which `npm test` builds first. */

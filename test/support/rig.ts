@@ -5,7 +5,6 @@ import { readdirSync, statSync } from 'node:fs';
 import { rm } from 'node:fs/promises';
 import { join } from 'node:path';
 import { expect, onTestFinished } from 'vitest';
-import { idInName } from '../../src/checkpoint/names.js';
 import {
   type Backend,
   type BackendOptions,
@@ -23,6 +22,7 @@ import {
   readCheckpoint,
   s3Store,
 } from 'keygroups';
+import { idInName } from '../../src/format/objects.js';
 import { listAll, readObject } from '../../src/store/read-object.js';
 import { UPKEEP_ON_REQUEST } from './background.js';
 import { intercepted, type InterceptedStore } from './intercepted-store.js';

@@ -4,8 +4,8 @@
 //
 // Integers are big-endian. records.ts gives the form of a record.
 import { crc32 } from '@node-rs/crc32';
-import { checkFormat, FORMAT } from '../../checkpoint/envelope.js';
 import { KeyGroupsError } from '../../base/errors.js';
+import { checkFormat, FORMAT } from '../../format/objects.js';
 import { decodeRecords, encodeRecords } from '../records.js';
 import type { ChangelogBatch, ChangelogRecord } from '../types.js';
 

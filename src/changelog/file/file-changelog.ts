@@ -1,14 +1,13 @@
 import * as v from 'valibot';
-import { integer, parseOptions } from '../../base/options.js';
-import { CHANGELOG_ID } from '../../checkpoint/changelog-mark.js';
-import { encodeRecord, readRecord } from '../../checkpoint/envelope.js';
-import { KeyGroups } from '../../checkpoint/handle.js';
 import { describe, invalid } from '../../base/errors.js';
-import { MAX_KEY_GROUPS } from '../../key-groups/range.js';
+import { integer, parseOptions } from '../../base/options.js';
+import { CHANGELOG_ID, KeyGroups } from '../../format/handle.js';
+import { MAX_KEY_GROUPS } from '../../format/key-groups.js';
+import { encodeRecord, readRecord } from '../../format/objects.js';
 import { directoryStore } from '../../store/directory/directory-store.js';
 import { builtIn } from '../connection.js';
-import { FilePartition } from './file-partition.js';
 import type { Changelog } from '../types.js';
+import { FilePartition } from './file-partition.js';
 
 export interface FileChangelogOptions {
   /**

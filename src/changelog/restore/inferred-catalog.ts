@@ -1,7 +1,7 @@
 import { isName } from '../../base/arguments.js';
-import { mergeStates, type StoredState } from '../../checkpoint/handle.js';
 import { KeyGroupsError } from '../../base/errors.js';
-import { readInteger } from '../../key-groups/key-encoding.js';
+import { mergeStates, type StoredState } from '../../format/handle.js';
+import { readInteger } from '../../format/key-encoding.js';
 import type { StateCatalog } from '../../state/registry.js';
 import type { ChangelogRecord } from '../types.js';
 

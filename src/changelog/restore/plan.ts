@@ -1,5 +1,5 @@
 // Decides how a backend with a changelog is restored. Nothing here does I/O.
-import type { KeyGroupRange } from '../../key-groups/range.js';
+import type { KeyGroupRange } from '../../format/key-groups.js';
 import type { ChangelogCompaction, OffsetSpan } from '../types.js';
 
 /** The share of a broker's time limit that is relied on. The rest is for clocks that disagree. */

@@ -1,8 +1,7 @@
 import { hasCode, KeyGroupsError } from '../../base/errors.js';
 import type { Keyspace } from '../../buffer/keyspace.js';
-import type { CheckpointRecord } from '../../checkpoint/checkpoint.js';
-import { readHead, retains } from '../../checkpoint/head.js';
-import { notRetained } from '../../checkpoint/read.js';
+import type { CheckpointRecord } from '../../format/checkpoint.js';
+import { notRetained, readHead, retains } from '../../format/head.js';
 import type { Meter } from '../../shards/report.js';
 import type { Connection } from '../connection.js';
 import { InferredCatalog } from './inferred-catalog.js';

@@ -1,11 +1,15 @@
 // Reads from a changelog what plan.ts has to know about each piece.
-import { type ChangelogMark, type ChangelogPosition, partitionsOf } from '../../checkpoint/changelog-mark.js';
-import type { HandleRecord } from '../../checkpoint/handle.js';
 import { hasCode } from '../../base/errors.js';
-import { intersect, type KeyGroupRange } from '../../key-groups/range.js';
+import {
+  partitionsOf,
+  type ChangelogMark,
+  type ChangelogPosition,
+  type HandleRecord,
+} from '../../format/handle.js';
+import { intersect, type KeyGroupRange } from '../../format/key-groups.js';
 import type { Connection } from '../connection.js';
-import { isOverdue, type Piece, uncommittedOf } from './plan.js';
 import { checksumOf, isIn } from '../records.js';
+import { isOverdue, type Piece, uncommittedOf } from './plan.js';
 
 /** A piece as its handle records it. */
 export interface MarkedPiece {

@@ -1,12 +1,10 @@
-import { type CheckpointRecord, isSnapshot } from '../../checkpoint/checkpoint.js';
-import { partitionsOf } from '../../checkpoint/changelog-mark.js';
-import { filesOf, type HandleRecord } from '../../checkpoint/handle.js';
-import { readHead } from '../../checkpoint/head.js';
-import { readCheckpointRecord } from '../../checkpoint/read.js';
 import { hasCode } from '../../base/errors.js';
-import { intersect, type KeyGroupRange } from '../../key-groups/range.js';
 import { cacheNameOf } from '../../files/cache-plan.js';
 import type { LocalDirectory } from '../../files/local-directory.js';
+import { type CheckpointRecord, isSnapshot } from '../../format/checkpoint.js';
+import { filesOf, partitionsOf, type HandleRecord } from '../../format/handle.js';
+import { readCheckpointRecord, readHead } from '../../format/head.js';
+import { intersect, type KeyGroupRange } from '../../format/key-groups.js';
 import type { ObjectStore } from '../../store/object-store.js';
 import type { Connection } from '../connection.js';
 import type { Candidate, Piece, Survey } from './plan.js';

@@ -13,15 +13,15 @@
 //
 // A change that neither memory nor the disk can hold until it is sent is dropped, since the state still has
 // it. The writer takes a new id before any later barrier passes, so only a snapshot can be committed next.
-import type { ChangelogPosition } from '../../checkpoint/changelog-mark.js';
 import { backoffMs } from '../../base/backoff.js';
 import { hasCode, KeyGroupsError } from '../../base/errors.js';
-import type { KeyGroupRange } from '../../key-groups/range.js';
+import type { ChangelogPosition } from '../../format/handle.js';
+import type { KeyGroupRange } from '../../format/key-groups.js';
 import type { Connection } from '../connection.js';
-import type { Outbox, Parcel } from './outbox.js';
-import { OpenBatch } from './open-batch.js';
-import { repairSpan } from './repair.js';
 import type { OffsetSpan } from '../types.js';
+import { OpenBatch } from './open-batch.js';
+import type { Outbox, Parcel } from './outbox.js';
+import { repairSpan } from './repair.js';
 
 /** How long a batch that is not full waits for more records, or for a barrier. */
 const LINGER_MS = 1000;

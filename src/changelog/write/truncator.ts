@@ -1,10 +1,8 @@
-import { type ChangelogMark, lowestOffsets, partitionKey } from '../../checkpoint/changelog-mark.js';
-import { isSnapshot, marksOf } from '../../checkpoint/checkpoint.js';
-import { isFenced } from '../../checkpoint/epoch-marker.js';
-import { listIds, readHead } from '../../checkpoint/head.js';
-import { readCheckpointRecord } from '../../checkpoint/read.js';
 import { publish } from '../../base/diagnostics.js';
 import { typed } from '../../base/errors.js';
+import { isSnapshot, marksOf } from '../../format/checkpoint.js';
+import { type ChangelogMark, lowestOffsets, partitionKey } from '../../format/handle.js';
+import { isFenced, listIds, readCheckpointRecord, readHead } from '../../format/head.js';
 import type { ObjectStore } from '../../store/object-store.js';
 import type { Connection } from '../connection.js';
 

@@ -1,7 +1,7 @@
 import type { Command } from 'commander';
 import { compactStore } from '../../admin/compact.js';
-import { operatorsOf } from '../../checkpoint/checkpoint.js';
-import { widthOf } from '../../key-groups/range.js';
+import { operatorsOf } from '../../format/checkpoint.js';
+import { widthOf } from '../../format/key-groups.js';
 import { changelogOption, type Context, defineCommand, parseTime, type StoreOptions } from '../define.js';
 import { count, formatBytes } from '../format.js';
 import { assertChangeable, assertForced, forceOption, noteUnlogged } from '../in-place.js';

@@ -1,6 +1,6 @@
 import type { Command } from 'commander';
-import { DATA_NAME } from '../../checkpoint/names.js';
 import { copyCheckpoint } from '../../admin/copy.js';
+import { DATA_NAME } from '../../format/objects.js';
 import type { ObjectStore } from '../../store/object-store.js';
 import {
   changelogOption,

@@ -2,7 +2,7 @@ import type { Command } from 'commander';
 import { piecesOf, type Source, withRange } from '../../admin/source.js';
 import type { Backend } from '../../backend/types.js';
 import { hasCode, KeyGroupsError } from '../../base/errors.js';
-import { filesOf, isLight, storedBytesOf } from '../../checkpoint/handle.js';
+import { filesOf, isLight, storedBytesOf } from '../../format/handle.js';
 import type { Progress } from '../../shards/report.js';
 import {
   addReadOptions,

@@ -1,11 +1,11 @@
 import type { Command } from 'commander';
-import { sumOfSizes } from '../../checkpoint/handle.js';
-import { Liveness } from '../../checkpoint/liveness.js';
-import { headName, idInName } from '../../checkpoint/names.js';
-import { invalid } from '../../base/errors.js';
-import { findGarbage } from '../../job/collector.js';
-import { openJob } from '../../job/open-job.js';
 import { untilAborted } from '../../base/abort.js';
+import { invalid } from '../../base/errors.js';
+import { sumOfSizes } from '../../format/handle.js';
+import { Liveness } from '../../format/liveness.js';
+import { headName, idInName } from '../../format/objects.js';
+import { findGarbage } from '../../job/collector.js';
+import { openJob } from '../../job/job.js';
 import type { ObjectStore } from '../../store/object-store.js';
 import { type Context, defineCommand, type StoreOptions } from '../define.js';
 import { count, formatBytes, table } from '../format.js';

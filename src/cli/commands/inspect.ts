@@ -1,8 +1,8 @@
 import type { Command } from 'commander';
-import { type CheckpointRecord, summarize } from '../../checkpoint/checkpoint.js';
-import { type HandleRecord, objectsOf } from '../../checkpoint/handle.js';
-import type { CheckpointSummary, Json, Offsets, StateKind } from '../../checkpoint/types.js';
-import { formatRange, type KeyGroupRange } from '../../key-groups/range.js';
+import { type CheckpointRecord, summarize } from '../../format/checkpoint.js';
+import { type HandleRecord, objectsOf } from '../../format/handle.js';
+import { formatRange, type KeyGroupRange } from '../../format/key-groups.js';
+import type { CheckpointSummary, Json, Offsets, StateKind } from '../../format/types.js';
 import { statesAcross } from '../choose-states.js';
 import { checkpointOption, type Context, defineCommand, type StoreOptions } from '../define.js';
 import { formatBytes, formatTime, indent, jsonText, table } from '../format.js';

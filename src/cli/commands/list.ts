@@ -1,5 +1,5 @@
 import type { Command } from 'commander';
-import { summarize } from '../../checkpoint/checkpoint.js';
+import { summarize } from '../../format/checkpoint.js';
 import { type Context, defineCommand, type StoreOptions } from '../define.js';
 import { formatBytes, formatTime, table } from '../format.js';
 import { locateHead, noCheckpoint } from '../locate.js';

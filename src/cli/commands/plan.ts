@@ -1,6 +1,6 @@
 import { type Command, InvalidArgumentError, Option } from 'commander';
 import { invalid } from '../../base/errors.js';
-import { formatRange, rangeOf } from '../../key-groups/range.js';
+import { formatRange, rangeOf } from '../../format/key-groups.js';
 import { makePlan, planSettings } from '../../shards/plan.js';
 import type { PlannedSource, PlanOptions, RestorePlan, ShardPlan } from '../../shards/report.js';
 import { checkpointOption, type Context, defineCommand, type StoreOptions, wholeNumber } from '../define.js';

@@ -3,8 +3,8 @@ import { assertNewStore, commitFirst, FILL_MEMORY_BYTES, uploadRows } from '../.
 import { RowWriter } from '../../admin/row-writer.js';
 import { withScratchBackend, withScratchBackends } from '../../admin/scratch-backend.js';
 import { describe, KeyGroupsError, typed } from '../../base/errors.js';
-import type { HandleRecord } from '../../checkpoint/handle.js';
-import { IDS_PER_EPOCH } from '../../checkpoint/names.js';
+import type { HandleRecord } from '../../format/handle.js';
+import { IDS_PER_EPOCH } from '../../format/objects.js';
 import type { ObjectStore } from '../../store/object-store.js';
 import type { KafkaConnection } from '../client.js';
 import { MIN_PARTITION_MEMORY_BYTES } from '../runtime/memory-shares.js';

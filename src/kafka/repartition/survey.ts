@@ -1,8 +1,8 @@
 // Asks the stores and the broker whether a job's state can be moved exactly. Nothing here writes.
 import { untilAborted } from '../../base/abort.js';
 import { describe, invalid, KeyGroupsError } from '../../base/errors.js';
-import type { CheckpointRecord } from '../../checkpoint/checkpoint.js';
-import { findCheckpoint } from '../../checkpoint/read.js';
+import type { CheckpointRecord } from '../../format/checkpoint.js';
+import { findCheckpoint } from '../../format/head.js';
 import type { ObjectStore } from '../../store/object-store.js';
 import type { KafkaConnection, KafkaMessage } from '../client.js';
 import { retrying } from '../outage.js';

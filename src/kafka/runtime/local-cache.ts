@@ -1,13 +1,13 @@
 import { mkdir, readdir, realpath, rm } from 'node:fs/promises';
 import { join } from 'node:path';
-import { findCheckpoint } from '../../checkpoint/read.js';
+import { pause } from '../../base/backoff.js';
 import { publish } from '../../base/diagnostics.js';
 import { hasCode, KeyGroupsError, typed } from '../../base/errors.js';
+import { findCheckpoint } from '../../format/head.js';
 import { warm } from '../../index.js';
 import { lockDirectory } from '../../rocksdb/lock.js';
 import type { KafkaAssignment } from '../client.js';
 import type { Settings } from './options.js';
-import { pause } from '../../base/backoff.js';
 import { announce } from './ownership.js';
 import { storedPosition } from './source-record.js';
 

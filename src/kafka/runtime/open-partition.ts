@@ -1,9 +1,8 @@
 import { onAbort, untilAborted } from '../../base/abort.js';
 import { hasCode, invalid, KeyGroupsError } from '../../base/errors.js';
-import type { CheckpointRecord } from '../../checkpoint/checkpoint.js';
-import { readHead } from '../../checkpoint/head.js';
-import { epochOf } from '../../checkpoint/names.js';
-import { findCheckpoint } from '../../checkpoint/read.js';
+import type { CheckpointRecord } from '../../format/checkpoint.js';
+import { findCheckpoint, readHead } from '../../format/head.js';
+import { epochOf } from '../../format/objects.js';
 import { type Backend, type Job, openBackend, openJob } from '../../index.js';
 import type { ObjectStore } from '../../store/object-store.js';
 import { loadOutboxSpan } from './outbox.js';

@@ -1,4 +1,7 @@
 import * as v from 'valibot';
+import { MAX_WRITE_BACK_ROWS } from '../../backend/memory.js';
+import { checkInteger, MAX_INT32 } from '../../base/arguments.js';
+import { describe, invalid } from '../../base/errors.js';
 import {
   callback,
   CheckedLater,
@@ -10,11 +13,8 @@ import {
   type Schemas,
   Signal,
 } from '../../base/options.js';
-import { checkInteger, MAX_INT32 } from '../../base/arguments.js';
-import { MAX_WRITE_BACK_ROWS } from '../../backend/memory.js';
-import { describe, invalid } from '../../base/errors.js';
-import { MAX_RETAIN } from '../../job/open-job.js';
-import { DEFAULT_KEY_GROUPS } from '../../key-groups/range.js';
+import { DEFAULT_KEY_GROUPS } from '../../format/key-groups.js';
+import { MAX_RETAIN } from '../../job/job.js';
 import { foreignClient } from '../foreign-client.js';
 import { checkPartitioner, type PartitionOf } from '../partitioners.js';
 import { checkClient, checkGroup, checkTopic, checkTopics } from './arguments.js';

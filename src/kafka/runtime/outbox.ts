@@ -4,7 +4,7 @@ import { LocalBackend } from '../../backend/backend.js';
 import { KeyGroupsError } from '../../base/errors.js';
 import type { Keyspace } from '../../buffer/keyspace.js';
 import { NEVER, payloadAt } from '../../buffer/stored-value.js';
-import { nonce } from '../../checkpoint/names.js';
+import { nonce } from '../../format/objects.js';
 import type { Backend, ValueState } from '../../index.js';
 import { pack, unpack } from '../../state/msgpack.js';
 import { copyScratch, StateKeys } from '../../state/stored-key.js';

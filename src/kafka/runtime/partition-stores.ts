@@ -1,5 +1,5 @@
 import { invalid } from '../../base/errors.js';
-import { readHead } from '../../checkpoint/head.js';
+import { readHead } from '../../format/head.js';
 import { resolveStore } from '../../store/location.js';
 import type { ObjectStore } from '../../store/object-store.js';
 import { readObject } from '../../store/read-object.js';

@@ -7,8 +7,8 @@
 // An epoch is stored with the offset that it belongs to, since a tool may set the offset and know of no epoch.
 import * as v from 'valibot';
 import { describe, invalid, type KeyGroupsError } from '../../base/errors.js';
-import type { CheckpointRecord } from '../../checkpoint/checkpoint.js';
-import { kafkaMetaOf } from '../../checkpoint/handle.js';
+import type { CheckpointRecord } from '../../format/checkpoint.js';
+import { kafkaMetaOf } from '../../format/handle.js';
 import type { Json, Offsets } from '../../index.js';
 import type { Ownership } from './ownership.js';
 

@@ -1,6 +1,6 @@
 import { rm } from 'node:fs/promises';
 import { hasCode } from '../../base/errors.js';
-import type { StoredShard } from '../../checkpoint/handle.js';
+import type { StoredShard } from '../../format/handle.js';
 import { Database } from '../../rocksdb/database.js';
 import type { DatabaseBudget } from '../../rocksdb/tuning.js';
 import type { Bounds, Reads, Rows } from '../engine.js';

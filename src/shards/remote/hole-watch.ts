@@ -1,5 +1,5 @@
 import { KeyGroupsError } from '../../base/errors.js';
-import type { StoredShard } from '../../checkpoint/handle.js';
+import type { StoredShard } from '../../format/handle.js';
 import { type Hole, holeOf } from '../../rocksdb/table.js';
 
 /** Tells the holes that one read meets from damage. A block that fails again after its fetch is damaged. */

@@ -1,5 +1,5 @@
 // Scans of a remote shard: the overlay's rows laid over the base's.
-import { successorOf } from '../../key-groups/key-encoding.js';
+import { successorOf } from '../../format/key-encoding.js';
 import { type Bounds, READ_BYTES, type Rows } from '../../rocksdb/database.js';
 
 const MAX_PAGE_ROWS = 1024;

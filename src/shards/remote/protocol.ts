@@ -1,7 +1,7 @@
 // What passes between a backend's thread and the fetch thread.
 import type { MessagePort } from 'node:worker_threads';
 import type { WorkerFailure } from '../../base/worker-pool.js';
-import type { StoredFile, StoredShard } from '../../checkpoint/handle.js';
+import type { StoredFile, StoredShard } from '../../format/handle.js';
 import type { DatabaseLoan } from '../../rocksdb/database.js';
 import type { Hole } from '../../rocksdb/table.js';
 import type { DatabaseBudget } from '../../rocksdb/tuning.js';

@@ -1,10 +1,10 @@
 import { rm } from 'node:fs/promises';
 import { join } from 'node:path';
 import { hasCode, messageOf, typed } from '../../base/errors.js';
-import { filesOf, type StoredShard, sumOfSizes } from '../../checkpoint/handle.js';
-import { nonce } from '../../checkpoint/names.js';
 import { cutOf, localDamage, type Cut, type LocalFile } from '../../files/cut.js';
-import type { KeyGroupRange } from '../../key-groups/range.js';
+import { filesOf, type StoredShard, sumOfSizes } from '../../format/handle.js';
+import type { KeyGroupRange } from '../../format/key-groups.js';
+import { nonce } from '../../format/objects.js';
 import type { Bounds, Engine, EngineStats, Reads, Remote, RowIterator, Rows } from '../engine.js';
 import type { Site } from '../local-engine.js';
 import { Base, type BaseHost } from './base.js';

@@ -1,5 +1,5 @@
 import { publish } from '../../base/diagnostics.js';
-import { hull } from '../../key-groups/range.js';
+import { hull } from '../../format/key-groups.js';
 import type { Shard, Layout } from '../layout.js';
 import { LocalEngine, localEngineOf } from '../local-engine.js';
 import { replaceEngine } from '../replace-engine.js';

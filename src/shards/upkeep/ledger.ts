@@ -1,5 +1,5 @@
 import { setImmediate } from 'node:timers/promises';
-import type { KeyGroupRange } from '../../key-groups/range.js';
+import type { KeyGroupRange } from '../../format/key-groups.js';
 import type { Engine } from '../engine.js';
 import type { Shard, Layout } from '../layout.js';
 import { type LocalEngine, localEngineOf } from '../local-engine.js';

@@ -1,5 +1,5 @@
 import { randomInt } from 'node:crypto';
-import { widthOf } from '../../key-groups/range.js';
+import { widthOf } from '../../format/key-groups.js';
 import type { Shard } from '../layout.js';
 import type { ShardWorkers } from '../workers.js';
 

@@ -1,8 +1,8 @@
 import { statfs } from 'node:fs/promises';
 import { Cleanup } from '../../base/cleanup.js';
 import { KeyGroupsError } from '../../base/errors.js';
-import { boundsOf } from '../../key-groups/key-encoding.js';
-import { hull, subtract, widthOf } from '../../key-groups/range.js';
+import { boundsOf } from '../../format/key-encoding.js';
+import { hull, subtract, widthOf } from '../../format/key-groups.js';
 import { Shard, type Layout } from '../layout.js';
 import { LocalEngine } from '../local-engine.js';
 import { type Keep, replaceEngine } from '../replace-engine.js';

@@ -1,6 +1,6 @@
 import { describe, expect, it } from 'vitest';
-import { checkpointName } from '../../../src/checkpoint/names.js';
 import { readCheckpoint } from 'keygroups';
+import { checkpointName } from '../../../src/format/objects.js';
 import { dataOf, failure, fill, realStores, Rig, set } from '../../support/rig.js';
 
 const damages: Record<string, (rig: Rig, name: string, bytes: Buffer) => Promise<void>> = {

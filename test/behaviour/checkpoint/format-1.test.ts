@@ -2,7 +2,6 @@
 import { cpSync } from 'node:fs';
 import { fileURLToPath } from 'node:url';
 import { expect, it } from 'vitest';
-import { parseHandle } from '../../../src/checkpoint/handle.js';
 import {
   type Backend,
   type BackendOptions,
@@ -11,6 +10,7 @@ import {
   readCheckpoint,
   subtaskOf,
 } from 'keygroups';
+import { parseHandle } from '../../../src/format/handle.js';
 import * as written from '../../fixtures/format-1/contents.js';
 import { Rig } from '../../support/rig.js';
 

@@ -1,10 +1,8 @@
 import { randomBytes } from 'node:crypto';
 import { describe, expect, it } from 'vitest';
-import { replaceKey } from '../../../src/admin/one-key.js';
-import { parseCheckpoint } from '../../../src/checkpoint/checkpoint.js';
 import { directoryStore, listCheckpoints, rangeOf, readCheckpoint, subtaskOf } from 'keygroups';
-import { coded } from '../../support/coded.js';
-import { expectEveryKind, writeEveryKind } from './every-kind.js';
+import { replaceKey } from '../../../src/admin/one-key.js';
+import { parseCheckpoint } from '../../../src/format/checkpoint.js';
 import {
   contentsOf,
   expectFailure,
@@ -15,6 +13,8 @@ import {
   testBackend,
   threeCheckpoints,
 } from '../../support/cli.js';
+import { coded } from '../../support/coded.js';
+import { expectEveryKind, writeEveryKind } from './every-kind.js';
 
 async function everyKind() {
   const running = await runningJob({}, { now: () => 1000 });

@@ -2,11 +2,11 @@ import { randomBytes } from 'node:crypto';
 import { readdirSync, readFileSync, rmSync, statSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { describe, expect, it } from 'vitest';
-import { parseCheckpoint } from '../../../src/checkpoint/checkpoint.js';
-import { objectsOf } from '../../../src/checkpoint/handle.js';
 import { type Codec, keyGroupOf, rangeOf, subtaskOf } from 'keygroups';
-import { tempDir } from '../../support/temp-dir.js';
+import { parseCheckpoint } from '../../../src/format/checkpoint.js';
+import { objectsOf } from '../../../src/format/handle.js';
 import { expectFailure, json, keygroups, parseLines, runningJob, testBackend } from '../../support/cli.js';
+import { tempDir } from '../../support/temp-dir.js';
 
 const jsonCodec: Codec<unknown> = {
   encode: (value) => Buffer.from(JSON.stringify(value)),

@@ -1,12 +1,12 @@
 import { existsSync } from 'node:fs';
 import { join } from 'node:path';
 import { describe, expect, it } from 'vitest';
-import { parseCheckpoint } from '../../../src/checkpoint/checkpoint.js';
 import { copyCheckpoint, openJob, rangeOf, readCheckpoint, subtaskOf } from 'keygroups';
+import { parseCheckpoint } from '../../../src/format/checkpoint.js';
+import { contentsOf, expectFailure, json, keygroups, runningJob, testBackend } from '../../support/cli.js';
 import { coded } from '../../support/coded.js';
 import { tempDir } from '../../support/temp-dir.js';
 import { expectEveryKind, writeEveryKind } from './every-kind.js';
-import { contentsOf, expectFailure, json, keygroups, runningJob, testBackend } from '../../support/cli.js';
 
 /** Two subtasks of `left`, each with its own offset and meta, and one of `right`. */
 async function parallelJob() {

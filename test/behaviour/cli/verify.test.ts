@@ -1,9 +1,9 @@
 import { rmSync, truncateSync } from 'node:fs';
 import { join } from 'node:path';
 import { describe, expect, it } from 'vitest';
-import { checkpointName, headName } from '../../../src/checkpoint/names.js';
 import { directoryStore, KeyGroupsError, type ObjectStore } from 'keygroups';
 import { verify } from '../../../src/admin/verify.js';
+import { checkpointName, headName } from '../../../src/format/objects.js';
 import { flipByte, json, keygroups, testBackend, threeCheckpoints, uploadsOf } from '../../support/cli.js';
 
 const options = { signal: new AbortController().signal, onProgress: () => {} };

@@ -1,10 +1,8 @@
 import { existsSync, rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { describe, expect, it } from 'vitest';
-import { headName, newDataName } from '../../../src/checkpoint/names.js';
 import { listCheckpoints, s3Store } from 'keygroups';
-import { freshBucket, hasMinio, minioEnv } from '../../support/minio.js';
-import { tempDir } from '../../support/temp-dir.js';
+import { headName, newDataName } from '../../../src/format/objects.js';
 import {
   contentsOf,
   expectFailure,
@@ -16,6 +14,8 @@ import {
   threeCheckpoints,
   uploadsOf,
 } from '../../support/cli.js';
+import { freshBucket, hasMinio, minioEnv } from '../../support/minio.js';
+import { tempDir } from '../../support/temp-dir.js';
 
 describe('every command but gc --force', () => {
   it('leaves the store as it is, and never fences its job', async () => {

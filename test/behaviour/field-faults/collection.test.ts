@@ -1,6 +1,6 @@
 // Faults in fencing and collection that other engines shipped. Each test is named after the public report.
 import { expect, it, onTestFinished, vi } from 'vitest';
-import { checkpointName, headName } from '../../../src/checkpoint/names.js';
+import { checkpointName, headName } from '../../../src/format/objects.js';
 import { failing, hold, intercepted } from '../../support/intercepted-store.js';
 import { type Contents, dataOf, failure, fill, recorded, Rig, set, snapshot } from '../../support/rig.js';
 

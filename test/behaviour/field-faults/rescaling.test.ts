@@ -1,8 +1,8 @@
 // Faults in rescaling that other engines shipped. Each test is named after the public report.
 import { join } from 'node:path';
 import { expect, it } from 'vitest';
-import { parseHandle } from '../../../src/checkpoint/handle.js';
 import { type Backend, type BackendOptions, keyGroupOf, rangeOf, subtaskOf } from 'keygroups';
+import { parseHandle } from '../../../src/format/handle.js';
 import { bytesUnder, fill, Rig, rows, set } from '../../support/rig.js';
 
 function open(

@@ -1,7 +1,7 @@
 // Faults in taking snapshots that other engines shipped. Each test is named after the public report.
 import { expect, it } from 'vitest';
-import { parseHandle } from '../../../src/checkpoint/handle.js';
 import { type Checkpoint } from 'keygroups';
+import { parseHandle } from '../../../src/format/handle.js';
 import { failing, hold, passThrough } from '../../support/intercepted-store.js';
 import { type Contents, contentsOf, failure, fill, Rig, set, snapshot } from '../../support/rig.js';
 

@@ -1,6 +1,6 @@
 import { describe, expect, it } from 'vitest';
-import { checkpointName, newDataName } from '../../../src/checkpoint/names.js';
 import { type Checkpoint, readCheckpoint } from 'keygroups';
+import { checkpointName, newDataName } from '../../../src/format/objects.js';
 import { failing, hold, passThrough } from '../../support/intercepted-store.js';
 import { type Contents, failure, fill, realStores, Rig, set } from '../../support/rig.js';
 

@@ -8,8 +8,8 @@ import {
   type RestorePlan,
 } from 'keygroups';
 import { describe, expect, it } from 'vitest';
-import { newDataName, nonce } from '../../../src/checkpoint/names.js';
-import { formatRange, split, tilingFault } from '../../../src/key-groups/range.js';
+import { formatRange, split, tilingFault } from '../../../src/format/key-groups.js';
+import { newDataName, nonce } from '../../../src/format/objects.js';
 import { coded } from '../../support/coded.js';
 
 const MiB = 2 ** 20;

@@ -1,8 +1,8 @@
 import { randomBytes } from 'node:crypto';
 import { writeFileSync } from 'node:fs';
 import { expect, it } from 'vitest';
-import { parseHandle } from '../../../src/checkpoint/handle.js';
 import { type Backend, type Checkpoint, type ObjectStore, rangeOf, subtaskOf } from 'keygroups';
+import { parseHandle } from '../../../src/format/handle.js';
 import { hold } from '../../support/intercepted-store.js';
 import { streamOf } from '../../support/memory-store.js';
 import { cacheOf, contentsOf, dataOf, failure, fill, Rig, rows, set, snapshot } from '../../support/rig.js';

@@ -1,5 +1,5 @@
 import { expect, it } from 'vitest';
-import { sumOfSizes } from '../../../src/checkpoint/handle.js';
+import { sumOfSizes } from '../../../src/format/handle.js';
 import { listAll } from '../../../src/store/read-object.js';
 import { hold } from '../../support/intercepted-store.js';
 import { bytesUnder, Rig, rows, set } from '../../support/rig.js';

@@ -1,7 +1,7 @@
 import { rm } from 'node:fs/promises';
 import { setTimeout } from 'node:timers/promises';
 import type { Backend } from 'keygroups';
-import { parseCheckpoint } from '../../../src/checkpoint/checkpoint.js';
+import { parseCheckpoint } from '../../../src/format/checkpoint.js';
 import { EAGER_REBUILDS, HeldArrival } from '../../support/background.js';
 import { Cluster } from '../../support/cluster.js';
 import { scratchDir } from '../../support/scratch-dir.js';

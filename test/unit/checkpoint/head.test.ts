@@ -1,7 +1,6 @@
 import { describe, expect, it } from 'vitest';
-import { encodeRecord } from '../../../src/checkpoint/envelope.js';
-import { checkpointName, headName, newDataName } from '../../../src/checkpoint/names.js';
 import { listCheckpoints, readCheckpoint } from 'keygroups';
+import { checkpointName, encodeRecord, headName, newDataName } from '../../../src/format/objects.js';
 import { hold, intercepted } from '../../support/intercepted-store.js';
 import { failure, realStores, Rig, set } from '../../support/rig.js';
 

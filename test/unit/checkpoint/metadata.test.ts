@@ -1,8 +1,7 @@
 import { existsSync } from 'node:fs';
 import { expect, it } from 'vitest';
-import { encodeRecord, MAX_RECORD_BYTES } from '../../../src/checkpoint/envelope.js';
-import { checkpointName } from '../../../src/checkpoint/names.js';
 import { type Checkpoint, type Handle, readCheckpoint } from 'keygroups';
+import { checkpointName, encodeRecord, MAX_RECORD_BYTES } from '../../../src/format/objects.js';
 import { failure, Rig, set } from '../../support/rig.js';
 
 async function committed() {

@@ -1,13 +1,13 @@
 import fc from 'fast-check';
 import { describe, expect, it } from 'vitest';
-import type { Key } from '../../../src/key-groups/hash.js';
 import {
   MAX_ENCODED_KEY_BYTES,
   MAX_KEY_BYTES,
   readKey,
   skipKey,
   writeKey,
-} from '../../../src/key-groups/key-encoding.js';
+} from '../../../src/format/key-encoding.js';
+import type { Key } from '../../../src/format/key-groups.js';
 import { compareKeys } from '../../model/property/model.js';
 
 const target = Buffer.alloc(MAX_ENCODED_KEY_BYTES);

@@ -2,7 +2,7 @@ import { copyFileSync, mkdirSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import fc from 'fast-check';
 import { expect, it, onTestFinished } from 'vitest';
-import type { StoredShard } from '../../../src/checkpoint/handle.js';
+import type { StoredShard } from '../../../src/format/handle.js';
 import { type Bounds, Database, type Rows } from '../../../src/rocksdb/database.js';
 import { databaseFile, writeManifest } from '../../../src/rocksdb/manifest.js';
 import { SMALL_BUDGET } from '../../../src/rocksdb/tuning.js';

@@ -1,8 +1,8 @@
 import { randomBytes } from 'node:crypto';
 import { expect, it } from 'vitest';
 import type { Checkpoint } from 'keygroups';
-import { parseHandle } from '../../../src/checkpoint/handle.js';
 import type { LocalFile } from '../../../src/files/cut.js';
+import { parseHandle } from '../../../src/format/handle.js';
 import { storeCut } from '../../../src/snapshot/store-cut.js';
 import { failure, Rig, set } from '../../support/rig.js';
 

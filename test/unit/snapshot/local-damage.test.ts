@@ -3,10 +3,9 @@ import { closeSync, openSync, readdirSync, rmSync, statSync, truncateSync, write
 import { join } from 'node:path';
 import { describe, expect, it, onTestFinished, vi } from 'vitest';
 import { verify } from '../../../src/admin/verify.js';
-import { parseCheckpoint } from '../../../src/checkpoint/checkpoint.js';
-import { encodeRecord } from '../../../src/checkpoint/envelope.js';
-import { MAX_COMPRESSED_PART_BYTES } from '../../../src/checkpoint/handle.js';
-import { checkpointName } from '../../../src/checkpoint/names.js';
+import { parseCheckpoint } from '../../../src/format/checkpoint.js';
+import { MAX_COMPRESSED_PART_BYTES } from '../../../src/format/handle.js';
+import { checkpointName, encodeRecord } from '../../../src/format/objects.js';
 import { Database } from '../../../src/rocksdb/database.js';
 import { isTableSound } from '../../../src/rocksdb/table.js';
 import { cacheOf, contentsOf, failure, fill, Rig, rows, set } from '../../support/rig.js';

@@ -1,7 +1,7 @@
 import { expect, it } from 'vitest';
-import type { StoredFile, StoredPart } from '../../../src/checkpoint/handle.js';
 import { type CachedSnapshot, planCache, snapshotsToKeep } from '../../../src/files/cache-plan.js';
 import { partsToReuse } from '../../../src/files/upload.js';
+import type { StoredFile, StoredPart } from '../../../src/format/handle.js';
 
 const log = (digit: string, size = 1): StoredFile => ({
   id: digit.repeat(24),

@@ -1,8 +1,8 @@
 import type { LimitFunction } from 'p-limit';
 import { untilAborted } from '../../../base/abort.js';
 import type { InFlight } from '../../../base/task-group.js';
-import type { StoredFile, StoredPart } from '../../../checkpoint/handle.js';
 import { fetchFile, laneOf } from '../../../files/fetch-file.js';
+import type { StoredFile, StoredPart } from '../../../format/handle.js';
 import { tailSizeOf } from '../../../rocksdb/manifest.js';
 import type { ObjectStore } from '../../../store/object-store.js';
 import { TALLY, type WantedFile } from '../protocol.js';

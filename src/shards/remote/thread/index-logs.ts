@@ -1,5 +1,5 @@
-import { type StoredFile, type StoredShard, sumOfSizes } from '../../../checkpoint/handle.js';
 import { damaged, fillFromLocal } from '../../../files/read-local.js';
+import { type StoredFile, type StoredShard, sumOfSizes } from '../../../format/handle.js';
 import { readFragments } from '../../../rocksdb/record-log.js';
 import { gapIn, WriteCursor, writesOf, type Writes } from '../../../rocksdb/write-log.js';
 import { lacking } from '../../open-database.js';

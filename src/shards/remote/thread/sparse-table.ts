@@ -1,7 +1,7 @@
 import { closeSync, ftruncateSync, linkSync, openSync, writeSync } from 'node:fs';
 import { KeyGroupsError } from '../../../base/errors.js';
-import { missingObject } from '../../../checkpoint/read.js';
 import { readLocal } from '../../../files/read-local.js';
+import { missingObject } from '../../../format/head.js';
 import type { ByteRange } from '../../../store/object-store.js';
 import { TALLY } from '../protocol.js';
 import type { Download, Downloader } from './download.js';

@@ -6,8 +6,7 @@
 //
 // Escaping writes 0x00 as 01 01 and 0x01 as 01 02, so that 0x00 only ever ends a key.
 import { invalid } from '../base/errors.js';
-import { checkKey, type Key } from './hash.js';
-import type { KeyGroupRange } from './range.js';
+import { checkKey, type Key, type KeyGroupRange } from './key-groups.js';
 
 /** Of a key or a map field, before escaping. */
 export const MAX_KEY_BYTES = 16 * 1024;

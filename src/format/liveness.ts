@@ -2,9 +2,8 @@ import { hasCode } from '../base/errors.js';
 import type { ObjectStore } from '../store/object-store.js';
 import type { CheckpointRecord } from './checkpoint.js';
 import { objectsOf } from './handle.js';
-import { type Head, readHead } from './head.js';
-import { checkpointName, headName, idInName } from './names.js';
-import { readCheckpointRecord } from './read.js';
+import { readCheckpointRecord, readHead, type Head } from './head.js';
+import { checkpointName, headName, idInName } from './objects.js';
 
 /** How many heads to try while commits keep replacing them. */
 const HEADS = 5;

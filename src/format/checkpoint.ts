@@ -1,12 +1,21 @@
-// A checkpoint in full, as it is stored, and what makes a set of handles one.
 import * as v from 'valibot';
 import { describe, invalid, KeyGroupsError } from '../base/errors.js';
-import { type KeyGroupRange, tilingFault } from '../key-groups/range.js';
-import type { ChangelogMark } from './changelog-mark.js';
-import { checkFormat, Count, FORMAT, Nonce, parseOr } from './envelope.js';
-import { type HandleRecord, HandleSchema, isLight, KeyGroups } from './handle.js';
-import { isOffsets } from './json.js';
+import {
+  HandleSchema,
+  isLight,
+  isOffsets,
+  KeyGroups,
+  type ChangelogMark,
+  type HandleRecord,
+} from './handle.js';
+import { type KeyGroupRange, tilingFault } from './key-groups.js';
+import { checkFormat, Count, FORMAT, Nonce, parseOr } from './objects.js';
 import type { CheckpointSummary, Offsets } from './types.js';
+
+/** How many checkpoints may wait for a store or a changelog that hangs. Each holds its offsets and `meta`. */
+export const MAX_WAITING_CHECKPOINTS = 256;
+
+// A checkpoint in full, as it is stored, and what makes a set of handles one.
 
 export const summaryFields = {
   id: Count,

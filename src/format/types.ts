@@ -1,4 +1,4 @@
-import type { KeyGroupRange } from '../key-groups/range.js';
+import type { KeyGroupRange } from './key-groups.js';
 
 export type Json =
   null | boolean | number | string | readonly Json[] | { readonly [key: string]: Json | undefined };

@@ -1,13 +1,113 @@
-// A handle in full, as it is stored. docs/format.md describes each field.
 import * as v from 'valibot';
 import { isName } from '../base/arguments.js';
 import { invalid } from '../base/errors.js';
-import { MAX_KEY_GROUPS, tilingFault } from '../key-groups/range.js';
-import { ChangelogMarkSchema, coversRange } from './changelog-mark.js';
-import { checkFormat, Count, FORMAT, Nonce, parseOr } from './envelope.js';
-import { isJson } from './json.js';
-import { DATA_NAME } from './names.js';
+import { intersect, MAX_KEY_GROUPS, split, tilingFault, type KeyGroupRange } from './key-groups.js';
+import { checkFormat, Count, DATA_NAME, FORMAT, Nonce, parseOr } from './objects.js';
 import type { Json } from './types.js';
+
+const MAX_DEPTH = 100;
+
+/** Whether a value comes back from `JSON.stringify` as it went in, undefined properties aside. */
+export function isJson(value: unknown, depth = 0): value is Json {
+  if (value === null || typeof value === 'string' || typeof value === 'boolean') return true;
+  if (typeof value === 'number') return Number.isFinite(value);
+  if (depth >= MAX_DEPTH) return false;
+  if (Array.isArray(value)) return [...(value as unknown[])].every((item) => isJson(item, depth + 1));
+  return (
+    isPlainObject(value) &&
+    Object.values(value).every((item) => item === undefined || isJson(item, depth + 1))
+  );
+}
+
+export function isPlainObject(value: unknown): value is Record<string, unknown> {
+  if (typeof value !== 'object' || value === null) return false;
+  const prototype: unknown = Object.getPrototypeOf(value);
+  // Object.prototype of any realm has no prototype of its own.
+  return prototype === null || Object.getPrototypeOf(prototype) === null;
+}
+
+export function isOffsets(value: unknown): value is Record<string, string> {
+  return isPlainObject(value) && Object.values(value).every((offset) => typeof offset === 'string');
+}
+
+// What a handle records about its backend's changelog. docs/format.md describes each field.
+
+export const CHANGELOG_ID = /^[0-9a-f]{32}$/;
+
+const spanFields = { start: Count, end: Count };
+
+const Position = v.pipe(
+  v.object({
+    partition: Count,
+    /** Every change made before the barrier is below this, and none made after it. */
+    offset: Count,
+    /** Spans below `offset`, in order, that replay must skip: another writer's records for our keys. */
+    skip: v.array(v.object(spanFields)),
+    /** The writer's last batch. A changelog that lost its end and has grown again no longer holds it. */
+    last: v.optional(v.object({ ...spanFields, crc32: Count })),
+  }),
+  v.check(({ skip, offset }) => {
+    const edges = [...skip.flatMap(({ start, end }) => [start, end]), offset];
+    return edges.every((edge, index) => edge >= (edges[index - 1] ?? 0));
+  }, 'spans out of order'),
+);
+
+export const ChangelogMarkSchema = v.object({
+  log: v.pipe(v.string(), v.regex(CHANGELOG_ID)),
+  /** How many partitions the key groups are cut over. */
+  partitions: v.pipe(Count, v.minValue(1)),
+  /** Between two handles with the same writer, the changelog holds every change. */
+  writer: Nonce,
+  /** A light handle has no shards, and builds on a snapshot by the same writer. */
+  light: v.boolean(),
+  /** Whether the changelog, replayed from offset 0, gives this state. */
+  complete: v.boolean(),
+  /** Milliseconds since 1970 at the barrier. No later change is older. */
+  cutAt: Count,
+  positions: v.array(Position),
+});
+
+export type ChangelogMark = v.InferOutput<typeof ChangelogMarkSchema>;
+export type ChangelogPosition = v.InferOutput<typeof Position>;
+
+/** The changelog partitions that hold a range, each with its part of it. The parallelism plays no part. */
+export function partitionsOf(
+  range: KeyGroupRange,
+  partitions: number,
+  keyGroups: number,
+): { partition: number; range: KeyGroupRange }[] {
+  return split({ start: 0, end: keyGroups }, partitions).flatMap((held, partition) => {
+    const shared = intersect(held, range);
+    return shared ? [{ partition, range: shared }] : [];
+  });
+}
+
+/** Names one partition among those of all changelogs. */
+export function partitionKey(log: string, partition: number): string {
+  return `${log}/${partition}`;
+}
+
+/** The lowest offset that the marks have in each partition, by `partitionKey`. */
+export function lowestOffsets(marks: readonly ChangelogMark[]): Map<string, number> {
+  const lowest = new Map<string, number>();
+  for (const { log, positions } of marks) {
+    for (const { partition, offset } of positions) {
+      const key = partitionKey(log, partition);
+      lowest.set(key, Math.min(offset, lowest.get(key) ?? Infinity));
+    }
+  }
+  return lowest;
+}
+
+export function coversRange(mark: ChangelogMark, range: KeyGroupRange, keyGroups: number): boolean {
+  const expected = partitionsOf(range, mark.partitions, keyGroups);
+  return (
+    expected.length === mark.positions.length &&
+    expected.every(({ partition }, index) => mark.positions[index]!.partition === partition)
+  );
+}
+
+// A handle in full, as it is stored. docs/format.md describes each field.
 
 export const MAX_SHARDS = 256;
 

@@ -1,0 +1,249 @@
+import { describe, hasCode, invalid, KeyGroupsError } from '../base/errors.js';
+import {
+  coverageFault,
+  isSnapshot,
+  marksOf,
+  mergeOffsets,
+  summarize,
+  withEachOffsetOnce,
+  type CheckpointRecord,
+} from '../format/checkpoint.js';
+import {
+  isLight,
+  lowestOffsets,
+  objectsOf,
+  parseHandle,
+  sumOfSizes,
+  type HandleRecord,
+} from '../format/handle.js';
+import { findCheckpoint, readCheckpointRecord, retains, type Head } from '../format/head.js';
+import type { KeyGroupRange } from '../format/key-groups.js';
+import type { Liveness } from '../format/liveness.js';
+import { checkpointName, encodeRecord, FORMAT } from '../format/objects.js';
+import type { CheckpointSummary, Handle } from '../format/types.js';
+import type { ObjectStore } from '../store/object-store.js';
+import { fenced, publishHead } from './fencing.js';
+
+// Makes a checkpoint of handles, or says why they are not one. Nothing here does I/O.
+
+/** Sorts the handles by operator and range, so that a retry in another order makes the same checkpoint. */
+export function assembleCheckpoint(given: readonly Handle[], job: Head, location: string): CheckpointRecord {
+  if (!Array.isArray(given) || given.length === 0)
+    throw invalid('commit takes an array of handles, one per backend');
+  const handles = Array.from(given, parseHandle);
+  const ids = new Set(handles.map((handle) => handle.checkpointId));
+  if (ids.size > 1)
+    throw invalid(`The handles are for checkpoints ${[...ids].join(', ')}; snapshot all under one id`);
+  if (handles.some((handle) => handle.storeId !== job.storeId)) {
+    throw invalid(`A handle was not uploaded to ${location}; give the backends the job's store`);
+  }
+  if (new Set(handles.map(isLight)).size > 1)
+    throw invalid('Only some of the handles are light; pass the same `light` to every backend');
+  checkCoverage(handles, job);
+  checkKinds(handles);
+  const order = (handle: HandleRecord): number => job.operators.indexOf(handle.operator);
+  handles.sort((a, b) => order(a) - order(b) || a.range.start - b.range.start);
+  return {
+    format: FORMAT,
+    storeId: job.storeId,
+    id: handles[0]!.checkpointId,
+    createdAt: Math.max(0, Math.floor(Date.now())),
+    bytes: sumOfSizes(objectsOf(handles).values()),
+    bytesUploaded: handles.reduce((sum, handle) => sum + handle.bytesUploaded, 0),
+    keyGroups: job.keyGroups,
+    offsets: mergeOffsets(handles),
+    handles: withEachOffsetOnce(handles),
+  };
+}
+
+/** Throws unless the handles, or backends, cover each operator's key groups exactly once. */
+export function checkCoverage(
+  owners: readonly { operator: string; keyGroups: number; range: KeyGroupRange }[],
+  job: Head,
+): void {
+  const other = owners.find((owner) => owner.keyGroups !== job.keyGroups);
+  if (other) {
+    throw invalid(
+      `A backend has ${other.keyGroups} key groups but the job has ${job.keyGroups}; open it with the job's`,
+    );
+  }
+  const fault = coverageFault(owners, job.operators, job.keyGroups);
+  if (fault)
+    throw invalid(`Not a whole checkpoint: ${fault}; cover every operator's key groups exactly once`);
+}
+
+/** A rescale could bring any two backends of an operator together, so they must agree on what a name is. */
+function checkKinds(handles: readonly HandleRecord[]): void {
+  const kinds = new Map<string, string>();
+  for (const { operator, states } of handles) {
+    for (const { name, kind } of states) {
+      const id = JSON.stringify([operator, name]);
+      const other = kinds.get(id) ?? kind;
+      if (other !== kind) {
+        throw invalid(
+          `${describe(name)} is ${other} state in one backend and ${kind} state in another; rename one`,
+        );
+      }
+      kinds.set(id, kind);
+    }
+  }
+}
+
+/** Publishes a job's checkpoints, one at a time and with rising ids. */
+export class Committer {
+  /** What is live under the last acknowledged head. */
+  liveness: Liveness;
+  readonly #store: ObjectStore;
+  readonly #floor: ChangelogFloor;
+  /** The highest checkpoint that we tried to publish. Its head may have landed, whatever we were told. */
+  #attempted: CheckpointRecord | undefined;
+  /** The changelog writers in the latest snapshot, once they are known. */
+  #snapshotWriters: Map<string, number> | undefined;
+  #fenced = false;
+  #queue: Promise<unknown> = Promise.resolve();
+
+  constructor(store: ObjectStore, liveness: Liveness, floor: ChangelogFloor) {
+    this.#store = store;
+    this.#floor = floor;
+    this.liveness = liveness;
+  }
+
+  assertNotFenced(): void {
+    if (this.#fenced) throw fenced(this.#store);
+  }
+
+  /** `signal` is heeded until the publishing starts. */
+  commit(checkpoint: CheckpointRecord, signal: AbortSignal | undefined): Promise<CheckpointRecord> {
+    const result = this.#queue.then(() => this.#commit(checkpoint, signal));
+    this.#queue = result.catch(() => {});
+    return result;
+  }
+
+  async #commit(offered: CheckpointRecord, signal: AbortSignal | undefined): Promise<CheckpointRecord> {
+    signal?.throwIfAborted();
+    this.assertNotFenced();
+    const { id } = offered;
+    const { head } = this.liveness;
+    if (retains(head, id)) {
+      const known =
+        this.#attempted?.id === id ? this.#attempted : (await findCheckpoint(this.#store, id)).checkpoint;
+      return sameAs(known, offered);
+    }
+    // Ids only rise, even after a failed commit. That commit's head may have landed, and would hide a lower one.
+    if (id <= head.id || id < (this.#attempted?.id ?? 0))
+      throw superseded(`Checkpoint ${id} was overtaken by a later one`);
+    const checkpoint =
+      this.#attempted?.id === id ? sameAs(this.#attempted, offered) : await this.#withSnapshot(offered);
+    for (const name of objectsOf(checkpoint.handles).keys()) {
+      if (!this.liveness.isLive(name))
+        throw superseded(`Checkpoint ${id} refers to ${name}, which has expired`);
+    }
+    if (isSnapshot(checkpoint) && !this.#floor.raiseTo(checkpoint))
+      throw superseded(`Checkpoint ${id} lies below an earlier one in the changelog`);
+
+    // A head may drop checkpoints but adds only the new one, because an expired one may be deleted already.
+    const next = {
+      ...head,
+      id,
+      checkpoints: retainedAfter(head.checkpoints, summarize(checkpoint), head.retain),
+    };
+    const record = encodeRecord(checkpoint);
+    this.#attempted = checkpoint;
+    try {
+      await this.#store.create(checkpointName(id), record); // 1. A crash here leaves orphans for the collector.
+      await publishHead(this.#store, next); // 2. The commit point.
+    } catch (error) {
+      this.#fenced ||= hasCode(error, 'FENCED');
+      throw error;
+    }
+    this.liveness = this.liveness.after(next, checkpoint);
+    if (isSnapshot(checkpoint)) this.#snapshotWriters = writersOf(checkpoint);
+    return checkpoint;
+  }
+
+  /**
+   * Links a light checkpoint to the latest snapshot. Each of its changelog writers must be in that snapshot, at
+   * the same or lower offsets. Otherwise no replay leads from the snapshot to the light checkpoint.
+   */
+  async #withSnapshot(offered: CheckpointRecord): Promise<CheckpointRecord> {
+    if (!offered.handles.some(isLight)) return offered;
+    const snapshotId = this.liveness.head.checkpoints.findLast(isSnapshot)?.id;
+    if (snapshotId !== undefined)
+      this.#snapshotWriters ??= writersOf(await readCheckpointRecord(this.#store, snapshotId));
+    const heightInSnapshot = (writer: string): number => this.#snapshotWriters?.get(writer) ?? Infinity;
+    if ([...writersOf(offered)].every(([writer, height]) => heightInSnapshot(writer) <= height))
+      return { ...offered, snapshotId };
+    throw new KeyGroupsError(
+      'SUPERSEDED',
+      `Checkpoint ${offered.id} is light, but a backend in it has no committed snapshot to build on; take a new checkpoint that is not light`,
+    );
+  }
+}
+
+/** Lets a commit be retried, but refuses other handles under an id whose record may be stored already. */
+function sameAs(earlier: CheckpointRecord | undefined, offered: CheckpointRecord): CheckpointRecord {
+  const textOf = ({ handles }: CheckpointRecord): string => JSON.stringify(withEachOffsetOnce(handles));
+  if (earlier && textOf(earlier) === textOf(offered)) return earlier;
+  throw superseded(`Checkpoint id ${offered.id} was already used for other handles`);
+}
+
+function superseded(what: string): KeyGroupsError {
+  return new KeyGroupsError('SUPERSEDED', `${what}; take a new checkpoint`);
+}
+
+// Which checkpoints a head retains, and which snapshot a light one builds on. Nothing here does I/O.
+
+/**
+ * The last `retain` checkpoints and the last `retain` snapshots. A light checkpoint builds on the latest
+ * snapshot before it, and keeping snapshots by their own count makes sure that this one is still there.
+ */
+export function retainedAfter<T extends CheckpointSummary>(
+  earlier: readonly T[],
+  added: T,
+  retain: number,
+): T[] {
+  const all = [...earlier, added];
+  const kept = new Set([...all.slice(-retain), ...all.filter(isSnapshot).slice(-retain)]);
+  return all.filter((checkpoint) => kept.has(checkpoint));
+}
+
+/** The changelog writers of a checkpoint's handles, each with the sum of its offsets, which only rises. */
+export function writersOf(checkpoint: CheckpointRecord | undefined): Map<string, number> {
+  return new Map(
+    marksOf(checkpoint).map(({ writer, positions }) => [
+      writer,
+      positions.reduce((sum, { offset }) => sum + offset, 0),
+    ]),
+  );
+}
+
+/**
+ * The offsets that a new snapshot must not lie below. Once we have tried to publish a snapshot, the changelog may
+ * be truncated up to it at any time, so the light checkpoints on a lower one could need records that are gone.
+ * A snapshot can be lower if other backends took it, and the two barriers passed in the opposite order to their ids.
+ *
+ * A floor binds only the ids that were given out before it was set. A snapshot with a later id starts from the
+ * changelog's end, so it is lower only if the changelog has lost records. Refusing it would stop all commits.
+ */
+export class ChangelogFloor {
+  readonly #lastId: () => number;
+  /** By changelog and partition. */
+  readonly #floors = new Map<string, { offset: number; throughId: number }>();
+
+  /** `lastId` gives the highest checkpoint id that the job has given out. */
+  constructor(lastId: () => number) {
+    this.#lastId = lastId;
+  }
+
+  /** Moves the floor to the snapshot's offsets, or returns false if they are below it. */
+  raiseTo(snapshot: CheckpointRecord): boolean {
+    const offsets = lowestOffsets(marksOf(snapshot));
+    for (const [partition, offset] of offsets) {
+      const floor = this.#floors.get(partition);
+      if (floor && snapshot.id <= floor.throughId && offset < floor.offset) return false;
+    }
+    const throughId = this.#lastId();
+    for (const [partition, offset] of offsets) this.#floors.set(partition, { offset, throughId });
+    return true;
+  }
+}
