@@ -1,6 +1,6 @@
 import type { Backend } from '../backend/types.js';
 import { describe, invalid } from '../base/errors.js';
-import { NEVER } from '../buffer/stored-value.js';
+import { NEVER } from '../rows/stored-value.js';
 import { mergeStates, type StoredState } from '../format/handle.js';
 import type { StateCatalog } from '../state/registry.js';
 import { type Row, StoredRows } from './stored-rows.js';

@@ -2,10 +2,10 @@
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import { LocalBackend } from '../backend/backend.js';
 import type { Backend } from '../backend/types.js';
-import type { Cursor } from '../buffer/cursor.js';
-import type { Keyspace } from '../buffer/keyspace.js';
-import { startingWith } from '../buffer/runs.js';
-import { deadlineOf, payloadAt } from '../buffer/stored-value.js';
+import type { Cursor } from '../rows/cursor.js';
+import type { Keyspace } from '../rows/keyspace.js';
+import { startingWith } from '../rows/runs.js';
+import { deadlineOf, payloadAt } from '../rows/stored-value.js';
 import type { StoredState } from '../format/handle.js';
 import { readInteger, readKey, skipKey, writeInteger, writeKey } from '../format/key-encoding.js';
 import type { Key } from '../format/key-groups.js';

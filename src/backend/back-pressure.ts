@@ -1,6 +1,6 @@
 import { pause } from '../base/backoff.js';
 import { hasCode } from '../base/errors.js';
-import type { Keyspace } from '../buffer/keyspace.js';
+import type { Keyspace } from '../rows/keyspace.js';
 
 /** RocksDB does not say when it has caught up, so `drain` asks, at first soon and then ever less often. */
 const MAX_POLL_MS = 16;

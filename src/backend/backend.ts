@@ -4,7 +4,7 @@ import { publish } from '../base/diagnostics.js';
 import { hasCode, invalid, typed } from '../base/errors.js';
 import { checkFields, parseOptions, Signal } from '../base/options.js';
 import { InFlight } from '../base/task-group.js';
-import type { Keyspace } from '../buffer/keyspace.js';
+import type { Keyspace } from '../rows/keyspace.js';
 import type { OpenChangelog } from '../changelog/plug-in.js';
 import type { ChangelogWriter } from '../changelog/write/writer.js';
 import { type HandleRecord, kafkaMetaOf, objectsOf, sumOfSizes } from '../format/handle.js';

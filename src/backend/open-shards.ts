@@ -1,6 +1,6 @@
 import type { Cleanup } from '../base/cleanup.js';
 import { hasCode } from '../base/errors.js';
-import { Keyspace } from '../buffer/keyspace.js';
+import { Keyspace } from '../rows/keyspace.js';
 import type { LocalDirectory } from '../files/local-directory.js';
 import type { CheckpointRecord } from '../format/checkpoint.js';
 import type { Site } from '../shards/local-engine.js';

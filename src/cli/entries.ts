@@ -2,7 +2,7 @@
 import { type StoredRow, StoredRows } from '../admin/stored-rows.js';
 import type { Backend } from '../backend/types.js';
 import { describe, messageOf } from '../base/errors.js';
-import { NEVER } from '../buffer/stored-value.js';
+import { NEVER } from '../rows/stored-value.js';
 import type { StoredState } from '../format/handle.js';
 import type { Key } from '../format/key-groups.js';
 import { hasPassed } from '../state/expiry.js';

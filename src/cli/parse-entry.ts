@@ -3,7 +3,7 @@ import * as v from 'valibot';
 import type { Row } from '../admin/stored-rows.js';
 import { checkInteger, checkName, MAX_INT32 } from '../base/arguments.js';
 import { describe, invalid } from '../base/errors.js';
-import { MAX_VALUE_BYTES, NEVER } from '../buffer/stored-value.js';
+import { MAX_VALUE_BYTES, NEVER } from '../rows/stored-value.js';
 import { HandleSchema, mergeStates, type StoredState } from '../format/handle.js';
 import { checkKey, type Key } from '../format/key-groups.js';
 import { StateCodec } from '../state/codec.js';

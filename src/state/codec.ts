@@ -2,7 +2,7 @@ import { isUint8Array } from 'node:util/types';
 import { checkName } from '../base/arguments.js';
 import { describe, invalid, KeyGroupsError, messageOf } from '../base/errors.js';
 import { pack, unpack } from './msgpack.js';
-import { MAX_VALUE_BYTES } from '../buffer/stored-value.js';
+import { MAX_VALUE_BYTES } from '../rows/stored-value.js';
 import type { Codec } from './types.js';
 
 /** Wraps a state's codec. Its exceptions become CODEC, and it never sees a buffer that we will reuse. */

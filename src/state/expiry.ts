@@ -1,6 +1,6 @@
-import type { Keyspace } from '../buffer/keyspace.js';
-import { restAfter, type Run } from '../buffer/runs.js';
-import { deadlineOf, NEVER } from '../buffer/stored-value.js';
+import type { Keyspace } from '../rows/keyspace.js';
+import { restAfter, type Run } from '../rows/runs.js';
+import { deadlineOf, NEVER } from '../rows/stored-value.js';
 import { widthOf } from '../format/key-groups.js';
 import { READ_BYTES } from '../shards/engine.js';
 import type { StateKeys } from './stored-key.js';

@@ -8,7 +8,7 @@
 //
 // An array or a Set is filled with its items. An object, an Error or a Map is filled with names and
 // values in turn. Neither direction recurses, so depth costs no stack.
-import { MAX_VALUE_BYTES } from '../buffer/stored-value.js';
+import { MAX_VALUE_BYTES } from '../rows/stored-value.js';
 import { type Form, formOf, survivesUtf8 } from './value-form.js';
 
 const LEAF = -1;

@@ -1,5 +1,5 @@
 import { checkIterable } from '../base/arguments.js';
-import { type Run, startingWith } from '../buffer/runs.js';
+import { type Run, startingWith } from '../rows/runs.js';
 import { writeInteger } from '../format/key-encoding.js';
 import type { Key } from '../format/key-groups.js';
 import type { Rows } from './rows.js';

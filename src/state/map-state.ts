@@ -1,7 +1,7 @@
 import { checkOptional } from '../base/arguments.js';
 import { checkFields } from '../base/options.js';
-import { clearRuns } from '../buffer/clear.js';
-import { type Run, startingWith } from '../buffer/runs.js';
+import { clearRuns } from '../rows/clear.js';
+import { type Run, startingWith } from '../rows/runs.js';
 import { readKey, writeKey } from '../format/key-encoding.js';
 import type { Key } from '../format/key-groups.js';
 import type { Rows } from './rows.js';

@@ -1,6 +1,6 @@
 import { describe, invalid } from '../base/errors.js';
-import type { Keyspace } from '../buffer/keyspace.js';
-import { NEVER } from '../buffer/stored-value.js';
+import type { Keyspace } from '../rows/keyspace.js';
+import { NEVER } from '../rows/stored-value.js';
 import { mergeStates, type StoredState } from '../format/handle.js';
 import type { StateKind } from '../format/types.js';
 import type { BackgroundSweep } from './background-sweep.js';

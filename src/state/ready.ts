@@ -1,7 +1,7 @@
 import { setImmediate } from 'node:timers/promises';
 import { describe, invalid } from '../base/errors.js';
-import type { Keyspace } from '../buffer/keyspace.js';
-import { startingWith } from '../buffer/runs.js';
+import type { Keyspace } from '../rows/keyspace.js';
+import { startingWith } from '../rows/runs.js';
 import type { Key } from '../format/key-groups.js';
 import type { Bounds } from '../shards/engine.js';
 import type { NamedState } from './named-state.js';

@@ -1,10 +1,10 @@
 import { checkOneOf } from '../base/arguments.js';
 import { describe, invalid } from '../base/errors.js';
-import { clearRuns } from '../buffer/clear.js';
-import type { Cursor } from '../buffer/cursor.js';
-import type { Keyspace } from '../buffer/keyspace.js';
-import { type Run, startingWith } from '../buffer/runs.js';
-import { deadlineOf, NEVER, payloadAt } from '../buffer/stored-value.js';
+import { clearRuns } from '../rows/clear.js';
+import type { Cursor } from '../rows/cursor.js';
+import type { Keyspace } from '../rows/keyspace.js';
+import { type Run, startingWith } from '../rows/runs.js';
+import { deadlineOf, NEVER, payloadAt } from '../rows/stored-value.js';
 import type { StoredState } from '../format/handle.js';
 import { readKey, readKeyGroup, skipKey } from '../format/key-encoding.js';
 import type { Key } from '../format/key-groups.js';

@@ -1,6 +1,6 @@
-import { Cursor } from '../buffer/cursor.js';
-import type { Keyspace } from '../buffer/keyspace.js';
-import type { Run } from '../buffer/runs.js';
+import { Cursor } from '../rows/cursor.js';
+import type { Keyspace } from '../rows/keyspace.js';
+import type { Run } from '../rows/runs.js';
 import type { StateKeys } from './stored-key.js';
 
 export const SKIP: unique symbol = Symbol('skip');

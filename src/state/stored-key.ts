@@ -11,7 +11,7 @@
 // in full: a number in its place would differ between backends, and a rescale could not merge their rows.
 // key-encoding.ts gives the form of keys, fields and integers.
 import { describe, invalid } from '../base/errors.js';
-import { KIND_BYTES, type Run, startingWith } from '../buffer/runs.js';
+import { KIND_BYTES, type Run, startingWith } from '../rows/runs.js';
 import { keyGroupPrefix, MAX_ENCODED_KEY_BYTES, writeKey } from '../format/key-encoding.js';
 import { formatRange, hashKey, type Key, type KeyGroupRange } from '../format/key-groups.js';
 import type { StateKind } from '../format/types.js';

@@ -1,5 +1,5 @@
-import type { Keyspace } from '../buffer/keyspace.js';
-import { restAfter } from '../buffer/runs.js';
+import type { Keyspace } from '../rows/keyspace.js';
+import { restAfter } from '../rows/runs.js';
 import { widthOf } from '../format/key-groups.js';
 import type { Reads } from '../shards/engine.js';
 import type { StateKeys } from './stored-key.js';

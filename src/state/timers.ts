@@ -1,5 +1,5 @@
 import { describe, invalid } from '../base/errors.js';
-import { NEVER } from '../buffer/stored-value.js';
+import { NEVER } from '../rows/stored-value.js';
 import { readInteger, readKey, readKeyGroup, writeInteger } from '../format/key-encoding.js';
 import type { Key } from '../format/key-groups.js';
 import type { NamedState } from './named-state.js';

@@ -1,6 +1,6 @@
 import { checkIterable } from '../base/arguments.js';
 import { describe, invalid } from '../base/errors.js';
-import { prefetch } from '../buffer/prefetch.js';
+import { prefetch } from '../rows/prefetch.js';
 import type { Key } from '../format/key-groups.js';
 import type { Rows } from './rows.js';
 import { copyScratch } from './stored-key.js';

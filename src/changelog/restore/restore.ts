@@ -1,5 +1,5 @@
 import { hasCode, KeyGroupsError } from '../../base/errors.js';
-import type { Keyspace } from '../../buffer/keyspace.js';
+import type { Keyspace } from '../../rows/keyspace.js';
 import type { CheckpointRecord } from '../../format/checkpoint.js';
 import { notRetained, readHead, retains } from '../../format/head.js';
 import type { Meter } from '../../shards/report.js';

@@ -2,7 +2,7 @@ import { untilAborted } from '../../base/abort.js';
 import { publish } from '../../base/diagnostics.js';
 import { backendClosed, hasCode, KeyGroupsError, typed } from '../../base/errors.js';
 import { inTaskGroup } from '../../base/task-group.js';
-import type { Keyspace } from '../../buffer/keyspace.js';
+import type { Keyspace } from '../../rows/keyspace.js';
 import { MAX_WAITING_CHECKPOINTS } from '../../format/checkpoint.js';
 import { type ChangelogMark, partitionsOf } from '../../format/handle.js';
 import { readKeyGroup } from '../../format/key-encoding.js';

@@ -2,7 +2,7 @@ import type { Command } from 'commander';
 import { replaceKey } from '../../admin/one-key.js';
 import type { Row } from '../../admin/stored-rows.js';
 import { describe, invalid } from '../../base/errors.js';
-import { NEVER } from '../../buffer/stored-value.js';
+import { NEVER } from '../../rows/stored-value.js';
 import { changelogOption, type CommandText, type Context, defineCommand, parseTime } from '../define.js';
 import { assertChangeable, assertForced, forceOption, noteUnlogged } from '../in-place.js';
 import { EXIT } from '../exit-codes.js';

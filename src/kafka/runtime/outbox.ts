@@ -2,8 +2,8 @@
 // offsets that led to them. They are stored in numbered chunks, and only the open chunk is in memory.
 import { LocalBackend } from '../../backend/backend.js';
 import { KeyGroupsError } from '../../base/errors.js';
-import type { Keyspace } from '../../buffer/keyspace.js';
-import { NEVER, payloadAt } from '../../buffer/stored-value.js';
+import type { Keyspace } from '../../rows/keyspace.js';
+import { NEVER, payloadAt } from '../../rows/stored-value.js';
 import { nonce } from '../../format/objects.js';
 import type { Backend, ValueState } from '../../index.js';
 import { pack, unpack } from '../../state/msgpack.js';

@@ -1,8 +1,8 @@
 // The cost of an operation follows the live rows, and not the rows that have been deleted.
 import { describe, expect, it } from 'vitest';
 import { CHURN_WORKLOADS } from '../../../bench/suites/churn-workloads.js';
-import { RunIndexes } from '../../../src/buffer/run-indexes.js';
-import { startingWith } from '../../../src/buffer/runs.js';
+import { RunIndexes } from '../../../src/rows/run-indexes.js';
+import { startingWith } from '../../../src/rows/runs.js';
 import { Rig } from '../../support/rig.js';
 import { watchShards } from './shard-work.js';
 
