@@ -14,7 +14,7 @@ import type { Handle, Json, StateKind } from '../format/types.js';
 import { lazinessOf, type LazyRestore, NOTHING_REMOTE } from '../shards/remote/lazy-restore.js';
 import type { RestoreReport } from '../shards/report.js';
 import { Upkeep } from '../shards/upkeep/upkeep.js';
-import { Snapshotter, type UploadedShards } from '../snapshot/snapshotter.js';
+import { Snapshotter, type UploadedShards } from '../files/snapshot.js';
 import { StateRegistry } from '../state/registry.js';
 import type { ListState, MapState, StateOptions, Timers, ValueState } from '../state/types.js';
 import { BackPressure } from './back-pressure.js';
@@ -70,7 +70,7 @@ export class LocalBackend implements Backend {
     ]);
     this.#kafkaMeta = checkpoint?.handles.map(kafkaMetaOf).find(Boolean);
 
-    this.#snapshotter = new Snapshotter(store, keyspace.shards);
+    this.#snapshotter = new Snapshotter(store, local.cache, () => keyspace.shards.all);
     cleanup.defer(async () => {
       await this.#snapshots.settled();
       if (this.#foundDamage) local.cache.distrust();

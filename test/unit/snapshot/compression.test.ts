@@ -3,7 +3,7 @@ import { expect, it } from 'vitest';
 import type { Checkpoint } from 'keygroups';
 import type { LocalFile } from '../../../src/files/cut.js';
 import { parseHandle } from '../../../src/format/handle.js';
-import { storeCut } from '../../../src/snapshot/store-cut.js';
+import { storeCut } from '../../../src/files/snapshot.js';
 import { failure, Rig, set } from '../../support/rig.js';
 
 const shardOf = (checkpoint: Checkpoint) => parseHandle(checkpoint.handles[0]).shards[0]!;
