@@ -1,9 +1,8 @@
 import { checkInteger } from '../base/arguments.js';
-import type { Cleanup } from '../base/cleanup.js';
+import { type Cleanup, InFlight } from '../base/task-group.js';
 import { publish } from '../base/diagnostics.js';
 import { hasCode, invalid, typed } from '../base/errors.js';
 import { checkFields, parseOptions, Signal } from '../base/options.js';
-import { InFlight } from '../base/task-group.js';
 import type { Keyspace } from '../rows/keyspace.js';
 import type { OpenChangelog } from '../changelog/plug-in.js';
 import type { ChangelogWriter } from '../changelog/write/writer.js';

@@ -1,4 +1,4 @@
-import { Cleanup } from '../base/cleanup.js';
+import { Cleanup } from '../base/task-group.js';
 import { publish } from '../base/diagnostics.js';
 import { typed } from '../base/errors.js';
 import { openWithChangelog } from '../changelog/plug-in.js';

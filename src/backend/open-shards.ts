@@ -1,4 +1,4 @@
-import type { Cleanup } from '../base/cleanup.js';
+import type { Cleanup } from '../base/task-group.js';
 import { hasCode } from '../base/errors.js';
 import { Keyspace } from '../rows/keyspace.js';
 import type { LocalDirectory } from '../files/local-directory.js';

@@ -1,3 +1,6 @@
+// Following an AbortSignal, which may be a user's and live as long as the process.
+import { setMaxListeners } from 'node:events';
+
 const callbacksOf = new WeakMap<AbortSignal, Set<() => void>>();
 
 function runCallbacks(this: AbortSignal): void {
@@ -27,4 +30,23 @@ export function untilAborted<T>(work: T | PromiseLike<T>, signal: AbortSignal | 
     const cancel = onAbort(signal, () => reject(signal.reason));
     void Promise.resolve(work).then(resolve, reject).then(cancel);
   });
+}
+
+/**
+ * Runs `work` with a controller that also aborts when any of `sources` does, or when `work` ends. Unlike
+ * `AbortSignal.any`, it leaves nothing behind on a source that lives long.
+ */
+export async function withLinkedAbort<T>(
+  sources: readonly (AbortSignal | undefined)[],
+  work: (controller: AbortController) => Promise<T>,
+): Promise<T> {
+  const controller = new AbortController();
+  setMaxListeners(0, controller.signal);
+  const unlinks = sources.map((source) => onAbort(source, () => controller.abort()));
+  try {
+    return await work(controller);
+  } finally {
+    for (const unlink of unlinks) unlink();
+    controller.abort();
+  }
 }

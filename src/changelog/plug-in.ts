@@ -3,7 +3,7 @@
 //   restore/   finds a snapshot and the records after it that give a checkpoint's state, and replays them
 //   write/     sends a running backend's changes, and truncates what no checkpoint needs
 //   file/      the changelog in a directory
-import type { Cleanup } from '../base/cleanup.js';
+import type { Cleanup } from '../base/task-group.js';
 import { invalid } from '../base/errors.js';
 import { partitionsOf } from '../format/handle.js';
 import type { Head } from '../format/head.js';

@@ -1,6 +1,6 @@
 import { pause } from '../base/backoff.js';
 import { invalid, KeyGroupsError } from '../base/errors.js';
-import { withLinkedAbort } from '../base/linked-abort.js';
+import { withLinkedAbort } from '../base/abort.js';
 import { isFenced, readMarker, type Head } from '../format/head.js';
 import { encodeRecord, epochName, headName, MAX_EPOCH, nonce } from '../format/objects.js';
 import type { ObjectStore } from '../store/object-store.js';

@@ -1,6 +1,5 @@
-import { onAbort, untilAborted } from '../../base/abort.js';
+import { onAbort, untilAborted, withLinkedAbort } from '../../base/abort.js';
 import { KeyGroupsError } from '../../base/errors.js';
-import { withLinkedAbort } from '../../base/linked-abort.js';
 import type { KafkaAssignment, KafkaConnection } from '../client.js';
 import { retrying } from '../outage.js';
 import type { LocalCache } from './local-cache.js';

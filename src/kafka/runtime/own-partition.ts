@@ -1,6 +1,5 @@
-import { onAbort, untilAborted } from '../../base/abort.js';
+import { onAbort, untilAborted, withLinkedAbort } from '../../base/abort.js';
 import { hasCode, KeyGroupsError } from '../../base/errors.js';
-import { withLinkedAbort } from '../../base/linked-abort.js';
 import type { Backend } from '../../index.js';
 import { retrying } from '../outage.js';
 import { Checkpointer } from './checkpointer.js';

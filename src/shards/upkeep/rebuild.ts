@@ -1,5 +1,5 @@
 import { statfs } from 'node:fs/promises';
-import { Cleanup } from '../../base/cleanup.js';
+import { Cleanup } from '../../base/task-group.js';
 import { KeyGroupsError } from '../../base/errors.js';
 import { boundsOf } from '../../format/key-encoding.js';
 import { hull, subtract, widthOf } from '../../format/key-groups.js';

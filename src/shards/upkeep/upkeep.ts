@@ -1,8 +1,7 @@
 import pLimit from 'p-limit';
-import { untilAborted } from '../../base/abort.js';
+import { untilAborted, withLinkedAbort } from '../../base/abort.js';
 import { publish } from '../../base/diagnostics.js';
 import { backendClosed, hasCode, typed } from '../../base/errors.js';
-import { withLinkedAbort } from '../../base/linked-abort.js';
 import type { KeyGroupRange } from '../../format/key-groups.js';
 import type { Layout } from '../layout.js';
 import { type ChoreOptions, Chores } from './chores.js';

@@ -1,7 +1,7 @@
 import { createHash, getFips } from 'node:crypto';
 import type { DeleteObjectsCommand, S3Client } from '@aws-sdk/client-s3';
 import { describe, invalid, typed } from '../../base/errors.js';
-import { ByteBudget } from '../../base/byte-budget.js';
+import { ByteBudget, upload } from './upload.js';
 import { checkByteRange } from '../byte-range.js';
 import { markBuiltIn } from '../guard.js';
 import { checkFolderName, checkObjectName, isSegment } from '../object-name.js';
@@ -14,7 +14,6 @@ import { statusOf } from './errors.js';
 import { checkS3Options, type S3StoreOptions } from './options.js';
 import { sendOnce, type S3Call } from './request.js';
 import { withRetries } from './retry.js';
-import { upload } from './upload.js';
 
 export type { S3StoreOptions };
 

@@ -2,10 +2,9 @@
 // its own commands, which rules out our retries, the stall timeout and recognising a lost completion.
 import { randomUUID } from 'node:crypto';
 import type { CompletedPart } from '@aws-sdk/client-s3';
+import { untilAborted, onAbort } from '../../base/abort.js';
 import { publish } from '../../base/diagnostics.js';
-import { untilAborted } from '../../base/abort.js';
 import { inTaskGroup } from '../../base/task-group.js';
-import type { ByteBudget } from '../../base/byte-budget.js';
 import { isNamed, statusOf } from './errors.js';
 import { sendOnce, type S3Call } from './request.js';
 import { withRetries } from './retry.js';
@@ -139,4 +138,45 @@ function partReader({ chunks, size }: Upload): (bytes: number) => Promise<Buffer
     if (unreadBytes === 0) while (!(await chunks.next()).done);
     return part;
   };
+}
+
+/** Bounds the bytes that are held at once. Requests are served in the order they came. */
+export class ByteBudget {
+  readonly #limitBytes: number;
+  readonly #waiting = new Set<{ bytes: number; grant: () => void }>();
+  #usedBytes = 0;
+
+  constructor(limitBytes: number) {
+    this.#limitBytes = limitBytes;
+  }
+
+  /** Resolves to the function that gives the bytes back. A request above the limit is served alone. */
+  take(bytes: number, signal: AbortSignal | undefined): Promise<() => void> {
+    return new Promise((resolve, reject) => {
+      const grant = (): void => {
+        stopWatching();
+        resolve(() => {
+          this.#usedBytes -= bytes;
+          this.#serve();
+        });
+      };
+      const request = { bytes, grant };
+      this.#waiting.add(request);
+      const stopWatching = onAbort(signal, () => {
+        this.#waiting.delete(request);
+        reject(signal?.reason);
+        this.#serve();
+      });
+      this.#serve();
+    });
+  }
+
+  #serve(): void {
+    for (const request of this.#waiting) {
+      if (this.#usedBytes > 0 && this.#usedBytes + request.bytes > this.#limitBytes) return;
+      this.#waiting.delete(request);
+      this.#usedBytes += request.bytes;
+      request.grant();
+    }
+  }
 }

@@ -1,5 +1,5 @@
 import { expect, it } from 'vitest';
-import { Cleanup } from '../../../src/base/cleanup.js';
+import { Cleanup } from '../../../src/base/task-group.js';
 
 it('runs each step once, newest first, and goes on after one that fails', async () => {
   const cleanup = new Cleanup();
