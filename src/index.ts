@@ -36,7 +36,7 @@ export type {
   ShardPlan,
 } from './shards/report.js';
 export type { Codec, ListState, MapState, StateOptions, Timers, ValueState } from './state/types.js';
-export { directoryStore } from './store/directory/directory-store.js';
+export { directoryStore } from './store/directory-store.js';
 export type {
   ByteRange,
   GetOptions,

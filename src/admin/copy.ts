@@ -6,15 +6,16 @@ import { inTaskGroup } from '../base/task-group.js';
 import { ChangelogSchema } from '../changelog/options.js';
 import type { Changelog } from '../changelog/types.js';
 import { assertSnapshot, type CheckpointRecord, operatorsOf, summarize } from '../format/checkpoint.js';
-import { objectsOf } from '../format/handle.js';
+import { objectsOf, type HandleRecord } from '../format/handle.js';
 import { findCheckpoint, listIds, readCheckpointRecord, readPart, whileRetained } from '../format/head.js';
-import { MAX_KEY_GROUPS } from '../format/key-groups.js';
+import { MAX_KEY_GROUPS, keyGroupOf, split, widthOf } from '../format/key-groups.js';
 import { checkpointName, encodeRecord, epochOf, nonce } from '../format/objects.js';
 import type { Checkpoint } from '../format/types.js';
 import { createEpoch, publishHead } from '../job/fencing.js';
 import { resolveStore } from '../store/location.js';
 import type { ObjectStore, StoreLocation } from '../store/object-store.js';
-import { rewriteInto } from './rewrite.js';
+import { assertNewStore, commitFirst, FILL_MEMORY_BYTES, uploadRows } from './new-store.js';
+import { moveRows, RowWriter, withScratchBackends, type StoredCheckpoint } from './stored-rows.js';
 
 const CONCURRENT_COPIES = 8;
 
@@ -141,4 +142,75 @@ async function unfinishedCopy(
 
 function notEmpty(target: ObjectStore): Error {
   return invalid(`${target.location} is not an empty store; copy to a new location`);
+}
+
+// A copy that is made row by row. That lets it change the number of key groups, and take in a changelog.
+
+const MIN_FILL_BYTES = 2 ** 20;
+
+/** Makes `target` a new store whose one checkpoint has the source's id, rows, offsets and `meta`. */
+export async function rewriteInto(
+  stored: StoredCheckpoint,
+  target: ObjectStore,
+  { keyGroups, retain }: { keyGroups: number; retain: number },
+): Promise<CheckpointRecord> {
+  const { checkpoint, signal } = stored;
+  const operators = operatorsOf(checkpoint.handles).map((name) =>
+    checkpoint.handles.filter(({ operator }) => operator === name),
+  );
+  for (const handles of operators) assertMetaFits(handles, keyGroups);
+  await assertNewStore(target, signal);
+  const uploaded: HandleRecord[] = [];
+  for (const handles of operators)
+    uploaded.push(...(await rewriteOperator(stored, handles, target, keyGroups)));
+  return commitFirst(target, uploaded, retain, signal);
+}
+
+/** Each handle keeps its `meta`, and there cannot be more handles than key groups. */
+function assertMetaFits(handles: readonly HandleRecord[], keyGroups: number): void {
+  if (handles.length <= keyGroups || new Set(handles.map(({ meta }) => JSON.stringify(meta))).size === 1)
+    return;
+  throw invalid(
+    `The checkpoint has ${handles.length} subtasks with different meta, which ${keyGroups} key groups cannot keep; ` +
+      `ask for at least ${handles.length}, or scale the job in first`,
+  );
+}
+
+async function rewriteOperator(
+  stored: StoredCheckpoint,
+  handles: readonly HandleRecord[],
+  store: ObjectStore,
+  keyGroups: number,
+): Promise<HandleRecord[]> {
+  const { checkpoint, signal } = stored;
+  const { operator, cells } = handles[0]!;
+  const isSame = keyGroups === checkpoint.keyGroups;
+  const ranges = isSame
+    ? handles.map(({ range }) => range)
+    : split({ start: 0, end: keyGroups }, handles.length);
+  // A grid with a cell for each key group may be that small only for lack of them, so it gets the default.
+  const shards = !isSame && cells === checkpoint.keyGroups ? undefined : cells;
+  const memoryBytes = Math.max(MIN_FILL_BYTES, Math.floor(FILL_MEMORY_BYTES / ranges.length));
+  const each = { store, from: null, operator, keyGroups, shards, memoryBytes, signal };
+  return withScratchBackends(
+    ranges.map((range) => ({ ...each, range })),
+    async (backends) => {
+      const writers = backends.map((backend) => new RowWriter(backend));
+      const writerOfGroup = ranges.flatMap((range, at) =>
+        Array.from({ length: widthOf(range) }, () => writers[at]!),
+      );
+      for (const handle of handles) {
+        for (const writer of writers) writer.inherit(handle);
+        await moveRows({ ...stored, handle }, ({ key }) => writerOfGroup[keyGroupOf(key, keyGroups)]);
+      }
+      const uploaded: HandleRecord[] = [];
+      for (const [at, writer] of writers.entries()) {
+        const { meta, kafka } = handles[at]!;
+        const offsets = at === 0 ? checkpoint.offsets : {};
+        const handle = await uploadRows(writer, { checkpointId: checkpoint.id, offsets, meta, signal });
+        uploaded.push({ ...handle, ...(kafka !== undefined && { kafka }) });
+      }
+      return uploaded;
+    },
+  );
 }

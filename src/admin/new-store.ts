@@ -1,13 +1,39 @@
-// Builds a store from rows. It gets a head only once all its data is there, so a failure commits nothing.
 import type { SnapshotOptions } from '../backend/types.js';
 import { invalid } from '../base/errors.js';
 import { type CheckpointRecord, operatorsOf, summarize } from '../format/checkpoint.js';
 import { type HandleRecord, parseHandle } from '../format/handle.js';
-import { checkpointName, encodeRecord, epochOf, nonce } from '../format/objects.js';
+import { IDS_PER_EPOCH, checkpointName, encodeRecord, epochOf, nonce } from '../format/objects.js';
+import type { Offsets } from '../format/types.js';
 import { assembleCheckpoint } from '../job/commit.js';
 import { createEpoch, publishHead } from '../job/fencing.js';
+import { DEFAULT_RETAIN } from '../job/job.js';
 import type { ObjectStore } from '../store/object-store.js';
-import type { RowWriter } from './row-writer.js';
+import { RowWriter, withScratchBackends } from './stored-rows.js';
+
+export interface ImportOptions {
+  readonly store: ObjectStore;
+  readonly keyGroups: number | undefined;
+  readonly operator: string | undefined;
+  readonly offsets: Offsets;
+  readonly signal: AbortSignal;
+}
+
+/** Makes a new store of what `fill` writes. The store is not touched until `fill` has succeeded. */
+export async function importRows(
+  { store, keyGroups, operator, offsets, signal }: ImportOptions,
+  fill: (writer: RowWriter) => Promise<void>,
+): Promise<CheckpointRecord> {
+  await assertNewStore(store, signal);
+  const options = { store, from: null, keyGroups, operator, memoryBytes: FILL_MEMORY_BYTES, signal };
+  const handle = await withScratchBackends([options], async ([backend]) => {
+    const writer = new RowWriter(backend!);
+    await fill(writer);
+    return uploadRows(writer, { checkpointId: IDS_PER_EPOCH + 1, offsets, signal });
+  });
+  return commitFirst(store, [handle], DEFAULT_RETAIN, signal);
+}
+
+// Builds a store from rows. It gets a head only once all its data is there, so a failure commits nothing.
 
 /** For all the backends that are being filled at one time. */
 export const FILL_MEMORY_BYTES = 128 * 2 ** 20;

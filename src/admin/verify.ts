@@ -1,11 +1,27 @@
-import { hasCode, KeyGroupsError, messageOf } from '../base/errors.js';
+import pLimit from 'p-limit';
+import { hasCode, KeyGroupsError, messageOf, invalid } from '../base/errors.js';
+import { inTaskGroup } from '../base/task-group.js';
 import type { Changelog } from '../changelog/types.js';
-import type { CheckpointRecord } from '../format/checkpoint.js';
-import { listIds, notRetained, readHead, retains, type Head } from '../format/head.js';
-import { headName } from '../format/objects.js';
+import { decompress } from '../files/compression.js';
+import { type CheckpointRecord, isSnapshot } from '../format/checkpoint.js';
+import { objectsOf, type StoredPart, sumOfSizes, contentOf, type StoredShard } from '../format/handle.js';
+import {
+  listIds,
+  notRetained,
+  readHead,
+  retains,
+  type Head,
+  missingObject,
+  readCheckpointRecord,
+  readPart,
+} from '../format/head.js';
+import { formatRange } from '../format/key-groups.js';
+import { headName, checkpointName } from '../format/objects.js';
+import { DEFAULT_RETAIN } from '../job/job.js';
+import { gapIn, LogReader, type Writes } from '../rocksdb/write-log.js';
 import type { ObjectStore } from '../store/object-store.js';
-import { audit, type AuditOptions, type Damage, faultIn } from './audit.js';
-import { changelogOf, type Source, withRange } from './source.js';
+import { copyInto } from './copy.js';
+import { changelogOf, type StoredCheckpoint, withRange } from './stored-rows.js';
 
 const ATTEMPTS = 5;
 
@@ -90,15 +106,15 @@ async function verifyOnce(
 }
 
 /** Restores a light checkpoint as a job would, and says what is wrong with its changelog if that fails. */
-async function replayFault(source: Source): Promise<Damage | undefined> {
-  for (const handle of source.checkpoint.handles) {
-    const changelog = (await changelogOf(source, handle))!;
+async function replayFault(stored: StoredCheckpoint): Promise<Damage | undefined> {
+  for (const handle of stored.checkpoint.handles) {
+    const changelog = (await changelogOf(stored, handle))!;
     try {
-      await withRange({ ...source, changelogs: [changelog] }, handle, handle.range, {}, async () => {});
+      await withRange({ ...stored, changelogs: [changelog] }, handle, handle.range, {}, async () => {});
     } catch (error) {
       if (!hasCode(error, 'INEXACT', 'CORRUPT', 'NOT_FOUND')) throw error;
       const fault = `cannot be replayed (${messageOf(error)})`;
-      return { object: changelog.location, fault, checkpoints: [source.checkpoint.id] };
+      return { object: changelog.location, fault, checkpoints: [stored.checkpoint.id] };
     }
   }
   return undefined;
@@ -117,4 +133,217 @@ export async function checkHead(
     if (id === undefined) return { broken: { object: 'heads/', fault: 'is empty' } };
     return { broken: { object: headName(id), fault: faultIn(store, headName(id), error) } };
   }
+}
+
+// Reads everything that checkpoints need, and says what is damaged. Nothing here writes.
+
+const CONCURRENT_READS = 8;
+
+export interface Damage {
+  readonly object: string;
+  /** Completes a sentence that starts with the object's name. */
+  readonly fault: string;
+  /** The ids of those that need the object, rising. */
+  readonly checkpoints: readonly number[];
+}
+
+export interface Audit {
+  /** Those that were asked for, and the snapshots that the light ones among them build on. Rising. */
+  readonly ids: readonly number[];
+  /** Oldest first. */
+  readonly intact: readonly CheckpointRecord[];
+  readonly damage: readonly Damage[];
+  /** Of the data that the readable records refer to. */
+  readonly objects: number;
+  readonly bytes: number;
+}
+
+export interface AuditOptions {
+  readonly signal: AbortSignal;
+  onProgress(doneBytes: number, totalBytes: number): void;
+}
+
+/** Reads each object once, however many of the checkpoints share it. A failure other than damage is thrown. */
+export async function audit(
+  store: ObjectStore,
+  wanted: readonly number[],
+  options: AuditOptions,
+): Promise<Audit> {
+  const faults = new Map<string, string>();
+  const limit = pLimit(CONCURRENT_READS);
+  const checkAll = <T>(
+    items: Iterable<T>,
+    nameOf: (item: T) => string,
+    read: (item: T, signal: AbortSignal) => Promise<void>,
+  ): Promise<void> =>
+    inTaskGroup(options.signal, async (group) => {
+      for (const item of items) {
+        const check = (): Promise<unknown> =>
+          read(item, group.signal).catch((error: unknown) =>
+            faults.set(nameOf(item), faultIn(store, nameOf(item), error)),
+          );
+        void group.run(() => limit(check));
+      }
+    });
+
+  const found = new Map<number, CheckpointRecord>();
+  const readRecord = async (id: number, signal: AbortSignal): Promise<void> => {
+    const record = await readCheckpointRecord(store, id, signal);
+    if (!record) throw missingObject(store, checkpointName(id));
+    found.set(id, record);
+  };
+  await checkAll(wanted, checkpointName, readRecord);
+  const snapshots = new Set([...found.values()].flatMap(({ snapshotId }) => snapshotId ?? []));
+  for (const id of wanted) snapshots.delete(id);
+  await checkAll(snapshots, checkpointName, readRecord);
+  const ids = [...wanted, ...snapshots].sort((a, b) => a - b);
+
+  const parts = objectsOf([...found.values()].flatMap((record) => record.handles));
+  const bytes = sumOfSizes(parts.values());
+  let done = 0;
+  const nameOfPart = (part: StoredPart): string => part.object;
+  const logs = new StoredLogs([...found.values()]);
+  await checkAll(parts.values(), nameOfPart, async (part, signal) => {
+    for await (const chunk of logs.reading(part, readPart(store, part, { signal })))
+      options.onProgress((done += chunk.length), bytes);
+  });
+  for (const record of found.values()) {
+    const fault = logs.gapIn(record);
+    if (fault) faults.set(checkpointName(record.id), fault);
+  }
+
+  const affected = new Map([...faults.keys()].sort().map((name) => [name, [] as number[]]));
+  const intact: CheckpointRecord[] = [];
+  for (const id of ids) {
+    const record = found.get(id);
+    const bad = needsOf(record?.snapshotId ?? id, found).filter((name) => faults.has(name));
+    for (const name of bad) affected.get(name)!.push(id);
+    if (record && bad.length === 0) intact.push(record);
+  }
+  const damage = [...affected].map(([object, checkpoints]) => ({
+    object,
+    fault: faults.get(object)!,
+    checkpoints,
+  }));
+  return { ids, intact, damage, objects: parts.size, bytes };
+}
+
+/** A checkpoint's record and, if that could be read, its data. */
+function needsOf(id: number, found: ReadonlyMap<number, CheckpointRecord>): string[] {
+  return [checkpointName(id), ...objectsOf(found.get(id)?.handles ?? []).keys()];
+}
+
+/** What a CORRUPT error says of an object, without the name, the store and the remedy. Any other is rethrown. */
+export function faultIn(store: ObjectStore, name: string, error: unknown): string {
+  if (!hasCode(error, 'CORRUPT')) throw error;
+  return messageOf(error)
+    .replace(`${name} in ${store.location} `, '')
+    .replace(`${name} is missing from ${store.location}`, 'is missing')
+    .replace(/; [^;]*$/, '');
+}
+
+/** Finds the writes that are missing from checkpoints whose objects all pass their checksums. */
+export class StoredLogs {
+  /** By object, where in its log each part starts. */
+  readonly #offsets = new Map<string, number>();
+  readonly #writes = new Map<string, readonly Writes[]>();
+
+  constructor(records: readonly CheckpointRecord[]) {
+    for (const log of records.flatMap(shardsOf).flatMap((shard) => shard.logs)) {
+      let offset = 0;
+      for (const part of log.parts) {
+        this.#offsets.set(part.object, offset);
+        offset += contentOf(part).size;
+      }
+    }
+  }
+
+  /** Passes an object's bytes on. If it is part of a log, notes the writes that it holds. */
+  async *reading(part: StoredPart, chunks: AsyncIterable<Uint8Array>): AsyncGenerator<Uint8Array> {
+    const offset = this.#offsets.get(part.object);
+    if (offset === undefined) return yield* chunks;
+    const reader = new LogReader(offset);
+    const packed: Buffer[] = [];
+    for await (const chunk of chunks) {
+      if (part.snappy) packed.push(Buffer.from(chunk));
+      else reader.read(chunk);
+      yield chunk;
+    }
+    if (part.snappy) reader.read((await decompress(Buffer.concat(packed))) ?? Buffer.alloc(0));
+    this.#writes.set(part.object, reader.writes);
+  }
+
+  /** Says which writes the checkpoint lacks, if any. Shards with a log that could not be read are left out. */
+  gapIn(record: CheckpointRecord): string | undefined {
+    for (const shard of shardsOf(record)) {
+      const logged = shard.logs.flatMap((log) => log.parts).map((part) => this.#writes.get(part.object));
+      const gap = logged.every((writes) => writes !== undefined) && gapIn(shard, logged.flat());
+      if (gap) return `lacks writes ${gap.first} to ${gap.last} of shard ${formatRange(shard.range)}`;
+    }
+    return undefined;
+  }
+}
+
+function shardsOf(record: CheckpointRecord): StoredShard[] {
+  return record.handles.flatMap((handle) => handle.shards);
+}
+
+export interface RecoverOptions {
+  /** Default: every checkpoint that has a record. */
+  readonly id: number | undefined;
+  readonly signal: AbortSignal;
+  onProgress(phase: 'verify' | 'copy', doneBytes: number, totalBytes: number): void;
+}
+
+export interface Recovery {
+  /** Ids, rising. */
+  readonly recovered: readonly number[];
+  readonly leftOut: readonly number[];
+  readonly damage: readonly Damage[];
+  readonly retain: number;
+  readonly bytes: number;
+}
+
+/**
+ * Copies the intact checkpoints that a scan finds into a new store. They are never adopted in place: without
+ * a head, nothing says which of them a job may still be deleting.
+ */
+export async function recover(
+  source: ObjectStore,
+  target: ObjectStore,
+  options: RecoverOptions,
+): Promise<Recovery> {
+  const { id, signal } = options;
+  // The copy refuses these too, but only after everything has been read.
+  if (target.location === source.location || (await listIds(target, 'heads', signal)).length > 0) {
+    throw invalid(`${target.location} is not an empty store; recover to a new location`);
+  }
+  const { head } = await checkHead(source, signal);
+  const scanned = (await listIds(source, 'checkpoints', signal)).filter((found) => found === (id ?? found));
+  if (scanned.length === 0) {
+    const what = id === undefined ? 'any checkpoint' : `checkpoint ${id}`;
+    throw new KeyGroupsError(
+      'NOT_FOUND',
+      `${source.location} has no record of ${what}; \`keygroups verify\` lists what it has`,
+    );
+  }
+  const { ids, intact, damage } = await audit(source, scanned, {
+    signal,
+    onProgress: (done, total) => options.onProgress('verify', done, total),
+  });
+  if (!intact.some((checkpoint) => checkpoint.id === (id ?? checkpoint.id))) {
+    const what = id === undefined ? 'No checkpoint is intact' : `Checkpoint ${id} is damaged`;
+    throw new KeyGroupsError(
+      'CORRUPT',
+      `${what} in ${source.location} (${damage[0]!.object} ${damage[0]!.fault}); \`keygroups verify\` names every object to put back from a backup`,
+    );
+  }
+  const recovered = intact.map((checkpoint) => checkpoint.id);
+  const retain = head?.retain ?? Math.max(DEFAULT_RETAIN, intact.filter(isSnapshot).length);
+  const bytes = sumOfSizes(objectsOf(intact.flatMap((checkpoint) => checkpoint.handles)).values());
+  let done = 0;
+  await copyInto(source, target, intact, retain, signal, (size) =>
+    options.onProgress('copy', (done += size), bytes),
+  );
+  return { recovered, leftOut: ids.filter((found) => !recovered.includes(found)), damage, retain, bytes };
 }

@@ -1,7 +1,7 @@
 // What the commands' definitions share.
 import { type Command, InvalidArgumentError, Option } from 'commander';
 import { MAX_KEY_GROUPS } from '../format/key-groups.js';
-import { fromIsoTime } from './iso-time.js';
+import { fromIsoTime } from './tagged-json.js';
 import type { Terminal } from './terminal.js';
 
 export interface Context {

@@ -1,19 +1,16 @@
 // What `get`, `set` and `delete` share: which state and key are meant, and which partition has them.
 import { type Command, Option } from 'commander';
-import { type KeyAddress, withKey } from '../admin/one-key.js';
-import { withRange } from '../admin/source.js';
-import { StoredRows } from '../admin/stored-rows.js';
+import { type KeyAddress, withKey } from '../admin/amend.js';
+import { withRange, StoredRows } from '../admin/stored-rows.js';
 import { describe, invalid } from '../base/errors.js';
-import type { Key } from '../format/key-groups.js';
+import { type Key, checkKey } from '../format/key-groups.js';
 import { checkPartitioner } from '../kafka/partitioners.js';
-import { storedSource } from '../kafka/runtime/source-record.js';
+import { storedSource } from '../kafka/stored-job.js';
 import { chooseHandles, statesAcross } from './choose-states.js';
 import type { Context, StoreOptions } from './define.js';
-import { EXIT } from './exit-codes.js';
-import { assertReadable, locate, locateSources, type PlacedSource } from './locate.js';
-import { KEY_TYPES, type KeyType, parseKey } from './parse-key.js';
+import { assertReadable, locate, locateCheckpoints, type PlacedCheckpoint } from './locate.js';
 import { taggedJson } from './tagged-json.js';
-import type { Terminal } from './terminal.js';
+import { EXIT, type Terminal } from './terminal.js';
 
 /** How many of a partition's keys are tried, to see whether a partitioner explains them. */
 const SAMPLE_KEYS = 100;
@@ -26,11 +23,11 @@ export interface KeyOptions extends StoreOptions {
 export interface KeySearch {
   readonly address: KeyAddress;
   /** Where the key may be. */
-  readonly sources: readonly PlacedSource[];
+  readonly sources: readonly PlacedCheckpoint[];
 }
 
 export interface Holder {
-  readonly source: PlacedSource;
+  readonly source: PlacedCheckpoint;
   /** The latest of the key's deadlines. */
   readonly deadline: number;
 }
@@ -53,7 +50,7 @@ export async function beginSearch(
 ): Promise<KeySearch> {
   const key = parseKey(keyText, options.keyType);
   const { places } = await locate(location, options, context);
-  const sources = await locateSources(places, options, context.signal);
+  const sources = await locateCheckpoints(places, options, context.signal);
   const handles = chooseHandles(
     sources.map(({ checkpoint }) => checkpoint),
     [name],
@@ -85,13 +82,13 @@ export async function findHolder({ sources, address }: KeySearch): Promise<Holde
 }
 
 /** Where a producer with the default partitioner sends messages with this key. */
-export function likelySource({ sources, address }: KeySearch): PlacedSource | undefined {
+export function likelySource({ sources, address }: KeySearch): PlacedCheckpoint | undefined {
   if (sources.length === 1) return sources[0];
   return sources.find((source) => partitionOf(address.key, source) === source.partition);
 }
 
 /** For a key that no partition has. The default partitioner is only trusted if it explains the keys there. */
-export async function sourceForNewKey(search: KeySearch): Promise<PlacedSource> {
+export async function sourceForNewKey(search: KeySearch): Promise<PlacedCheckpoint> {
   const { address, sources } = search;
   const source = likelySource(search);
   if (source && (sources.length === 1 || (await isPartitionedByKey(source, address)))) return source;
@@ -102,7 +99,7 @@ export async function sourceForNewKey(search: KeySearch): Promise<PlacedSource> 
   );
 }
 
-function isPartitionedByKey(source: PlacedSource, { state }: KeyAddress): Promise<boolean> {
+function isPartitionedByKey(source: PlacedCheckpoint, { state }: KeyAddress): Promise<boolean> {
   const handle = source.checkpoint.handles[0]!; // A consumer has one backend for each partition.
   return withRange(source, handle, handle.range, { lazy: true }, async (backend) => {
     let tried = 0;
@@ -114,7 +111,11 @@ function isPartitionedByKey(source: PlacedSource, { state }: KeyAddress): Promis
   });
 }
 
-function partitionOf(key: Key, { checkpoint }: PlacedSource, partitioner?: 'librdkafka'): number | undefined {
+function partitionOf(
+  key: Key,
+  { checkpoint }: PlacedCheckpoint,
+  partitioner?: 'librdkafka',
+): number | undefined {
   const count = storedSource(checkpoint)?.partitionCount;
   // A producer could have written a number in several ways.
   if (!count || typeof key === 'number' || typeof key === 'bigint') return undefined;
@@ -135,4 +136,41 @@ export function reportNothing(
   terminal.note(
     `State ${describe(address.state.name)} has nothing for the key ${taggedJson(address.key)} in ${where}; ${remedy}`,
   );
+}
+
+export const KEY_TYPES = ['string', 'number', 'bigint', 'bytes', 'json'] as const;
+export type KeyType = (typeof KEY_TYPES)[number];
+
+const INTEGER = /^-?\d+$/;
+const BASE64 = /^([A-Za-z\d+/]{4})*([A-Za-z\d+/]{2}(==)?|[A-Za-z\d+/]{3}=?)?$/;
+
+export function parseKey(text: string, type: KeyType): Key {
+  const key = type === 'json' ? fromJson(text) : fromText(text, type);
+  checkKey(key);
+  return key;
+}
+
+function fromText(text: string, type: Exclude<KeyType, 'json'>): Key {
+  if (type === 'string') return text;
+  if (type === 'bytes') {
+    if (BASE64.test(text)) return new Uint8Array(Buffer.from(text, 'base64'));
+    throw invalid(`The key ${describe(text)} is not base64; give bytes as \`keygroups export\` prints them`);
+  }
+  if (INTEGER.test(text)) return type === 'number' ? Number(text) : BigInt(text);
+  throw invalid(`The key ${describe(text)} is not an integer; give its digits, or another --key-type`);
+}
+
+/** A key as `export` prints it. */
+function fromJson(text: string): Key {
+  let parsed: unknown;
+  try {
+    parsed = JSON.parse(text);
+  } catch {
+    parsed = undefined;
+  }
+  if (typeof parsed === 'string' || typeof parsed === 'number') return parsed;
+  const { $bigint, $bytes } = (parsed ?? {}) as Record<string, unknown>;
+  if (typeof $bigint === 'string') return fromText($bigint, 'bigint');
+  if (typeof $bytes === 'string') return fromText($bytes, 'bytes');
+  throw invalid(`${describe(text)} is not a key in JSON; give it as \`keygroups export\` prints it`);
 }

@@ -1,17 +1,21 @@
 // Finds the store and the checkpoint that were typed. The library reads a missing store as an empty one,
 // which suits a new job; here it is a mistake, and gets a message that names the cause.
 import { readdir, stat } from 'node:fs/promises';
-import { basename, dirname, isAbsolute, join } from 'node:path';
+import { basename, dirname, isAbsolute, join, resolve } from 'node:path';
+import { pathToFileURL } from 'node:url';
 import pLimit from 'p-limit';
-import type { Source } from '../admin/source.js';
-import { invalid, KeyGroupsError } from '../base/errors.js';
+import type { StoredCheckpoint } from '../admin/stored-rows.js';
+import { invalid, KeyGroupsError, describe, messageOf } from '../base/errors.js';
+import { fileChangelog } from '../changelog/file/file-changelog.js';
+import type { Changelog } from '../changelog/types.js';
 import { type CheckpointRecord, operatorsOf } from '../format/checkpoint.js';
 import { findCheckpoint, readHead, type Head } from '../format/head.js';
 import { FOLDERS, idInName } from '../format/objects.js';
+import type { KafkaClient } from '../kafka/client.js';
+import { storedSource } from '../kafka/stored-job.js';
 import { unknownOperator } from '../shards/plan.js';
 import { resolveStore } from '../store/location.js';
 import type { ObjectStore } from '../store/object-store.js';
-import { openChangelogs } from './changelogs.js';
 import type { Context, StoreOptions } from './define.js';
 import {
   choosePartitions,
@@ -60,14 +64,14 @@ export async function locateCheckpoint(
   return { head, checkpoint };
 }
 
-export type PlacedSource = Place & Source;
+export type PlacedCheckpoint = Place & StoredCheckpoint;
 
 /** The chosen checkpoint of each place, with its changelogs. */
-export async function locateSources(
+export async function locateCheckpoints(
   places: readonly Place[],
   options: StoreOptions,
   signal: AbortSignal,
-): Promise<PlacedSource[]> {
+): Promise<PlacedCheckpoint[]> {
   const changelogsOf = await openChangelogs(options.changelog);
   return pLimit(CONCURRENT_READS).map(places, async (place) => {
     const { checkpoint } = await locateCheckpoint(place.store, options.checkpoint, signal);
@@ -76,7 +80,7 @@ export async function locateSources(
 }
 
 /** For commands that read a checkpoint's state. Its snapshot never stands in for a light one unasked. */
-export function assertReadable({ partition, checkpoint, changelogs }: PlacedSource): void {
+export function assertReadable({ partition, checkpoint, changelogs }: PlacedCheckpoint): void {
   if (checkpoint.snapshotId === undefined || changelogs?.length) return;
   const [of, choice] =
     partition === undefined ? ['', ''] : [` of partition ${partition}`, `--partition ${partition} `];
@@ -132,4 +136,63 @@ async function isStore(path: string): Promise<boolean> {
 
 function entriesOf(folder: string): Promise<string[]> {
   return readdir(folder).catch(() => []);
+}
+
+// What `--changelog` names: a directory, a Kafka topic, or a module for anything that needs code.
+
+/** `partition` is the input partition, if the checkpoint is a Kafka consumer's. */
+type ChangelogOf = (partition: number | undefined) => Changelog;
+
+export async function openChangelogs(
+  locations: readonly string[] = [],
+): Promise<(checkpoint: CheckpointRecord) => Changelog[]> {
+  const named = await Promise.all(locations.map(changelogAt));
+  return (checkpoint) => named.map((changelogOf) => changelogOf(partitionOf(checkpoint)));
+}
+
+/** A consumer's offsets are all named `<topic>/<partition>`. */
+function partitionOf(checkpoint: CheckpointRecord): number | undefined {
+  const [source] = storedSource(checkpoint) ? Object.keys(checkpoint.offsets) : [];
+  const number = /\/(\d+)$/.exec(source ?? '')?.[1];
+  return number === undefined ? undefined : Number(number);
+}
+
+async function changelogAt(location: string): Promise<ChangelogOf> {
+  if (/^kafka:/i.test(location)) return inKafka(location);
+  if (/\.[cm]?js$/.test(location)) return fromModule(location);
+  const changelog = fileChangelog(location);
+  return () => changelog;
+}
+
+async function inKafka(location: string): Promise<ChangelogOf> {
+  const [, brokers, topic, own] = /^kafka:\/\/([^/@]+)\/([\w.-]+)(?:\/(\d+))?\/?$/i.exec(location) ?? [];
+  // The message leaves the location out, because it may hold a secret.
+  if (!brokers || !topic)
+    throw invalid('The changelog is not kafka://host:port/topic; for TLS or a password, name a .js module');
+  const { kafkaChangelog, kafkajsClient, platformaticClient } = await import('../kafka/index.js');
+  // Both clients are optional, so use the one that the project has.
+  const client: KafkaClient = await import('kafkajs').then(
+    ({ default: { Kafka, logLevel } }) =>
+      kafkajsClient(
+        new Kafka({ brokers: brokers.split(','), connectionTimeout: 10_000, logLevel: logLevel.NOTHING }),
+      ),
+    () => platformaticClient({ bootstrapBrokers: brokers.split(',') }),
+  );
+  return (partition) =>
+    kafkaChangelog({ client, topic, partition: own === undefined ? partition : Number(own) });
+}
+
+async function fromModule(path: string): Promise<ChangelogOf> {
+  const module = (await import(pathToFileURL(resolve(path)).href).catch((cause: unknown) => {
+    throw new KeyGroupsError('INVALID', `Could not load ${path}: ${messageOf(cause)}; check the module`, {
+      cause,
+    });
+  })) as { default?: Changelog | ChangelogOf };
+  return (partition) => {
+    const changelog = typeof module.default === 'function' ? module.default(partition) : module.default;
+    if (typeof changelog?.connect === 'function') return changelog;
+    throw invalid(
+      `${path} gave ${describe(changelog)}; make its default export a Changelog, or a function from a partition to one`,
+    );
+  };
 }

@@ -1,8 +1,7 @@
 #!/usr/bin/env node
 import { constants } from 'node:os';
-import { EXIT } from './exit-codes.js';
+import { EXIT, Terminal } from './terminal.js';
 import { run } from './program.js';
-import { Terminal } from './terminal.js';
 
 const stop = new AbortController();
 const terminal = new Terminal(stop.signal);

@@ -2,7 +2,7 @@
 import pLimit from 'p-limit';
 import { describe, hasCode, invalid, KeyGroupsError } from '../base/errors.js';
 import { findCheckpoint, listIds } from '../format/head.js';
-import { storedSource } from '../kafka/runtime/source-record.js';
+import { storedSource } from '../kafka/stored-job.js';
 import { resolveStore } from '../store/location.js';
 import type { ObjectStore } from '../store/object-store.js';
 import type { StoreOptions } from './define.js';

@@ -1,19 +1,15 @@
 import { createRequire } from 'node:module';
 import { Command } from 'commander';
-import { addCompact } from './commands/compact.js';
+import { addCompact, addGc } from './commands/space.js';
 import { addCopy } from './commands/copy.js';
-import { addExport } from './commands/export.js';
-import { addGc } from './commands/gc.js';
-import { addGet } from './commands/get.js';
+import { addExport, addGet } from './commands/read.js';
 import { addImport } from './commands/import.js';
-import { addInspect } from './commands/inspect.js';
-import { addList } from './commands/list.js';
+import { addInspect, addList } from './commands/inspect.js';
 import { addPlan } from './commands/plan.js';
-import { addRecover } from './commands/recover.js';
+import { addRecover, addVerify } from './commands/verify.js';
 import { addDelete, addSet } from './commands/set.js';
-import { addVerify } from './commands/verify.js';
 import { type Context, examples } from './define.js';
-import { reportFailure } from './failure.js';
+import { reportFailure } from './terminal.js';
 
 const COMMANDS = [
   addList,

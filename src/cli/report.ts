@@ -1,15 +1,15 @@
 // Runs a command on a store, or on each partition of a Kafka job, and prints what it has to say.
+import { Option } from 'commander';
 import { invalid } from '../base/errors.js';
+import type { CheckpointRecord } from '../format/checkpoint.js';
 import { listIds } from '../format/head.js';
-import { copyPointer, expectState } from '../kafka/runtime/partition-stores.js';
+import { copyPointer, expectState } from '../kafka/stored-job.js';
 import { resolveStore } from '../store/location.js';
 import type { ObjectStore } from '../store/object-store.js';
 import type { Context, StoreOptions } from './define.js';
-import { EXIT } from './exit-codes.js';
-import { reportFailure } from './failure.js';
-import { indent } from './format.js';
-import { locate } from './locate.js';
+import { locate, type PlacedCheckpoint } from './locate.js';
 import { type Located, partitionFolders, type Place, storeUnder } from './partitions.js';
+import { EXIT, reportFailure, indent, type Terminal } from './terminal.js';
 
 export interface Report {
   readonly json: unknown;
@@ -87,4 +87,40 @@ export async function reportCopies(
     }
   }
   await reportOn(located, options, context, (place) => work(place, targetOf(place)));
+}
+
+// The care that `set`, `delete` and `compact` share. They commit to the job's own store.
+
+export function forceOption(): Option {
+  return new Option('--force', 'go ahead, and fence any running job');
+}
+
+export function assertForced(command: string, location: string, options: { force?: boolean }): void {
+  if (!options.force)
+    throw invalid(
+      `${command} would fence any job that is running on ${location}; stop the job and pass --force`,
+    );
+}
+
+export function assertChangeable({ store, checkpoint, changelogs }: PlacedCheckpoint): void {
+  if (checkpoint.snapshotId === undefined || changelogs?.length) return;
+  throw invalid(
+    `The latest checkpoint in ${store.location} is light, so part of its state is only in a changelog; ` +
+      'name that with --changelog, or run the job and stop it on a snapshot',
+  );
+}
+
+export function noteUnlogged(
+  terminal: Terminal,
+  { store, checkpoint }: PlacedCheckpoint,
+  now: CheckpointRecord,
+): void {
+  const hasLost = checkpoint.handles.some(
+    ({ changelog }, at) => changelog?.complete && !now.handles[at]!.changelog?.complete,
+  );
+  if (hasLost) {
+    terminal.note(
+      `The change is not in the changelog, which can no longer rebuild ${store.location} by itself; --changelog avoids that`,
+    );
+  }
 }

@@ -1,6 +1,10 @@
 import { setImmediate } from 'node:timers/promises';
+import { CommanderError } from 'commander';
 import { untilAborted } from '../base/abort.js';
-import { formatBytes, jsonText, printable } from './format.js';
+import { KeyGroupsError, messageOf } from '../base/errors.js';
+
+/** Scripts rely on these; docs/cli.md lists them. */
+export const EXIT = { failed: 1, usage: 2, damaged: 3, noValue: 4 } as const;
 
 const REDRAW_MS = 100;
 const BAR_COLUMNS = 20;
@@ -70,4 +74,69 @@ export class Terminal {
     if (this.#drawnAt !== undefined) this.streams.stderr.write(CLEAR_LINE);
     this.#drawnAt = undefined;
   }
+}
+
+/** Says what went wrong, in one line, and sets the exit code. */
+export function reportFailure(terminal: Terminal, error: unknown, prefix = ''): void {
+  if (error instanceof CommanderError) {
+    terminal.fail(error.exitCode === 0 ? 0 : EXIT.usage); // It has been printed.
+  } else if (error instanceof KeyGroupsError) {
+    const { code } = error;
+    terminal.note(prefix + error.message + hintFor(error));
+    terminal.fail(code === 'CORRUPT' ? EXIT.damaged : code === 'INVALID' ? EXIT.usage : EXIT.failed);
+  } else {
+    terminal.note(`${prefix}Unexpected failure: ${messageOf(error)}; please report it as a bug`);
+    terminal.fail(EXIT.failed);
+  }
+}
+
+/** The library's remedies name its options, so these add the command's. */
+function hintFor({ code, snapshotId }: KeyGroupsError): string {
+  if (code === 'CORRUPT')
+    return ' (`keygroups verify` lists the damage, and --checkpoint chooses another checkpoint)';
+  return snapshotId === undefined ? '' : ` (--checkpoint ${snapshotId} chooses that snapshot)`;
+}
+
+// Text for people and for scripts. Nothing here does I/O.
+
+/** What moves the cursor, starts an escape sequence, breaks a line or reverses the text. */
+const UNPRINTABLE = /[\p{Cc}\p{Zl}\p{Zp}\p{Bidi_Control}]/gu;
+const UNITS = ['B', 'KiB', 'MiB', 'GiB', 'TiB'];
+
+export function printable(text: string): string {
+  if (!/[^ -~]/.test(text)) return text; // Most text is plain ASCII, and this test is much quicker.
+  return text.replace(UNPRINTABLE, (char) => `\\u${char.charCodeAt(0).toString(16).padStart(4, '0')}`);
+}
+
+/** JSON on one line. It also escapes the control characters that JSON lets through. */
+export function jsonText(value: unknown): string {
+  return printable(JSON.stringify(value));
+}
+
+export function formatBytes(bytes: number): string {
+  let unit = 0;
+  while (unit < UNITS.length - 1 && bytes >= 1024 ** (unit + 1)) unit++;
+  return unit === 0 ? `${bytes} B` : `${(bytes / 1024 ** unit).toFixed(1)} ${UNITS[unit]}`;
+}
+
+export function formatTime(ms: number): string {
+  return (new Date(ms).toJSON() as string | null)?.replace(/\.\d+Z$/, 'Z') ?? String(ms);
+}
+
+export function count(amount: number, noun: string): string {
+  return `${amount} ${noun}${amount === 1 ? '' : 's'}`;
+}
+
+/** Lines whose columns line up. The columns at the indexes in `right` are aligned to the right. */
+export function table(rows: readonly (readonly string[])[], right: readonly number[] = []): string[] {
+  const cells = rows.map((row) => row.map(printable));
+  const widths: number[] = [];
+  for (const row of cells) row.forEach((cell, at) => (widths[at] = Math.max(widths[at] ?? 0, cell.length)));
+  const pad = (cell: string, at: number): string =>
+    right.includes(at) ? cell.padStart(widths[at]!) : cell.padEnd(widths[at]!);
+  return cells.map((row) => row.map(pad).join('  ').trimEnd());
+}
+
+export function indent(lines: readonly string[]): string[] {
+  return lines.map((line) => `  ${line}`);
 }

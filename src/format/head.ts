@@ -3,8 +3,13 @@ import { crc32 } from '@node-rs/crc32';
 import { checkInteger } from '../base/arguments.js';
 import { KeyGroupsError } from '../base/errors.js';
 import { resolveStore } from '../store/location.js';
-import type { GetOptions, ObjectStore, StoreLocation } from '../store/object-store.js';
-import { listAll, readObject } from '../store/read-object.js';
+import {
+  type GetOptions,
+  type ObjectStore,
+  type StoreLocation,
+  listAll,
+  readObject,
+} from '../store/object-store.js';
 import { CheckpointSchema, summaryFields, type CheckpointRecord } from './checkpoint.js';
 import { KeyGroups, Name, type StoredPart } from './handle.js';
 import {

@@ -2,8 +2,7 @@ import { randomBytes } from 'node:crypto';
 import { crc32 } from '@node-rs/crc32';
 import * as v from 'valibot';
 import { invalid, KeyGroupsError } from '../base/errors.js';
-import type { ObjectStore } from '../store/object-store.js';
-import { readObject } from '../store/read-object.js';
+import { type ObjectStore, readObject } from '../store/object-store.js';
 
 // What objects are called. A name holds an id, padded so that names sort as ids do.
 

@@ -1,10 +1,12 @@
 import { homedir } from 'node:os';
 import { join } from 'node:path';
+import { Readable } from 'node:stream';
 import { fileURLToPath } from 'node:url';
-import { describe, invalid, KeyGroupsError, messageOf } from '../base/errors.js';
-import { directoryStore } from './directory/directory-store.js';
-import { guarded } from './guard.js';
-import type { ObjectStore, StoreLocation } from './object-store.js';
+import { untilAborted } from '../base/abort.js';
+import { describe, invalid, KeyGroupsError, messageOf, foreign, typed } from '../base/errors.js';
+import { abandon, chunksOf } from './bodies.js';
+import { directoryStore } from './directory-store.js';
+import { isBuiltIn, type ObjectStore, type StoreLocation, type StoredObject } from './object-store.js';
 import { s3Store } from './s3/s3-store.js';
 
 const METHODS = ['create', 'put', 'get', 'list', 'delete'] as const;
@@ -60,4 +62,106 @@ function pathOfFileUrl(url: string): string {
     const message = `The store location ${describe(url)} names no local path: ${messageOf(cause)}; use file:///absolute/path, with three slashes, or a plain path`;
     throw new KeyGroupsError('INVALID', message, { cause });
   }
+}
+
+type Body = ReturnType<ObjectStore['get']>;
+
+const guards = new WeakMap<ObjectStore, ObjectStore>();
+
+/** Makes a user's store fail only with typed errors, and stop on abort even if it ignores the signal. */
+export function guarded(store: ObjectStore): ObjectStore {
+  if (isBuiltIn(store)) return store;
+  const guard = guards.get(store) ?? newGuard(store);
+  guards.set(store, guard).set(guard, guard);
+  return guard;
+}
+
+function newGuard(store: ObjectStore): ObjectStore {
+  const location = typeof store.location === 'string' ? store.location : 'the custom store';
+
+  async function run<T>(action: string, signal: AbortSignal | undefined, call: () => T): Promise<Awaited<T>> {
+    try {
+      signal?.throwIfAborted();
+      return await untilAborted(call(), signal);
+    } catch (error) {
+      throw typed(foreign(error), `${action} in ${location}`, signal);
+    }
+  }
+
+  function wrongResult(call: string, result: unknown, expected: string): Error {
+    return invalid(`${call} of ${location} gave ${describe(result)}; make it give ${expected}`);
+  }
+
+  function guardChunks(
+    name: string,
+    body: AsyncIterable<Uint8Array>,
+    signal: AbortSignal | undefined,
+  ): AsyncIterable<Uint8Array> {
+    if (typeof body?.[Symbol.asyncIterator] !== 'function') {
+      throw wrongResult('get', body, 'an async iterable of bytes, or undefined');
+    }
+    const iterator = body[Symbol.asyncIterator]();
+    async function read(): Promise<Uint8Array | undefined> {
+      const next = await untilAborted(iterator.next(), signal);
+      if (next.done) return undefined;
+      if (next.value instanceof Uint8Array) return next.value;
+      throw wrongResult('get', next.value, 'chunks of bytes');
+    }
+    function release(): void {
+      abandon(iterator);
+      if (body instanceof Readable) body.destroy();
+    }
+    if (body instanceof Readable) body.on('error', () => {}); // Its iterator reports the error as well.
+    return chunksOf({ read, release }, signal, (error) =>
+      typed(foreign(error), `read ${name} in ${location}`, signal),
+    );
+  }
+
+  /** A body that arrives after an abort is still wrapped, and that releases it. */
+  function read(name: string, signal: AbortSignal | undefined, call: () => Body): Body {
+    return run(`read ${name}`, signal, async () => {
+      const body = await call();
+      return body === undefined ? undefined : guardChunks(name, body, signal);
+    });
+  }
+
+  return {
+    location,
+
+    async create(name, bytes, options) {
+      const created = await run(`create ${name}`, options?.signal, () => store.create(name, bytes, options));
+      // Fencing rests on this answer, so a forgotten `return` must not pass for "taken".
+      if (typeof created !== 'boolean') throw wrongResult('create', created, 'true or false');
+      return created;
+    },
+
+    put: (name, body, options) => run(`write ${name}`, options.signal, () => store.put(name, body, options)),
+
+    get: (name, options) => read(name, options?.signal, () => store.get(name, options)),
+
+    ...(typeof store.getRange === 'function' && {
+      getRange: (name, range, options) =>
+        read(name, options?.signal, () => store.getRange!(name, range, options)),
+    }),
+
+    async *list(folder, options) {
+      const step = <T>(call: () => T): Promise<Awaited<T>> => run(`list ${folder}`, options?.signal, call);
+      const iterator = await step(() => store.list(folder, options)[Symbol.asyncIterator]());
+      try {
+        for (;;) {
+          const next = await step(() => iterator.next());
+          if (next.done) return;
+          const { name, size }: Partial<StoredObject> = next.value ?? {};
+          if (typeof name !== 'string' || !name.startsWith(`${folder}/`) || typeof size !== 'number') {
+            throw wrongResult('list', name ?? next.value, `{ name, size } with names like "${folder}/…"`);
+          }
+          yield { name, size };
+        }
+      } finally {
+        abandon(iterator);
+      }
+    },
+
+    delete: (names, options) => run('delete objects', options?.signal, () => store.delete(names, options)),
+  };
 }

@@ -1,3 +1,7 @@
+import { checkInteger, checkObject } from '../base/arguments.js';
+import { describe, invalid, KeyGroupsError } from '../base/errors.js';
+import type { S3StoreOptions } from './s3/client.js';
+
 /**
  * Object storage under one prefix. Implement it for another provider, or wrap one to add tracing.
  *
@@ -81,3 +85,107 @@ export interface StoredObject {
 
 /** A path, a `file://` or `s3://bucket/prefix` URL, or a store. */
 export type StoreLocation = string | ObjectStore;
+
+const SEGMENT = /^(?!\.\.?$)[\w.-]{1,255}$/;
+
+/** Whether this can be a folder, or the part of a name after its folder. */
+export function isSegment(segment: unknown): boolean {
+  return typeof segment === 'string' && SEGMENT.test(segment);
+}
+
+/** Refuses any name that could lead outside a store, or into another store nested in it. */
+export function checkObjectName(name: string): void {
+  const segments = typeof name === 'string' ? name.split('/') : [];
+  if (segments.length === 2 && segments.every(isSegment)) return;
+  throw invalid(
+    `${describe(name)} is not an object name; use a folder, a slash, then letters, digits, ".", "-" and "_"`,
+  );
+}
+
+export function checkFolderName(folder: string): void {
+  if (isSegment(folder)) return;
+  throw invalid(`${describe(folder)} is not a folder name; use letters, digits, ".", "-" and "_"`);
+}
+
+export function folderOf(name: string): string {
+  return name.slice(0, name.indexOf('/'));
+}
+
+/** S3 answers a malformed range with the whole object, so none may reach it. */
+export function checkByteRange(range: ByteRange): ByteRange {
+  const { start, end } = checkObject('range', range);
+  checkInteger('range.start', start, 0, Number.MAX_SAFE_INTEGER);
+  checkInteger('range.end', end, start + 1, Number.MAX_SAFE_INTEGER);
+  return { start, end };
+}
+
+/** A whole object, or undefined if there is none. One above `maxBytes` is `CORRUPT`, and is not read on. */
+export async function readObject(
+  store: ObjectStore,
+  name: string,
+  { maxBytes, signal }: { maxBytes: number; signal?: AbortSignal | undefined },
+): Promise<Buffer | undefined> {
+  const body = await store.get(name, { signal });
+  if (!body) return undefined;
+  const chunks: Uint8Array[] = [];
+  let size = 0;
+  for await (const chunk of body) {
+    size += chunk.length;
+    if (size > maxBytes) {
+      throw new KeyGroupsError(
+        'CORRUPT',
+        `${name} in ${store.location} is larger than its limit of ${maxBytes} bytes; restore an earlier checkpoint`,
+      );
+    }
+    chunks.push(chunk);
+  }
+  return Buffer.concat(chunks, size);
+}
+
+/** The objects in a folder, in any order. */
+export async function listAll(
+  store: ObjectStore,
+  folder: string,
+  signal?: AbortSignal,
+): Promise<StoredObject[]> {
+  const objects: StoredObject[] = [];
+  for await (const object of store.list(folder, { signal })) objects.push(object);
+  return objects;
+}
+
+/** What another thread needs to open the same store, as plain data. */
+export type StoreRecipe =
+  | { readonly directory: string }
+  | {
+      readonly s3: Omit<S3StoreOptions, 'client'> & { stallTimeoutMs: number };
+      /** The variables that the store's client is configured from. */
+      readonly env: Record<string, string>;
+    };
+
+const recipes = new WeakMap<ObjectStore, () => StoreRecipe>();
+
+/** A copy or Proxy of the store is not marked: another thread would go round whatever it adds. */
+export function markReopenable(store: ObjectStore, recipe: () => StoreRecipe): ObjectStore {
+  recipes.set(store, recipe);
+  return store;
+}
+
+export function recipeOf(store: ObjectStore): StoreRecipe | undefined {
+  return recipes.get(store)?.();
+}
+
+const builtIn = new WeakSet<ObjectStore>();
+
+/**
+ * Marks one of our own stores, which needs no guard: it throws typed errors and heeds its signals. It is also
+ * done with each chunk of a `put` before it asks for the next, so callers may reuse buffers. A user's copy or
+ * Proxy of it is another object, and so is not marked.
+ */
+export function markBuiltIn(store: ObjectStore): ObjectStore {
+  builtIn.add(store);
+  return store;
+}
+
+export function isBuiltIn(store: ObjectStore): boolean {
+  return builtIn.has(store);
+}

@@ -1,7 +1,6 @@
 import { resolveStore } from '../../src/store/location.js';
-import { checkFolderName, checkObjectName } from '../../src/store/object-name.js';
-import type { ObjectStore } from '../../src/store/object-store.js';
-import { withBody } from '../../src/store/put-body.js';
+import { checkFolderName, checkObjectName, type ObjectStore } from '../../src/store/object-store.js';
+import { withBody } from '../../src/store/bodies.js';
 
 /** A store in `objects`, which a test may read and damage. It passes the conformance suite. */
 export function memoryStore(objects: Map<string, Buffer> = new Map()): ObjectStore {

@@ -23,7 +23,7 @@ import {
   s3Store,
 } from 'keygroups';
 import { idInName } from '../../src/format/objects.js';
-import { listAll, readObject } from '../../src/store/read-object.js';
+import { listAll, readObject } from '../../src/store/object-store.js';
 import { UPKEEP_ON_REQUEST } from './background.js';
 import { intercepted, type InterceptedStore } from './intercepted-store.js';
 import { memoryStore, streamOf } from './memory-store.js';

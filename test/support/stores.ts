@@ -1,5 +1,4 @@
-import type { ObjectStore } from '../../src/store/object-store.js';
-import { listAll, readObject } from '../../src/store/read-object.js';
+import { type ObjectStore, listAll, readObject } from '../../src/store/object-store.js';
 
 export const MiB = 2 ** 20;
 

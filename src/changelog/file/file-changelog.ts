@@ -4,7 +4,7 @@ import { integer, parseOptions } from '../../base/options.js';
 import { CHANGELOG_ID, KeyGroups } from '../../format/handle.js';
 import { MAX_KEY_GROUPS } from '../../format/key-groups.js';
 import { encodeRecord, readRecord } from '../../format/objects.js';
-import { directoryStore } from '../../store/directory/directory-store.js';
+import { directoryStore } from '../../store/directory-store.js';
 import { builtIn } from '../connection.js';
 import type { Changelog } from '../types.js';
 import { FilePartition } from './file-partition.js';

@@ -3,7 +3,7 @@
 import { readdir, readFile, stat } from 'node:fs/promises';
 import { join } from 'node:path';
 import { hasCode, KeyGroupsError } from '../../base/errors.js';
-import { type DurableFolder, durableFolder } from '../../store/directory/durable-folder.js';
+import { type DurableFolder, durableFolder } from '../../store/directory-store.js';
 import type { ObjectStore } from '../../store/object-store.js';
 import { decodeBatch, encodeBatch } from './batch-file.js';
 import type { ChangelogBatch, ChangelogRecord, OffsetSpan } from '../types.js';

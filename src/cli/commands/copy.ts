@@ -10,8 +10,8 @@ import {
   type StoreOptions,
   keyGroupCount,
 } from '../define.js';
-import { count, formatBytes } from '../format.js';
-import { assertReadable, locateSources } from '../locate.js';
+import { count, formatBytes } from '../terminal.js';
+import { assertReadable, locateCheckpoints } from '../locate.js';
 import type { Place } from '../partitions.js';
 import { type Report, reportCopies } from '../report.js';
 
@@ -37,7 +37,7 @@ export function addCopy(program: Command, context: Context): void {
     .option('--key-groups <n>', "the copy's number of key groups (default: the same)", keyGroupCount)
     .action((location: string, to: string, options: Options) => {
       const check = async (places: readonly Place[]): Promise<void> =>
-        (await locateSources(places, options, context.signal)).forEach(assertReadable);
+        (await locateCheckpoints(places, options, context.signal)).forEach(assertReadable);
       return reportCopies(
         location,
         to,
@@ -55,7 +55,7 @@ async function copy(
   options: Options,
   { terminal, signal }: Context,
 ): Promise<Report> {
-  const { checkpoint, changelogs } = (await locateSources([place], options, signal))[0]!;
+  const { checkpoint, changelogs } = (await locateCheckpoints([place], options, signal))[0]!;
   const { id, bytes, keyGroups } = await copyCheckpoint({
     store: metered(place.store, (done) => terminal.progress('Copying', done, checkpoint.bytes || undefined)),
     to,

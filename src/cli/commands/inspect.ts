@@ -1,14 +1,36 @@
 import type { Command } from 'commander';
-import { type CheckpointRecord, summarize } from '../../format/checkpoint.js';
-import { type HandleRecord, objectsOf } from '../../format/handle.js';
-import { formatRange, type KeyGroupRange } from '../../format/key-groups.js';
+import { summarize, type CheckpointRecord } from '../../format/checkpoint.js';
+import { type HandleRecord, objectsOf, filesOf, storedBytesOf } from '../../format/handle.js';
+import { formatRange, type KeyGroupRange, intersect, split, widthOf } from '../../format/key-groups.js';
 import type { CheckpointSummary, Json, Offsets, StateKind } from '../../format/types.js';
 import { statesAcross } from '../choose-states.js';
-import { checkpointOption, type Context, defineCommand, type StoreOptions } from '../define.js';
-import { formatBytes, formatTime, indent, jsonText, table } from '../format.js';
-import { chooseOperators, locateCheckpoint } from '../locate.js';
+import { type Context, defineCommand, type StoreOptions, checkpointOption } from '../define.js';
+import { locateHead, noCheckpoint, chooseOperators, locateCheckpoint } from '../locate.js';
 import { reportEach } from '../report.js';
-import { estimateSizes, type RangeSize, sizeChart } from '../sizes.js';
+import { formatBytes, formatTime, table, indent, jsonText } from '../terminal.js';
+
+export function addList(program: Command, context: Context): void {
+  defineCommand(program, 'list', {
+    summary: 'list the retained checkpoints',
+    description: 'List the retained checkpoints, oldest first. NEW is what each one uploaded.',
+    examples: ['list ./checkpoints', "list s3://bucket/jobs/clicks --json | jq '.[-1].id'"],
+  }).action((location: string, options: StoreOptions) =>
+    reportEach(location, options, context, async ({ store }) => {
+      const { checkpoints } = await locateHead(store, context.signal);
+      const json = checkpoints.map(summarize);
+      if (checkpoints.length === 0)
+        return { json, lines: [], note: options.json ? undefined : noCheckpoint(store).message };
+      const rows = checkpoints.map(({ id, createdAt, bytes, bytesUploaded, snapshotId }) => [
+        String(id),
+        formatTime(createdAt),
+        formatBytes(bytes),
+        formatBytes(bytesUploaded),
+        snapshotId === undefined ? '' : `light, on ${snapshotId}`,
+      ]);
+      return { json, lines: table([['CHECKPOINT', 'CREATED', 'SIZE', 'NEW'], ...rows], [2, 3]) };
+    }),
+  );
+}
 
 const META_COLUMNS = 60;
 
@@ -164,4 +186,54 @@ function renderOperator(operator: OperatorInspection): string[] {
 
 function shortened(text: string): string {
   return text.length > META_COLUMNS ? `${text.slice(0, META_COLUMNS - 1)}…` : text;
+}
+
+// Where an operator's bytes are, from its handles alone.
+
+const MIN_BARS = 16;
+const MAX_BARS = 64;
+const BAR_COLUMNS = 40;
+
+export interface RangeSize {
+  readonly range: KeyGroupRange;
+  readonly bytes: number;
+}
+
+/**
+ * Even ranges that follow the shard grid, each with an estimate of its bytes. A file is taken to be spread
+ * evenly over its key groups, and the part of it that its shard does not own is left out.
+ */
+export function estimateSizes(handles: readonly HandleRecord[]): RangeSize[] {
+  const { keyGroups, cells } = handles[0]!;
+  const shards = handles.flatMap((handle) => handle.shards);
+  const bars = Math.min(MAX_BARS, Math.max(MIN_BARS, cells));
+  return split({ start: 0, end: keyGroups }, bars).map((range) => {
+    let bytes = 0;
+    for (const shard of shards) {
+      const owned = intersect(shard.range, range);
+      if (!owned) continue;
+      for (const file of filesOf([shard])) {
+        const shared = intersect(file.range, owned);
+        if (shared) bytes += (storedBytesOf([file]) * widthOf(shared)) / widthOf(file.range);
+      }
+    }
+    return { range, bytes: Math.round(bytes) };
+  });
+}
+
+/** A bar shows bytes per key group, so that a wider range does not look like skew. */
+export function sizeChart(sizes: readonly RangeSize[]): string[] {
+  const densities = sizes.map(({ range, bytes }) => bytes / widthOf(range));
+  const highest = Math.max(...densities);
+  if (highest === 0) return ['Nothing is stored.'];
+  const mean = sizes.reduce((sum, { bytes }) => sum + bytes, 0) / sizes.at(-1)!.range.end;
+  const rows = sizes.map(({ range, bytes }, index) => [
+    formatRange(range),
+    formatBytes(bytes),
+    '█'.repeat(Math.ceil((densities[index]! / highest) * BAR_COLUMNS)),
+  ]);
+  return [
+    `Size by key group (the fullest range has ${(highest / mean).toFixed(1)} times the mean)`,
+    ...table(rows, [1]),
+  ];
 }

@@ -4,7 +4,7 @@ import { formatRange, rangeOf } from '../../format/key-groups.js';
 import { makePlan, planSettings } from '../../shards/plan.js';
 import type { PlannedSource, PlanOptions, RestorePlan, ShardPlan } from '../../shards/report.js';
 import { checkpointOption, type Context, defineCommand, type StoreOptions, wholeNumber } from '../define.js';
-import { formatBytes, indent, table } from '../format.js';
+import { formatBytes, indent, table } from '../terminal.js';
 import { chooseOperators, locateCheckpoint } from '../locate.js';
 import { reportEach } from '../report.js';
 

@@ -1,11 +1,11 @@
 import type { Command } from 'commander';
-import { replaceKey } from '../../admin/one-key.js';
+import { replaceKey } from '../../admin/amend.js';
 import type { Row } from '../../admin/stored-rows.js';
 import { describe, invalid } from '../../base/errors.js';
 import { NEVER } from '../../rows/stored-value.js';
 import { changelogOption, type CommandText, type Context, defineCommand, parseTime } from '../define.js';
-import { assertChangeable, assertForced, forceOption, noteUnlogged } from '../in-place.js';
-import { EXIT } from '../exit-codes.js';
+import { assertChangeable, assertForced, forceOption, noteUnlogged } from '../report.js';
+import { EXIT, type Terminal } from '../terminal.js';
 import {
   addKeyArguments,
   beginSearch,
@@ -15,11 +15,9 @@ import {
   reportNothing,
   sourceForNewKey,
 } from '../find-key.js';
-import type { PlacedSource } from '../locate.js';
-import { rowsOf } from '../parse-entry.js';
-import { taggedJson } from '../tagged-json.js';
-import type { Terminal } from '../terminal.js';
-import { parseJson } from '../untag-json.js';
+import type { PlacedCheckpoint } from '../locate.js';
+import { rowsOf } from './import.js';
+import { taggedJson, parseJson } from '../tagged-json.js';
 
 interface Options extends KeyOptions {
   force?: boolean;
@@ -119,7 +117,7 @@ async function set(search: KeySearch, value: unknown, options: Options, terminal
 
 async function commit(
   done: string,
-  source: PlacedSource,
+  source: PlacedCheckpoint,
   { address }: KeySearch,
   rows: readonly Row[],
   options: Options,

@@ -1,7 +1,5 @@
-import { moveRows } from '../../admin/move-rows.js';
+import { moveRows, RowWriter, withScratchBackend, withScratchBackends } from '../../admin/stored-rows.js';
 import { assertNewStore, commitFirst, FILL_MEMORY_BYTES, uploadRows } from '../../admin/new-store.js';
-import { RowWriter } from '../../admin/row-writer.js';
-import { withScratchBackend, withScratchBackends } from '../../admin/scratch-backend.js';
 import { describe, KeyGroupsError, typed } from '../../base/errors.js';
 import type { HandleRecord } from '../../format/handle.js';
 import { IDS_PER_EPOCH } from '../../format/objects.js';

@@ -1,8 +1,7 @@
 import { invalid } from '../../base/errors.js';
 import { readHead } from '../../format/head.js';
 import { resolveStore } from '../../store/location.js';
-import type { ObjectStore } from '../../store/object-store.js';
-import { readObject } from '../../store/read-object.js';
+import { type ObjectStore, readObject } from '../../store/object-store.js';
 import { must } from './arguments.js';
 import type { ConsumerOptions } from './types.js';
 

@@ -4,7 +4,7 @@ import { Worker } from 'node:worker_threads';
 import { type DiagnosticEvents, publish } from '../../base/diagnostics.js';
 import { KeyGroupsError, messageOf } from '../../base/errors.js';
 import { fileOf } from '../../base/worker-pool.js';
-import type { StoreRecipe } from '../../store/recipe.js';
+import type { StoreRecipe } from '../../store/object-store.js';
 import type { Connection } from './protocol.js';
 
 const IDLE_MS = 60_000;

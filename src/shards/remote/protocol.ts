@@ -5,7 +5,7 @@ import type { StoredFile, StoredShard } from '../../format/handle.js';
 import type { DatabaseLoan } from '../../rocksdb/database.js';
 import type { Hole } from '../../rocksdb/table.js';
 import type { DatabaseBudget } from '../../rocksdb/tuning.js';
-import type { StoreRecipe } from '../../store/recipe.js';
+import type { StoreRecipe } from '../../store/object-store.js';
 import type { Reads } from '../engine.js';
 import type { LogIndex } from './logged-rows.js';
 

@@ -1,7 +1,7 @@
 import { cacheNameOf, distinctFiles, planCache } from '../../files/cache-plan.js';
 import type { FileCache } from '../../files/cache.js';
 import { kindOf, type StoredFile, storedBytesOf } from '../../format/handle.js';
-import type { StoreRecipe } from '../../store/recipe.js';
+import type { StoreRecipe } from '../../store/object-store.js';
 import { FetchClient } from './fetch-client.js';
 import { TALLY, type WantedFile } from './protocol.js';
 

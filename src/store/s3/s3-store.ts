@@ -1,19 +1,20 @@
 import { createHash, getFips } from 'node:crypto';
 import type { DeleteObjectsCommand, S3Client } from '@aws-sdk/client-s3';
 import { describe, invalid, typed } from '../../base/errors.js';
-import { ByteBudget, upload } from './upload.js';
-import { checkByteRange } from '../byte-range.js';
-import { markBuiltIn } from '../guard.js';
-import { checkFolderName, checkObjectName, isSegment } from '../object-name.js';
-import type { ObjectStore, StoreCallOptions } from '../object-store.js';
-import { withBody } from '../put-body.js';
-import { markReopenable } from '../recipe.js';
-import { awsEnvironment, environmentClient, loadSdk } from './client.js';
-import { download } from './download.js';
-import { statusOf } from './errors.js';
-import { checkS3Options, type S3StoreOptions } from './options.js';
-import { sendOnce, type S3Call } from './request.js';
-import { withRetries } from './retry.js';
+import { ByteBudget, upload, download } from './transfer.js';
+import {
+  checkByteRange,
+  checkFolderName,
+  checkObjectName,
+  isSegment,
+  type ObjectStore,
+  type StoreCallOptions,
+  markReopenable,
+  markBuiltIn,
+} from '../object-store.js';
+import { withBody } from '../bodies.js';
+import { awsEnvironment, environmentClient, loadSdk, checkS3Options, type S3StoreOptions } from './client.js';
+import { statusOf, sendOnce, type S3Call, withRetries } from './request.js';
 
 export type { S3StoreOptions };
 

@@ -1,10 +1,8 @@
 import { existsSync, readdirSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { describe, expect, it } from 'vitest';
-import { LineParser } from '../../../src/cli/parse-entry.js';
-import { readLines } from '../../../src/cli/read-lines.js';
-import { taggedJson } from '../../../src/cli/tagged-json.js';
-import { parseJson, untagged } from '../../../src/cli/untag-json.js';
+import { LineParser, readLines } from '../../../src/cli/commands/import.js';
+import { taggedJson, parseJson, untagged } from '../../../src/cli/tagged-json.js';
 import { openJob, readCheckpoint } from 'keygroups';
 import { tempDir } from '../../support/temp-dir.js';
 import { expectEveryKind, writeEveryKind } from './every-kind.js';

@@ -1,7 +1,7 @@
 import { randomBytes } from 'node:crypto';
 import { describe, expect, it } from 'vitest';
 import { directoryStore, listCheckpoints, rangeOf, readCheckpoint, subtaskOf } from 'keygroups';
-import { replaceKey } from '../../../src/admin/one-key.js';
+import { replaceKey } from '../../../src/admin/amend.js';
 import { parseCheckpoint } from '../../../src/format/checkpoint.js';
 import {
   contentsOf,

@@ -1,6 +1,6 @@
 import { expect, it } from 'vitest';
 import { sumOfSizes } from '../../../src/format/handle.js';
-import { listAll } from '../../../src/store/read-object.js';
+import { listAll } from '../../../src/store/object-store.js';
 import { hold } from '../../support/intercepted-store.js';
 import { bytesUnder, Rig, rows, set } from '../../support/rig.js';
 

@@ -3,7 +3,7 @@
 import { setImmediate } from 'node:timers/promises';
 import type { Changelog, ObjectStore } from 'keygroups';
 import { resolveStore } from '../../../src/store/location.js';
-import { markReopenable } from '../../../src/store/recipe.js';
+import { markReopenable } from '../../../src/store/object-store.js';
 import { type Call, intercepted, type Interceptor } from '../../support/intercepted-store.js';
 import { unguardedMemoryStore } from '../../support/memory-store.js';
 import { MirroredObjects } from './mirrored-objects.js';

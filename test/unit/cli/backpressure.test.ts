@@ -1,6 +1,6 @@
 import { setImmediate } from 'node:timers/promises';
 import { expect, it, onTestFinished, vi } from 'vitest';
-import { printEntries } from '../../../src/cli/entries.js';
+import { printEntries } from '../../../src/cli/commands/read.js';
 import { Terminal } from '../../../src/cli/terminal.js';
 
 it('reads no further, even within one list, while stdout has not taken the last write', async () => {

@@ -3,8 +3,7 @@ import { existsSync, mkdirSync, readdirSync, readlinkSync, rmSync, utimesSync, w
 import type * as Fs from 'node:fs/promises';
 import { basename, dirname, join } from 'node:path';
 import { beforeEach, describe, expect, it, vi } from 'vitest';
-import { directoryStore } from '../../../src/store/directory/directory-store.js';
-import { durableFolder } from '../../../src/store/directory/durable-folder.js';
+import { directoryStore, durableFolder } from '../../../src/store/directory-store.js';
 import { tempDir } from '../../support/temp-dir.js';
 import { calls, holds, MiB, namesIn, put } from '../../support/stores.js';
 

@@ -3,7 +3,7 @@ import { homedir } from 'node:os';
 import { join, resolve } from 'node:path';
 import { promisify } from 'node:util';
 import { afterEach, describe, expect, it, vi } from 'vitest';
-import { directoryStore } from '../../../src/store/directory/directory-store.js';
+import { directoryStore } from '../../../src/store/directory-store.js';
 import { resolveStore } from '../../../src/store/location.js';
 import type { ObjectStore } from '../../../src/store/object-store.js';
 import { environmentClient, loadSdk } from '../../../src/store/s3/client.js';

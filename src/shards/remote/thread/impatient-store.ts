@@ -1,9 +1,8 @@
 import { onAbort, untilAborted } from '../../../base/abort.js';
 import { KeyGroupsError } from '../../../base/errors.js';
-import { abandon, chunksOf } from '../../../store/chunks.js';
-import { directoryStore } from '../../../store/directory/directory-store.js';
-import type { GetOptions, ObjectStore } from '../../../store/object-store.js';
-import type { StoreRecipe } from '../../../store/recipe.js';
+import { abandon, chunksOf } from '../../../store/bodies.js';
+import { directoryStore } from '../../../store/directory-store.js';
+import type { GetOptions, ObjectStore, StoreRecipe } from '../../../store/object-store.js';
 import { s3Store } from '../../../store/s3/s3-store.js';
 
 type Body = ReturnType<ObjectStore['get']>;

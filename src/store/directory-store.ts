@@ -1,15 +1,21 @@
-import { link, open, readdir, rename, stat, unlink } from 'node:fs/promises';
-import { join, resolve } from 'node:path';
-import { describe, hasCode, invalid, typed } from '../../base/errors.js';
-import { checkByteRange } from '../byte-range.js';
-import { chunksOf, type ChunkSource } from '../chunks.js';
-import { durableFolder, type DurableFolder } from './durable-folder.js';
-import { clearTempFiles, viaTempFile } from './temp-files.js';
-import { markBuiltIn } from '../guard.js';
-import { checkFolderName, checkObjectName, folderOf, isSegment } from '../object-name.js';
-import type { ByteRange, GetOptions, ObjectStore, StoredObject } from '../object-store.js';
-import { withBody } from '../put-body.js';
-import { markReopenable } from '../recipe.js';
+import { randomUUID } from 'node:crypto';
+import { link, open, readdir, rename, stat, unlink, type FileHandle, mkdir } from 'node:fs/promises';
+import { join, resolve, dirname } from 'node:path';
+import { describe, hasCode, invalid, typed } from '../base/errors.js';
+import { chunksOf, type ChunkSource, withBody } from './bodies.js';
+import {
+  markBuiltIn,
+  checkByteRange,
+  checkFolderName,
+  checkObjectName,
+  folderOf,
+  isSegment,
+  type ByteRange,
+  type GetOptions,
+  type ObjectStore,
+  type StoredObject,
+  markReopenable,
+} from './object-store.js';
 
 /** No object's folder can have a `~` in its name, so no call reaches into this one. */
 const TEMP_FOLDER = '.keygroups~tmp';
@@ -181,4 +187,143 @@ function* batchesOf(items: readonly string[]): Generator<string[]> {
 function ifMissing(error: unknown): undefined {
   if (hasCode(error, 'ENOENT')) return undefined;
   throw error;
+}
+
+// An object is written to a temporary file and gets its name once it is whole. Any store may take that file
+// for a crashed writer's and remove it, so a writer that finds it gone writes it again.
+
+const TEMP_FILE = /^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\.tmp$/;
+/** Each store clears recent files only once, so only a crowd of new stores makes a writer start again. */
+const MAX_WRITES = 100;
+const COPY_BYTES = 2 ** 20;
+
+type Chunks = AsyncIterable<Uint8Array> | Iterable<Uint8Array>;
+
+/** Writes and syncs a file in `folder`, and has `publish` link or rename it. No temporary file stays. */
+export async function viaTempFile<T>(
+  folder: string,
+  chunks: Chunks,
+  signal: AbortSignal | undefined,
+  publish: (temp: string) => Promise<T>,
+): Promise<T> {
+  // The chunks can be read only once, but a file that was removed can still be read while it is open.
+  let first: FileHandle | undefined;
+  try {
+    for (let writes = 1; ; writes++) {
+      const temp = join(folder, `${randomUUID()}.tmp`);
+      await mkdir(folder, { recursive: true });
+      const file = await open(temp, 'wx+');
+      const source = first ? contentsOf(first) : chunks;
+      first ??= file;
+      let isWritten = false;
+      try {
+        await writeAndSync(file, source);
+        isWritten = true;
+        signal?.throwIfAborted();
+        return await publish(temp);
+      } catch (error) {
+        if (!isWritten || !hasCode(error, 'ENOENT') || writes === MAX_WRITES) throw error;
+      } finally {
+        await unlink(temp).catch(() => {});
+        if (file !== first) await file.close();
+      }
+    }
+  } finally {
+    await first?.close();
+  }
+}
+
+/** Removes what crashed writers left. It is only tidying, so a failure is left for the next call. */
+export async function clearTempFiles(folder: string, writtenBeforeMs: number = Infinity): Promise<void> {
+  const clear = async (path: string): Promise<void> => {
+    if ((await stat(path)).mtimeMs < writtenBeforeMs) await unlink(path);
+  };
+  for (const entry of await readdir(folder).catch(() => [])) {
+    if (TEMP_FILE.test(entry)) await clear(join(folder, entry)).catch(() => {});
+  }
+}
+
+async function writeAndSync(file: FileHandle, chunks: Chunks): Promise<void> {
+  for await (const chunk of chunks) {
+    // A disk that is filling up takes part of a chunk, and fails only on the rest.
+    for (let offset = 0; offset < chunk.length;) offset += (await file.write(chunk, offset)).bytesWritten;
+  }
+  await file.datasync();
+}
+
+async function* contentsOf(file: FileHandle): AsyncGenerator<Uint8Array> {
+  const buffer = Buffer.allocUnsafe(COPY_BYTES);
+  for (let position = 0; ;) {
+    const { bytesRead } = await file.read(buffer, 0, buffer.length, position);
+    if (bytesRead === 0) return;
+    position += bytesRead;
+    yield buffer.subarray(0, bytesRead);
+  }
+}
+
+/** A folder whose entries can be made to survive power loss. */
+export interface DurableFolder {
+  /** Makes the folder and the path to it, durably, unless that was done. */
+  make(): Promise<void>;
+  /** Runs `addEntry` once the folder and the path to it are on disk, making them if they are missing. */
+  add<T>(addEntry: () => Promise<T>): Promise<T>;
+  /** Makes every change to the folder's entries before this call durable. */
+  sync(): Promise<void>;
+}
+
+export function durableFolder(path: string): DurableFolder {
+  let made: Promise<void> | undefined;
+  let running: Promise<void> = Promise.resolve();
+  let queued: Promise<void> | undefined;
+
+  function make(): Promise<void> {
+    return (made ??= makeDurably(path).catch((error: unknown) => {
+      made = undefined;
+      throw error;
+    }));
+  }
+
+  function startSync(): Promise<void> {
+    queued = undefined;
+    return (running = syncFolder(path));
+  }
+
+  return {
+    make,
+    async add(addEntry) {
+      await make();
+      try {
+        return await addEntry();
+      } catch (error) {
+        if (!hasCode(error, 'ENOENT')) throw error;
+        made = undefined;
+        await make();
+        return addEntry();
+      }
+    },
+    // A sync that is already running may have missed the caller's change, so callers share the next one.
+    sync: () => (queued ??= running.then(startSync, startSync)),
+  };
+}
+
+/** Syncs every ancestor, new or not: another writer may have made one and not yet synced it. */
+async function makeDurably(path: string): Promise<void> {
+  await mkdir(path, { recursive: true });
+  for (let child = path; dirname(child) !== child; child = dirname(child)) {
+    await syncFolder(dirname(child)).catch((error: unknown) => {
+      // We cannot have made an entry in a forbidden or read-only folder, so it needs no sync.
+      if (!hasCode(error, 'EACCES', 'EPERM', 'EROFS')) throw error;
+    });
+  }
+}
+
+async function syncFolder(path: string): Promise<void> {
+  const folder = await open(path, 'r');
+  try {
+    await folder.sync();
+  } catch (error) {
+    if (!hasCode(error, 'EINVAL', 'ENOTSUP')) throw error; // Some file systems cannot sync a folder.
+  } finally {
+    await folder.close();
+  }
 }
