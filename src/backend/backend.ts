@@ -3,7 +3,7 @@ import { type Cleanup, InFlight } from '../base/task-group.js';
 import { publish } from '../base/diagnostics.js';
 import { hasCode, invalid, typed } from '../base/errors.js';
 import { checkFields, parseOptions, Signal } from '../base/options.js';
-import type { Keyspace } from '../rows/keyspace.js';
+import type { Keyspace, Supervisor } from '../rows/keyspace.js';
 import type { OpenChangelog } from '../changelog/plug-in.js';
 import type { ChangelogWriter } from '../changelog/write/writer.js';
 import { type HandleRecord, kafkaMetaOf, objectsOf, sumOfSizes } from '../format/handle.js';
@@ -97,6 +97,10 @@ export class LocalBackend implements Backend {
     return (backend as LocalBackend).#keyspace;
   }
 
+  static supervise(backend: Backend, supervisor: Supervisor): void {
+    (backend as LocalBackend).#keyspace.supervisor = supervisor;
+  }
+
   value<V, K extends Key = Key>(name: string, options?: StateOptions<V>): ValueState<V, K> {
     return this.#registry.value(name, options);
   }
@@ -125,10 +129,12 @@ export class LocalBackend implements Backend {
 
   async ready(keys?: Iterable<Key>): Promise<void> {
     this.#keyspace.assertUsable();
-    await (keys === undefined ? this.#keyspace.shards.arrived() : this.#registry.load(keys));
+    const loading = keys === undefined ? this.#keyspace.shards.arrived() : this.#registry.load(keys);
+    await loading.catch(this.#keyspace.failed);
   }
 
   snapshot(options: SnapshotOptions): Promise<Handle> {
+    this.#keyspace.supervisor?.assertMayManage();
     return this.#snapshots.track(this.#snapshot(options));
   }
 
@@ -149,6 +155,7 @@ export class LocalBackend implements Backend {
     const { signal } = parseOptions('options', options, { signal: Signal });
     signal?.throwIfAborted();
     this.#keyspace.assertUsable();
+    this.#keyspace.supervisor?.assertMayManage();
     await this.#registry.expireAll(signal);
     await this.#upkeep.compact(signal);
   }
@@ -176,6 +183,7 @@ export class LocalBackend implements Backend {
   }
 
   close(): Promise<void> {
+    this.#keyspace.supervisor?.assertMayManage();
     return (this.#closed ??= this.#close());
   }
 

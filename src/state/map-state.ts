@@ -1,6 +1,5 @@
 import { checkOptional } from '../base/arguments.js';
 import { checkFields } from '../base/options.js';
-import { clearRuns } from '../rows/clear.js';
 import { type Run, startingWith } from '../rows/runs.js';
 import { readKey, writeKey } from '../format/key-encoding.js';
 import type { Key } from '../format/key-groups.js';
@@ -30,7 +29,7 @@ export class StoredMaps<F extends Key, V, K extends Key> implements MapState<F, 
   }
 
   delete(key: K, field: F): void {
-    this.#rows.keyspace.delete(scratch, this.#write(key, field));
+    this.#rows.delete(this.#write(key, field));
   }
 
   entries(key: K, range: FieldRange<F> & { reverse?: boolean | undefined } = {}): Iterable<[F, V]> {
@@ -46,8 +45,7 @@ export class StoredMaps<F extends Key, V, K extends Key> implements MapState<F, 
 
   clear(key: K, range: FieldRange<F> = {}): void {
     const { start, end } = checkFields('range', range, RANGE_FIELDS);
-    const { keyspace, keys } = this.#rows;
-    clearRuns(keyspace, [fieldRun(keys.write(key), start, end)]);
+    this.#rows.clear(fieldRun(this.#rows.keys.write(key), start, end));
   }
 
   keys(): Iterable<K> {

@@ -34,7 +34,7 @@ export class StateRegistry implements StateHost, ListCounter {
   readonly #clock: () => number;
   readonly #listed = new Map<string, NamedState>();
   /**
-   * Dropped states, by kind and name, while a caller still holds an object of one. Opening the name again must
+   * States that were dropped, or opened only to read, by kind and name, while a caller still holds an object of one. Opening the name again must
    * find the same state, or the old object and the new would disagree, as on which timer is next.
    */
   readonly #dropped = new Map<string, WeakRef<NamedState>>();
@@ -43,7 +43,7 @@ export class StateRegistry implements StateHost, ListCounter {
   constructor(keyspace: Keyspace, clock: () => number, restored: readonly StateCatalog[]) {
     this.keyspace = keyspace;
     this.#clock = clock;
-    this.background = new BackgroundSweep(keyspace.dir, () => this.now());
+    this.background = new BackgroundSweep(keyspace.dir, () => keyspace.supervisor?.sweepTime ?? this.now());
     for (const catalog of restored) {
       this.listSequence = Math.max(this.listSequence, catalog.listSequence);
       for (const stored of catalog.states) {
@@ -68,7 +68,8 @@ export class StateRegistry implements StateHost, ListCounter {
 
   timers<K extends Key>(name: string): StoredTimers<K> {
     const state = this.#find(name, 'timers');
-    this.register(state);
+    if (state.isReadOnly) this.#openToRead(state);
+    else this.register(state);
     if (!this.#timers.has(state)) this.#timers.set(state, new StoredTimers(state));
     return this.#timers.get(state) as StoredTimers<K>;
   }
@@ -76,6 +77,7 @@ export class StateRegistry implements StateHost, ListCounter {
   drop(name: string): void {
     this.keyspace.assertUsable();
     const state = this.#listed.get(checkName('A state name', name));
+    (state ?? this.#find(name, 'value')).assertWritable();
     if (!state) return;
     this.#timers.get(state)?.reset();
     const { start, end } = this.keyspace.range;
@@ -83,8 +85,7 @@ export class StateRegistry implements StateHost, ListCounter {
     clearRuns(this.keyspace, runs);
     state.dropped();
     this.#listed.delete(name);
-    for (const [id, dropped] of this.#dropped) if (!dropped.deref()) this.#dropped.delete(id);
-    this.#dropped.set(`${state.kind} ${name}`, new WeakRef(state));
+    this.#keepUnlisted(state);
   }
 
   load(keys: Iterable<Key>): Promise<void> {
@@ -113,12 +114,7 @@ export class StateRegistry implements StateHost, ListCounter {
   register(state: NamedState): void {
     this.keyspace.assertUsable();
     if (state.listed) return;
-    const { kind } = this.#listed.get(state.name) ?? state;
-    if (kind !== state.kind) {
-      throw invalid(
-        `${describe(state.name)} is ${kind} state, not ${state.kind} state; use another name, or drop it`,
-      );
-    }
+    this.#assertKind(state);
     this.#listed.set(state.name, state);
     state.listed = true;
   }
@@ -134,6 +130,25 @@ export class StateRegistry implements StateHost, ListCounter {
     this.background.close();
   }
 
+  #assertKind(state: NamedState): void {
+    const { kind } = this.#listed.get(state.name) ?? state;
+    if (kind === state.kind) return;
+    throw invalid(
+      `${describe(state.name)} is ${kind} state, not ${state.kind} state; use another name, or drop it`,
+    );
+  }
+
+  #openToRead(state: NamedState): void {
+    this.keyspace.assertUsable();
+    this.#assertKind(state);
+    if (!state.listed) this.#keepUnlisted(state);
+  }
+
+  #keepUnlisted(state: NamedState): void {
+    for (const [id, dropped] of this.#dropped) if (!dropped.deref()) this.#dropped.delete(id);
+    this.#dropped.set(`${state.kind} ${state.name}`, new WeakRef(state));
+  }
+
   #find(name: string, kind: StateKind): NamedState {
     const listed = this.#listed.get(name); // The fast path: handlers open their states for every message.
     if (listed?.kind === kind) return listed;
@@ -145,6 +160,11 @@ export class StateRegistry implements StateHost, ListCounter {
     this.keyspace.assertUsable();
     const state = this.#find(name, kind);
     const rows = new Rows(state, checkFields('options', options, STATE_OPTIONS));
+    if (state.isReadOnly) {
+      this.#openToRead(state);
+      rows.assertReadable();
+      return rows;
+    }
     rows.claim();
     if (state.stored.expiring || options.ttlMs !== undefined) state.expire();
     return rows;
