@@ -57,7 +57,7 @@ async function measure(
   let isDone = false;
   const trickle = async (): Promise<void> => {
     const records = [{ key: Buffer.from('key'), value: null, headers: {} }];
-    for (; !isDone; await sleep(SEND_INTERVAL_MS)) await connection.append!({ topic, partition: 0, records });
+    for (; !isDone; await sleep(SEND_INTERVAL_MS)) await connection.append({ topic, partition: 0, records });
   };
   const read = async (): Promise<void> => {
     let first: number | undefined;

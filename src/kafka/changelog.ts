@@ -3,9 +3,9 @@ import { checkInteger, MAX_INT32 } from '../base/arguments.js';
 import { builtIn } from '../changelog/connection.js';
 import type { Changelog, ChangelogCompaction } from '../changelog/types.js';
 import { describe, hasCode, invalid, KeyGroupsError } from '../base/errors.js';
-import type { KafkaClient, KafkaTopic } from './client.js';
+import type { KafkaClient } from './client.js';
 import { foreignClient } from './foreign-client.js';
-import { TopicLog, type WritingConnection } from './topic-log.js';
+import { TopicLog } from './topic-log.js';
 
 export interface KafkaChangelogOptions {
   client: KafkaClient;
@@ -33,13 +33,13 @@ export function kafkaChangelog(options: KafkaChangelogOptions): Changelog {
     location: `the Kafka topic ${topic}${partition === undefined ? '' : `, partition ${partition}`}`,
     async connect({ id: offered }) {
       const connection = await foreignClient(client).connect();
-      const log = new TopicLog(connection as WritingConnection, topic, partition ?? 0);
+      const log = new TopicLog(connection, topic, partition ?? 0);
       try {
-        if (!connection.append || !connection.describe)
-          throw invalid(
-            'This KafkaClient cannot write a changelog; give its connections append and describe',
-          );
         const { partitionCount, config } = await log.describe();
+        if (!config)
+          throw invalid(
+            `The client may not read the configs of ${topic}; grant it DescribeConfigs on that topic`,
+          );
         if (partition !== undefined && partition >= partitionCount)
           throw invalid(
             `${topic} has no partition ${partition}; give it at least ${partition + 1} partitions`,
@@ -72,7 +72,10 @@ export function kafkaChangelog(options: KafkaChangelogOptions): Changelog {
   });
 }
 
-function compactionOf(topic: string, config: KafkaTopic['config']): ChangelogCompaction | undefined {
+function compactionOf(
+  topic: string,
+  config: Readonly<Record<string, string>>,
+): ChangelogCompaction | undefined {
   if (config['cleanup.policy']?.includes('compact') === false) return undefined;
   const lagMs = numberIn(topic, config, 'min.compaction.lag.ms');
   if (lagMs > 0) return { lagMs, tombstoneMs: numberIn(topic, config, 'delete.retention.ms') };
@@ -82,7 +85,7 @@ function compactionOf(topic: string, config: KafkaTopic['config']): ChangelogCom
   );
 }
 
-function numberIn(topic: string, config: KafkaTopic['config'], name: string): number {
+function numberIn(topic: string, config: Readonly<Record<string, string>>, name: string): number {
   const value = config[name] ?? '';
   if (/^\d+$/.test(value)) return Number(value);
   throw new KeyGroupsError(

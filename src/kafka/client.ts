@@ -2,8 +2,7 @@
  * What keygroups needs of a Kafka client. `platformaticClient` and `kafkajsClient` make one; implement it to
  * use another library.
  *
- * Whatever is optional here serves one feature. A client without it works for every job that does not use
- * that feature, and is `UNSUPPORTED` for one that does.
+ * Every member is required. A client that lacks one is `UNSUPPORTED` at the start.
  *
  * A call that rejects with `UNAVAILABLE`, or with anything but a `KeyGroupsError`, is tried again. Any
  * other code stops the consumer.
@@ -28,33 +27,39 @@ export interface KafkaConnection {
    */
   read(request: KafkaRead): Promise<KafkaBatch | undefined>;
 
-  /** The offsets `[start, end)` that can be read now. An open transaction holds `end` back. */
-  bounds(request: KafkaPartition): Promise<{ start: bigint; end: bigint }>;
+  /** Asks the partition's leader now. */
+  bounds(request: KafkaPartition): Promise<KafkaBounds>;
 
   /**
-   * Only for a changelog. Sends the records as one record batch, outside any transaction,
-   * and resolves to the offset of the first once all in-sync replicas have them.
+   * Sends the records as one record batch, outside any transaction, and resolves to the offset of the first
+   * once all in-sync replicas have them.
    */
-  append?(request: KafkaPartition & { records: readonly KafkaRecord[] }): Promise<bigint>;
+  append(request: KafkaPartition & { records: readonly KafkaRecord[] }): Promise<bigint>;
 
-  /** Only for a changelog. Rejects with NOT_FOUND if there is no such topic. */
-  describe?(request: { topic: string }): Promise<KafkaTopic>;
+  /** Asks a broker now. It and the next two reject with NOT_FOUND if there is no such topic. */
+  describe(request: { topic: string }): Promise<KafkaTopic>;
 
-  /** Asks a broker now. Rejects with NOT_FOUND if there is no such topic. */
-  partitionCount?(request: { topic: string }): Promise<number>;
+  /** Asks a broker now. It is called often, so calls that are made together should share a request. */
+  partitionCount(request: { topic: string }): Promise<number>;
+
+  /**
+   * Likewise. A topic that is deleted and created again gets another id. Undefined if the brokers are older
+   * than Kafka 2.8, and have no ids.
+   */
+  topicId(request: { topic: string }): Promise<string | undefined>;
 
   /** How many members a consumer group has now. One that does not exist has none. */
-  memberCount?(request: { group: string }): Promise<number>;
+  memberCount(request: { group: string }): Promise<number>;
 
   /**
-   * Only for output. Fences every earlier producer with this `id`, waits until its last transaction is
+   * Fences every earlier producer with this `id`, waits until its last transaction is
    * committed or aborted, and then reads `progress`.
    *
    * `id` is the transactional id. It also names a consumer group without members, which keeps the progress
    * as the metadata of its offset for the given partition. Any partition that exists will do, as long as
    * it is always the same one.
    */
-  producer?(request: KafkaPartition & { id: string }): Promise<KafkaProducer>;
+  producer(request: KafkaPartition & { id: string }): Promise<KafkaProducer>;
 
   /** Ends the calls in progress, leaves the group and releases every socket and timer. */
   close(): Promise<void>;
@@ -73,9 +78,9 @@ export interface KafkaJoin {
   /** How others reach this member. They find it in `owners`. */
   readonly advertise?: string | undefined;
   /**
-   * The partitions that this member goes on processing during the call, which needs a previous assignment
-   * that is `cooperative`. No other member gets them in this rebalance. One that has to move is left out
-   * of every assignment: the caller then checkpoints it, closes it and joins again without it.
+   * The partitions that this member goes on processing during the call. No other member gets them in this
+   * rebalance. One that has to move is left out of every assignment: the caller then checkpoints it, closes
+   * it and joins again without it.
    */
   readonly holding?: readonly number[] | undefined;
 }
@@ -91,22 +96,14 @@ export interface KafkaAssignment {
   heartbeat(): Promise<void>;
   /** Commits the offset of the next message to read. It works after `revoked`, until the next `join`. */
   commit(partition: number, offset: bigint, topic?: string): Promise<void>;
-
-  /** The topics that `partitions` stands for. A client that knows nothing of `topics` leaves it out. */
-  readonly topics?: readonly string[] | undefined;
+  /** By partition, the `advertise` of its owner. Undefined if it has none, or while the partition moves. */
+  readonly owners: readonly (string | undefined)[];
   /**
-   * By partition, the `advertise` of its owner. An entry is undefined if the owner has none or is not
-   * known, or while the partition moves. A client that knows nothing of `advertise` leaves it out.
+   * Aborts when the partitions cannot be held any longer: the group has dropped this member, or may have, or
+   * the partition count has changed. `revoked` aborts with it. It can still abort during the next `join`, and
+   * never does once that has resolved.
    */
-  readonly owners?: readonly (string | undefined)[] | undefined;
-  /** Whether the next `join` may be `holding` partitions. If not, close them all before that call. */
-  readonly cooperative?: boolean | undefined;
-  /**
-   * Comes with `cooperative`. Aborts when the partitions cannot be held any longer: the group has dropped
-   * this member, or may have, or the partition count has changed. `revoked` aborts with it. It can still
-   * abort during the next `join`, and never does once that has resolved.
-   */
-  readonly lost?: AbortSignal | undefined;
+  readonly lost: AbortSignal;
 }
 
 /** Sends transactions, one at a time. It needs no closing. */
@@ -123,16 +120,17 @@ export interface KafkaProducer {
   send(records: readonly KafkaOutput[], progress: string): Promise<void>;
 }
 
-/**
- * A keyed record goes to the partition that Java's producer would choose. All those without a key go to
- * one: the producer's own partition, modulo the topic's count.
- */
 export interface KafkaOutput {
   readonly topic: string;
+  /**
+   * One that the topic lacks is INVALID. Default: where Java's producer would put the key, or for a record
+   * without a key the producer's own partition, modulo the topic's count.
+   */
+  readonly partition?: number | undefined;
   readonly key: Buffer | null;
   /** Null is a tombstone. */
   readonly value: Buffer | null;
-  readonly headers?: Readonly<Record<string, Buffer>> | undefined;
+  readonly headers?: KafkaMessage['headers'] | undefined;
   /** Milliseconds since 1970. Default: now. */
   readonly timestamp?: number | undefined;
 }
@@ -142,10 +140,19 @@ export interface KafkaPartition {
   readonly partition: number;
 }
 
+export interface KafkaBounds {
+  /** The first offset that the log still has. */
+  readonly start: bigint;
+  /** The last stable offset, which is as far as a read can get now. An open transaction holds it back. */
+  readonly end: bigint;
+  /** The end of the log. What lies between `end` and here is written, and waits for a transaction to end. */
+  readonly highWatermark: bigint;
+}
+
 export interface KafkaTopic {
   readonly partitionCount: number;
-  /** By name, such as `cleanup.policy`, defaults included. */
-  readonly config: Readonly<Record<string, string>>;
+  /** By name, such as `cleanup.policy`, defaults included. Undefined without the DescribeConfigs permission. */
+  readonly config: Readonly<Record<string, string>> | undefined;
 }
 
 export interface KafkaRecord {
@@ -157,26 +164,21 @@ export interface KafkaRecord {
 
 export interface KafkaRead extends KafkaPartition {
   readonly offset: bigint;
-  /**
-   * The `leaderEpoch` of the batch that led to `offset`, or -1 if that is not known. Giving it asks for the
-   * optional fields of `KafkaBatch`.
-   */
+  /** The `leaderEpoch` of the batch that led to `offset`. Default -1, for one that is not known. */
   readonly leaderEpoch?: number | undefined;
 }
 
-export interface KafkaBatch {
+/** Its `end` and `highWatermark` are as of this read. The reader has caught up at `highWatermark`. */
+export interface KafkaBatch extends Omit<KafkaBounds, 'start'> {
   /** In offset order, without transaction markers and aborted messages. Offsets may have gaps. */
   readonly messages: readonly KafkaMessage[];
   /** Where to read next: past these messages, and past any gap that is known to follow them. */
   readonly nextOffset: bigint;
-
-  /** The `end` of `bounds` as of this read. The reader has caught up if `nextOffset` is not below it. */
-  readonly end?: bigint | undefined;
   /**
    * The leader epoch in which all these messages were written. Keep it with any offset that this batch
    * leads to. A batch that does not move the offset repeats the request's.
    */
-  readonly leaderEpoch?: number | undefined;
+  readonly leaderEpoch: number;
   /**
    * Set if the log no longer holds what was read before the request's offset, because an unclean leader
    * election cut it off here and other messages took those offsets (KIP-320). The batch is then empty.

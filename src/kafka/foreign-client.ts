@@ -1,10 +1,43 @@
-import { foreign } from '../base/errors.js';
-import type { KafkaClient } from './client.js';
+import { foreign, KeyGroupsError } from '../base/errors.js';
+import type { KafkaAssignment, KafkaBatch, KafkaBounds, KafkaClient, KafkaConnection } from './client.js';
+
+type Names<T> = readonly (keyof T)[];
+
+/** By call, the members that its result must have. */
+const REQUIRED: Readonly<Record<PropertyKey, readonly string[]>> = {
+  connect: [
+    'join',
+    'read',
+    'bounds',
+    'append',
+    'describe',
+    'partitionCount',
+    'topicId',
+    'memberCount',
+    'producer',
+    'close',
+  ] satisfies Names<KafkaConnection>,
+  join: [
+    'partitions',
+    'partitionCount',
+    'owners',
+    'revoked',
+    'lost',
+    'heartbeat',
+    'commit',
+  ] satisfies Names<KafkaAssignment>,
+  read: ['messages', 'nextOffset', 'end', 'highWatermark', 'leaderEpoch'] satisfies Names<KafkaBatch>,
+  bounds: ['start', 'end', 'highWatermark'] satisfies Names<KafkaBounds>,
+  producer: ['send'],
+};
 
 /** The calls whose results have methods of their own: a connection, an assignment and a producer. */
 const OPENERS: readonly PropertyKey[] = ['connect', 'join', 'producer'];
 
-/** The same client, whose failures are never taken for bugs of keygroups, whatever their class. */
+/**
+ * The same client, which is refused if it lacks a member, and whose failures are never taken for bugs of
+ * keygroups, whatever their class.
+ */
 export function foreignClient(client: KafkaClient): KafkaClient {
   return withForeignCalls(client);
 }
@@ -17,8 +50,15 @@ function withForeignCalls<T extends object>(object: T): T {
       if (typeof member !== 'function') return member;
       return async (...args: unknown[]): Promise<unknown> => {
         try {
-          const result: unknown = await Reflect.apply(member, object, args);
-          return OPENERS.includes(name) ? withForeignCalls(result as object) : result;
+          const result = (await Reflect.apply(member, object, args)) as Record<string, unknown> | undefined;
+          if (name === 'read' && !result) return undefined;
+          const lacking = REQUIRED[name]?.filter((one) => result?.[one] === undefined) ?? [];
+          if (lacking.length === 0) return OPENERS.includes(name) ? withForeignCalls(result!) : result;
+          if (name === 'connect') await (result as Partial<KafkaConnection> | undefined)?.close?.();
+          throw new KeyGroupsError(
+            'UNSUPPORTED',
+            `The result of this KafkaClient's ${String(name)} lacks ${lacking.join(', ')}; implement all that its type declares, or use platformaticClient or kafkajsClient`,
+          );
         } catch (error) {
           throw foreign(error);
         }

@@ -3,6 +3,7 @@ export { kafkaChangelog, type KafkaChangelogOptions } from './changelog.js';
 export type {
   KafkaAssignment,
   KafkaBatch,
+  KafkaBounds,
   KafkaClient,
   KafkaConnection,
   KafkaJoin,
@@ -17,7 +18,7 @@ export type {
 export type { ConsumerChangelogOptions } from './runtime/consumer-changelog.js';
 export { platformaticClient, type PlatformaticConnection } from './platformatic/client.js';
 export type { ClientOptions } from './protocol/options.js';
-export { kafkajsClient, type KafkajsOptions } from './kafkajs/client.js';
+export { kafkajsClient } from './kafkajs/client.js';
 export {
   type TestConsumer,
   testConsumer,

@@ -175,7 +175,7 @@ class MemoryJob implements TestConsumer {
         return {
           ...connection,
           producer: async (request) => {
-            const producer = await connection.producer!(request);
+            const producer = await connection.producer(request);
             return {
               progress: producer.progress,
               send: async (records, progress) => {

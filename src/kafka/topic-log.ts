@@ -11,8 +11,6 @@ import { checkFormat, FORMAT } from '../format/objects.js';
 import type { KafkaConnection, KafkaMessage, KafkaRecord, KafkaTopic } from './client.js';
 import { retrying } from './outage.js';
 
-export type WritingConnection = KafkaConnection & Required<Pick<KafkaConnection, 'append' | 'describe'>>;
-
 const HEADER = 'kg';
 const HEADER_BYTES = 17;
 const NO_KEY = Buffer.alloc(0);
@@ -22,14 +20,14 @@ const OUTAGE_TIMEOUT_MS = 15_000;
 const bufferOf = (bytes: Uint8Array): Buffer => Buffer.from(bytes.buffer, bytes.byteOffset, bytes.length);
 
 export class TopicLog {
-  readonly #connection: WritingConnection;
+  readonly #connection: KafkaConnection;
   readonly #topic: string;
   /** The topic's partition that is the log's partition 0. */
   readonly #first: number;
   readonly #closed = new AbortController();
   #headers: KafkaRecord['headers'] = {};
 
-  constructor(connection: WritingConnection, topic: string, first: number) {
+  constructor(connection: KafkaConnection, topic: string, first: number) {
     this.#connection = connection;
     this.#topic = topic;
     this.#first = first;

@@ -5,10 +5,9 @@ import { expect, onTestFinished } from 'vitest';
 import { eventually, freshTopic, testClient, testKafka } from './kafka.js';
 import type { ClusterClientOptions, ClusterTopic, SentMessage } from './test-cluster.js';
 
-export function brokerClient({ clientId, eager, tinyReads, ...timing }: ClusterClientOptions): KafkaClient {
+export function brokerClient({ clientId, tinyReads, ...timing }: ClusterClientOptions): KafkaClient {
   const options = {
     ...timing,
-    ...(eager && { partitionAssigners: [kafkajs.PartitionAssigners.roundRobin] }),
     ...(tinyReads && { maxBytesPerPartition: 1 }),
   };
   return testClient(options, clientId === undefined ? {} : { clientId });

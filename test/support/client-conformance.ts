@@ -1,4 +1,4 @@
-// What every `KafkaClient` with all the optional parts must do.
+// What every `KafkaClient` must do.
 import { randomUUID } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, it, onTestFinished, vi } from 'vitest';
@@ -21,20 +21,18 @@ export interface ClientHarness {
   deleteBefore(topic: string, partition: number, offset: number): Promise<void>;
 }
 
-type Connection = Required<KafkaConnection>;
-
 const bytes = (text: string) => Buffer.from(text);
 const eventually = <T>(check: () => T | Promise<T>) => vi.waitFor(check, { timeout: 60_000, interval: 10 });
 const revocationOf = ({ revoked }: KafkaAssignment) => eventually(() => expect(revoked.aborted).toBe(true));
 const valuesOf = (messages: readonly KafkaMessage[]) => messages.map(({ value }) => String(value));
 const ascending = (numbers: readonly number[]) => numbers.toSorted((a, b) => a - b);
 
-function append(connection: Connection, topic: string, values: string[], partition = 0) {
+function append(connection: KafkaConnection, topic: string, values: string[], partition = 0) {
   const records = values.map((value) => ({ key: bytes('k'), value: bytes(value), headers: {} }));
   return connection.append({ topic, partition, records });
 }
 
-async function readAll(connection: Connection, topic: string, partition = 0) {
+async function readAll(connection: KafkaConnection, topic: string, partition = 0) {
   const messages: KafkaMessage[] = [];
   const { start, end } = await connection.bounds({ topic, partition });
   for (let offset = start; offset < end;) {
@@ -55,14 +53,14 @@ export function describeClientConformance(
     const connect = async () => {
       const connection = await cluster.client.connect();
       onTestFinished(() => connection.close());
-      return connection as Connection;
+      return connection;
     };
     const topic = await cluster.createTopic(partitionCount);
     return { cluster, connect, connection: await connect(), topic, group: randomUUID() };
   }
 
   /** Two members, each of which rejoins holding nothing. */
-  async function joinBoth(connect: () => Promise<Connection>, requests: [KafkaJoin, KafkaJoin]) {
+  async function joinBoth(connect: () => Promise<KafkaConnection>, requests: [KafkaJoin, KafkaJoin]) {
     const [first, second] = [await connect(), await connect()];
     const alone = await first.join(requests[0]);
     const joining = second.join(requests[1]);
@@ -81,7 +79,7 @@ export function describeClientConformance(
       ];
       expect(await connection.append({ ...at, records })).toBe(0n);
       expect(await connection.append({ ...at, records })).toBe(3n);
-      expect(await connection.bounds(at)).toEqual({ start: 0n, end: 6n });
+      expect(await connection.bounds(at)).toEqual({ start: 0n, end: 6n, highWatermark: 6n });
       const { messages } = (await connection.read({ ...at, offset: 1n }))!;
       expect(messages.slice(0, 2)).toEqual([
         { ...at, ...records[1], offset: 1n, timestamp: expect.closeTo(Date.now(), -6) },
@@ -102,13 +100,13 @@ export function describeClientConformance(
       ]);
     });
 
-    it('gives the end and the leader epoch to a reader that asks', async () => {
+    it('gives the end and the leader epoch', async () => {
       const { connection, topic } = await setUp(1);
       await append(connection, topic, ['a', 'b']);
       const first = await connection.read({ topic, partition: 0, offset: 0n, leaderEpoch: -1 });
-      expect(first).toMatchObject({ nextOffset: 2n, end: 2n, leaderEpoch: 0 });
+      expect(first).toMatchObject({ nextOffset: 2n, end: 2n, highWatermark: 2n, leaderEpoch: 0 });
       const next = await connection.read({ topic, partition: 0, offset: 2n, leaderEpoch: 0 });
-      expect(next).toEqual({ messages: [], nextOffset: 2n, end: 2n, leaderEpoch: 0 });
+      expect(next).toEqual({ messages: [], nextOffset: 2n, end: 2n, highWatermark: 2n, leaderEpoch: 0 });
     });
 
     it('hands nothing to a reader from an epoch that the log never had', async () => {
@@ -116,6 +114,14 @@ export function describeClientConformance(
       await append(connection, topic, ['a', 'b']);
       const batch = await connection.read({ topic, partition: 0, offset: 1n, leaderEpoch: 7 });
       expect(batch).toMatchObject({ messages: [], nextOffset: 1n, truncatedAt: expect.any(BigInt) });
+    });
+
+    it('gives each topic an id of its own', async () => {
+      const { cluster, connect, connection, topic } = await setUp(1);
+      const id = await connection.topicId({ topic });
+      expect(id).toEqual(expect.any(String));
+      expect(await (await connect()).topicId({ topic })).toBe(id);
+      expect(await connection.topicId({ topic: await cluster.createTopic(1) })).not.toBe(id);
     });
 
     it('is NOT_FOUND for a missing topic, and CLOSED after close', async () => {
@@ -140,8 +146,7 @@ export function describeClientConformance(
       expect(ascending(both.flatMap(({ partitions }) => partitions))).toEqual([0, 1, 2]);
       const owners = [0, 1, 2].map((one) => (both[0].partitions.includes(one) ? 'http://a' : 'http://b'));
       for (const assignment of both) {
-        expect(assignment).toMatchObject({ partitionCount: 3, owners, cooperative: true });
-        expect(assignment.topics!.toSorted()).toEqual([topic, other].toSorted());
+        expect(assignment).toMatchObject({ partitionCount: 3, owners });
       }
       await both[0].commit(both[0].partitions[0]!, 5n, other);
       expect(await connection.memberCount({ group })).toBe(2);
@@ -165,7 +170,7 @@ export function describeClientConformance(
         joining,
       ]);
       expect([kept.partitions.length, waiting.partitions.length]).toEqual([2, 0]);
-      expect(alone.lost!.aborted).toBe(false);
+      expect(alone.lost.aborted).toBe(false);
 
       const rejoining = first.join({ group, topic, holding: kept.partitions });
       await revocationOf(waiting);
@@ -178,7 +183,7 @@ export function describeClientConformance(
       expect((await first.join({ group, topic, holding: still.partitions })).partitions).toEqual([
         0, 1, 2, 3,
       ]);
-      expect(still.lost!.aborted).toBe(false);
+      expect(still.lost.aborted).toBe(false);
     });
 
     it('goes on reading while its join waits, and does not wait for the join to close', async () => {
@@ -223,7 +228,7 @@ export function describeClientConformance(
       const before = await connection.join({ group, topic });
       await cluster.growTopic(topic, 3);
       await revocationOf(before);
-      expect(before.lost!.aborted).toBe(true);
+      expect(before.lost.aborted).toBe(true);
       expect(await connection.join({ group, topic })).toMatchObject({
         partitions: [0, 1, 2],
         partitionCount: 3,
@@ -275,6 +280,23 @@ export function describeClientConformance(
       expect(valuesOf(await readAll(connection, other, 1))).toEqual(['x']);
     });
 
+    it('heeds a partition, and keeps headers that repeat or are null', async () => {
+      const { connection, topic, group: id } = await setUp(3);
+      const record = {
+        topic,
+        partition: 2,
+        key: bytes('abc'),
+        value: bytes('v'),
+        headers: { h: [bytes('a'), null, bytes('b')], none: null },
+      };
+      const producer = await connection.producer({ id, topic, partition: 0 });
+      await producer.send([record], 'done');
+      await eventually(async () => expect(await readAll(connection, topic, 2)).toMatchObject([record]));
+      await expect(producer.send([{ ...record, partition: 3 }], 'more')).rejects.toMatchObject({
+        code: 'INVALID',
+      });
+    });
+
     it('keeps the order of a transaction that is larger than any one request', async () => {
       const { connection, topic, group: id } = await setUp(1);
       const values = Array.from({ length: 300 }, (_, i) => String(i).padEnd(5000));
@@ -298,7 +320,7 @@ export function describeClientConformance(
     it('sends each number once while two producers keep fencing each other', async () => {
       const { connect, connection, topic, group: id } = await setUp(1);
       const total = 12;
-      const compete = async (own: Connection) => {
+      const compete = async (own: KafkaConnection) => {
         for (let done = false; !done;) {
           try {
             const producer = await own.producer({ id, topic, partition: 0 });

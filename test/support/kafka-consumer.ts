@@ -101,12 +101,12 @@ export function listenTo<Name extends keyof DiagnosticEvents>(name: Name): Diagn
 
 /** A client whose connections have some of their calls replaced. */
 export function patchedClient(
-  patch: (real: Required<KafkaConnection>) => Partial<KafkaConnection>,
+  patch: (real: KafkaConnection) => Partial<KafkaConnection>,
   client: KafkaClient = clusterClient(),
 ): KafkaClient {
   return {
     async connect() {
-      const real = (await client.connect()) as Required<KafkaConnection>;
+      const real = await client.connect();
       return { ...real, ...patch(real) };
     },
   };

@@ -8,7 +8,7 @@ import kafkajs, {
 } from 'kafkajs';
 import { onTestFinished, vi } from 'vitest';
 import type { KafkaClient, KafkaConnection, KafkaMessage } from '../../src/kafka/client.js';
-import { kafkajsClient, type KafkajsOptions } from '../../src/kafka/kafkajs/client.js';
+import { kafkajsClient } from '../../src/kafka/kafkajs/client.js';
 import { platformaticClient } from '../../src/kafka/platformatic/client.js';
 import type { ClientOptions } from '../../src/kafka/protocol/options.js';
 
@@ -26,7 +26,7 @@ export function testKafka(config: Partial<KafkaConfig> = {}): kafkajs.Kafka {
 }
 
 /** It hears of a rebalance quickly, and a busy machine does not end its session. */
-export function testClient(options: KafkajsOptions = {}, config?: Partial<KafkaConfig>): KafkaClient {
+export function testClient(options: ClientOptions = {}, config?: Partial<KafkaConfig>): KafkaClient {
   return kafkajsClient(testKafka(config), { sessionTimeoutMs: 60_000, heartbeatIntervalMs: 50, ...options });
 }
 

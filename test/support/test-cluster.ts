@@ -31,8 +31,6 @@ export interface ClusterTopic {
 
 export interface ClusterClientOptions {
   clientId?: string;
-  /** Each rebalance revokes every partition, and deals them out in the order of client ids. */
-  eager?: boolean;
   heartbeatIntervalMs?: number;
   rebalanceTimeoutMs?: number;
   /** Each read returns what one `send` wrote, at the most. */
@@ -50,10 +48,9 @@ export function eventually<T>(check: () => T | Promise<T>): Promise<T> {
 
 export function clusterClient(options: ClusterClientOptions = {}): KafkaClient {
   if (broker) return broker.brokerClient(options);
-  const { eager, tinyReads, ...rest } = options;
+  const { tinyReads, ...rest } = options;
   return memoryClient(memoryCluster, {
     ...rest,
-    cooperative: !eager,
     maxMessages: tinyReads ? 1 : undefined,
   });
 }
@@ -98,7 +95,7 @@ export async function readTopic(topic: string): Promise<KafkaMessage[]> {
   try {
     const messages: KafkaMessage[] = [];
     for (
-      let partition = 0, count = await connection.partitionCount!({ topic });
+      let partition = 0, count = await connection.partitionCount({ topic });
       partition < count;
       partition++
     ) {

@@ -1,4 +1,4 @@
-// The two requests that kafkajs lacks, each for one partition.
+// The requests that kafkajs lacks.
 import { createRequire } from 'node:module';
 import type { KafkaPartition } from '../client.js';
 import { BrokerError } from '../protocol/failure.js';
@@ -57,6 +57,52 @@ export function stableMetadata(group: string, { topic, partition }: KafkaPartiti
     return { metadata };
   };
   return exchange({ apiKey: 9, apiVersion: 7, apiName: 'OffsetFetch', encode }, decode);
+}
+
+/** Version 10 is the first with topic ids. */
+export function metadata(names: readonly string[]): Exchange {
+  const encode = async (): Promise<unknown> => {
+    const request = encoder()
+      .writeInt8(NO_TAGS)
+      .writeUVarInt(names.length + 1);
+    for (const name of names)
+      request.writeBuffer(Buffer.alloc(16)).writeUVarIntString(name).writeInt8(NO_TAGS);
+    return request.writeBuffer(Buffer.alloc(4)); // Three options that are off, and no tags.
+  };
+  const decode = (bytes: Buffer): object => {
+    const reply = decoder(bytes);
+    const list = (item: () => unknown): unknown[] => Array.from({ length: reply.readUVarInt() - 1 }, item);
+    reply.forward(5); // The header's tags, and the throttle time.
+    const brokers = list(() => {
+      const broker = { nodeId: reply.readInt32(), host: reply.readUVarIntString(), port: reply.readInt32() };
+      reply.readUVarIntString(); // The rack.
+      reply.forward(1);
+      return broker;
+    });
+    reply.readUVarIntString(); // The cluster's id.
+    reply.forward(4); // The controller.
+    const topics = list(() => {
+      const errorCode = reply.readInt16();
+      reply.readUVarIntString();
+      const id = reply.readBytes(16).toString('base64url');
+      reply.forward(1); // Whether it is internal.
+      const partitions = list(() => {
+        reply.forward(2); // The error code.
+        const partition = {
+          partition: reply.readInt32(),
+          leader: reply.readInt32(),
+          epoch: reply.readInt32(),
+        };
+        for (let lists = 0; lists < 3; lists++) list(() => reply.readInt32()); // Of replicas.
+        reply.forward(1);
+        return partition;
+      });
+      reply.forward(5); // The operations that are allowed, and tags.
+      return { errorCode, id, partitions };
+    });
+    return { brokers, topics };
+  };
+  return exchange({ apiKey: 3, apiVersion: 10, apiName: 'Metadata', encode }, decode);
 }
 
 function exchange(request: Exchange['request'], decode: (bytes: Buffer) => object): Exchange {

@@ -11,7 +11,7 @@ import {
 } from '../protocol/driver.js';
 import { decodeFetch, FETCH_VERSION } from '../protocol/fetch-response.js';
 import type { Exchange, RawBroker, Socket, Untyped } from './internals.js';
-import { endOfEpoch, stableMetadata } from './missing-requests.js';
+import { endOfEpoch, metadata, stableMetadata } from './missing-requests.js';
 
 const asDecoded = (decoded: unknown): unknown => decoded;
 
@@ -46,20 +46,7 @@ export function requestsOver(
   };
 
   return {
-    async metadata(topics) {
-      // kafkajs would reject the whole reply if one partition had no leader.
-      const reply = await ask('metadata', topics, ({ response }) => ({ ...response, parse: asDecoded }));
-      return {
-        brokers: reply.brokers,
-        topics: reply.topicMetadata.map((topic: Untyped) => ({
-          errorCode: topic.topicErrorCode,
-          partitions: topic.partitionMetadata.map((one: Untyped) => ({
-            partition: one.partitionId,
-            leader: one.leader,
-          })),
-        })),
-      };
-    },
+    metadata: async (topics) => askByHand(metadata(topics)),
     async topicConfig(name) {
       const { resources } = await ask('describeConfigs', { resources: [{ type: TOPIC_RESOURCE, name }] });
       return Object.fromEntries(
@@ -77,9 +64,9 @@ export function requestsOver(
       return (await ask('fetch', { maxWaitTime, topics, isolationLevel: READ_COMMITTED }, fetchAsBytes))
         .partitions;
     },
-    async listOffset(at, timestamp) {
+    async listOffset(at, timestamp, isolationLevel) {
       const reply = await ask('listOffsets', {
-        isolationLevel: READ_COMMITTED,
+        isolationLevel,
         topics: only(at, { timestamp }),
       });
       return BigInt(reply.responses[0].partitions[0].offset);

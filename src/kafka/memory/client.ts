@@ -12,12 +12,12 @@ export interface MemoryClientOptions extends MemberOptions {
 /** How long a read waits for a message. */
 const READ_WAIT_MS = 100;
 
-/** A client of a cluster in memory, with every optional call. */
+/** A client of a cluster in memory. */
 export function memoryClient(cluster: MemoryCluster, options: MemoryClientOptions = {}): KafkaClient {
   return { connect: async () => connect(cluster, options) };
 }
 
-function connect(cluster: MemoryCluster, options: MemoryClientOptions): Required<KafkaConnection> {
+function connect(cluster: MemoryCluster, options: MemoryClientOptions): KafkaConnection {
   const member = new GroupMember(options);
   /** One for each read that waits. */
   const reads = new Set<Bell>();
@@ -52,6 +52,7 @@ function connect(cluster: MemoryCluster, options: MemoryClientOptions): Required
     append: whileOpen(({ records, ...at }) => records.map((record) => cluster.log(at).append(record))[0]!),
     describe: whileOpen(({ topic }) => cluster.describe(topic)),
     partitionCount: whileOpen(({ topic }) => cluster.describe(topic).partitionCount),
+    topicId: whileOpen(({ topic }) => cluster.topicId(topic)),
     memberCount: whileOpen((request) => cluster.group(request.group).members.size),
     producer: whileOpen(({ id, partition }) => cluster.producer(id, partition)),
     async close() {

@@ -1,10 +1,17 @@
-import { KeyGroupsError } from '../../base/errors.js';
+import { randomUUID } from 'node:crypto';
+import { invalid, KeyGroupsError } from '../../base/errors.js';
 import type { KafkaPartition, KafkaProducer, KafkaTopic } from '../client.js';
 import { commonCount, javaPartition } from '../partitioners.js';
 import { Group } from './group.js';
 import { type MemoryRecord, PartitionLog, type TransactionState } from './partition-log.js';
 
 const DEFAULT_CONFIG = { 'cleanup.policy': 'delete', 'max.message.bytes': '1048588' };
+
+interface Topic {
+  readonly id: string;
+  readonly logs: PartitionLog[];
+  readonly config: KafkaTopic['config'];
+}
 
 export interface MemoryTransaction {
   append(at: KafkaPartition, record: MemoryRecord): void;
@@ -13,23 +20,34 @@ export interface MemoryTransaction {
 
 /** Kafka's topics, groups and transactions, in this thread's memory. `memoryClient` connects to it. */
 export class MemoryCluster {
-  readonly #topics = new Map<string, { logs: PartitionLog[]; config: KafkaTopic['config'] }>();
+  readonly #topics = new Map<string, Topic>();
   readonly #groups = new Map<string, Group>();
   readonly #producers = new Map<string, { generation: number; progress?: string }>();
 
   /** Creates the topic, or adds partitions to it. */
   setTopic(topic: string, partitionCount: number, config: KafkaTopic['config'] = {}): void {
-    const known = this.#topics.get(topic) ?? { logs: [], config: { ...DEFAULT_CONFIG, ...config } };
+    const known = this.#topics.get(topic) ?? {
+      id: randomUUID(),
+      logs: [],
+      config: { ...DEFAULT_CONFIG, ...config },
+    };
     this.#topics.set(topic, known);
     for (let partition = known.logs.length; partition < partitionCount; partition++)
       known.logs.push(new PartitionLog({ topic, partition }));
     for (const group of this.#groups.values()) group.notify();
   }
 
+  deleteTopic(topic: string): void {
+    this.#topics.delete(topic);
+  }
+
   describe(topic: string): KafkaTopic {
-    const known = this.#topics.get(topic);
-    if (!known) throw new KeyGroupsError('NOT_FOUND', `There is no topic ${topic}; create it`);
-    return { partitionCount: known.logs.length, config: known.config };
+    const { logs, config } = this.#topic(topic);
+    return { partitionCount: logs.length, config };
+  }
+
+  topicId(topic: string): string {
+    return this.#topic(topic).id;
   }
 
   log({ topic, partition }: KafkaPartition): PartitionLog {
@@ -72,11 +90,11 @@ export class MemoryCluster {
         const placed = records.map((record) => {
           const { topic, key } = record;
           const { partitionCount } = this.describe(topic);
-          return {
-            topic,
-            partition: key ? javaPartition(key, partitionCount) : home % partitionCount,
-            record,
-          };
+          const partition =
+            record.partition ?? (key ? javaPartition(key, partitionCount) : home % partitionCount);
+          if (partition >= partitionCount)
+            throw invalid(`${topic} has no partition ${partition}; give it more partitions`);
+          return { topic, partition, record };
         });
         const transaction = this.transaction();
         for (const { record, ...at } of placed) transaction.append(at, record);
@@ -84,6 +102,12 @@ export class MemoryCluster {
         state.progress = progress;
       },
     };
+  }
+
+  #topic(name: string): Topic {
+    const known = this.#topics.get(name);
+    if (known) return known;
+    throw new KeyGroupsError('NOT_FOUND', `There is no topic ${name}; create it`);
   }
 
   #commonCount(topics: readonly string[]): number {

@@ -5,8 +5,6 @@ import { assignPartitions } from '../protocol/sticky.js';
 export interface MemberOptions {
   /** Partitions are dealt out in the order of these. */
   readonly clientId?: string | undefined;
-  /** If not, every rebalance revokes all partitions and deals them out afresh. Default true. */
-  readonly cooperative?: boolean | undefined;
   /** How long the member takes to hear of a change. Default 0. */
   readonly heartbeatIntervalMs?: number | undefined;
   /** How long a rebalance waits for members to join again. Default 300,000. */
@@ -108,16 +106,15 @@ export class Group {
     );
     const owners = ownerAt.map((at) => members[at]?.request.advertise);
     for (const [at, member] of members.entries()) {
-      const { request, options, joining } = member;
+      const { request, joining } = member;
       const current = { partitionCount, revoked: new AbortController(), lost: new AbortController() };
       Object.assign(member, { current, joining: undefined });
       joining!.resolve({
         partitions: [...ownerAt.keys()].filter((partition) => ownerAt[partition] === at),
         partitionCount,
-        topics: topicsOf(request),
         owners,
         revoked: current.revoked.signal,
-        ...((options.cooperative ?? true) && { cooperative: true, lost: current.lost.signal }),
+        lost: current.lost.signal,
         heartbeat: async () => this.#heartbeat(member),
         commit: async (partition, offset, topic = request.topic) => {
           if (!this.members.has(member))

@@ -1,4 +1,4 @@
-import type { KafkaBatch, KafkaMessage, KafkaPartition, KafkaRead } from '../client.js';
+import type { KafkaBatch, KafkaBounds, KafkaMessage, KafkaPartition, KafkaRead } from '../client.js';
 import type { Bell } from '../waiting.js';
 
 export type MemoryRecord = Pick<KafkaMessage, 'key' | 'value'> & {
@@ -31,10 +31,14 @@ export class PartitionLog {
     this.#at = at;
   }
 
-  get bounds(): { start: bigint; end: bigint } {
+  get bounds(): KafkaBounds {
     while (this.#entries[this.#stableEnd] && this.#entries[this.#stableEnd]!.transaction?.outcome !== 'open')
       this.#stableEnd++;
-    return { start: BigInt(this.#start), end: BigInt(this.#stableEnd) };
+    return {
+      start: BigInt(this.#start),
+      end: BigInt(this.#stableEnd),
+      highWatermark: BigInt(this.#entries.length),
+    };
   }
 
   /** Returns the offset. Without a record, it appends a transaction's marker. */
@@ -53,25 +57,24 @@ export class PartitionLog {
     return offset;
   }
 
-  read({ offset, leaderEpoch }: KafkaRead, maxEntries: number): KafkaBatch | undefined {
+  read({ offset, leaderEpoch = -1 }: KafkaRead, maxEntries: number): KafkaBatch | undefined {
     const entries = this.#entries;
-    const { start, end } = this.bounds;
+    const { start, ...ends } = this.bounds;
     const from = Number(offset);
-    if (leaderEpoch !== undefined && leaderEpoch >= 0) {
+    if (leaderEpoch >= 0) {
       const epochEnd = entries.findLastIndex((entry) => entry.leaderEpoch <= leaderEpoch) + 1;
       if (leaderEpoch > this.#leaderEpoch || (leaderEpoch < this.#leaderEpoch && epochEnd < from))
-        return { messages: [], nextOffset: offset, end, leaderEpoch, truncatedAt: BigInt(epochEnd) };
+        return { messages: [], nextOffset: offset, ...ends, leaderEpoch, truncatedAt: BigInt(epochEnd) };
     }
     if (offset < start || from > entries.length) return undefined;
     const found = entries
-      .slice(from, Math.min(from + maxEntries, Number(end)))
+      .slice(from, Math.min(from + maxEntries, Number(ends.end)))
       .filter((entry) => entry.leaderEpoch === entries[from]!.leaderEpoch);
     const messages = found.flatMap(({ message, transaction }) =>
       message && transaction?.outcome !== 'aborted' ? [message] : [],
     );
-    const batch = { messages, nextOffset: offset + BigInt(found.length) };
-    if (leaderEpoch === undefined) return batch;
-    return { ...batch, end, leaderEpoch: found[0]?.leaderEpoch ?? leaderEpoch };
+    const nextOffset = offset + BigInt(found.length);
+    return { messages, nextOffset, ...ends, leaderEpoch: found[0]?.leaderEpoch ?? leaderEpoch };
   }
 
   /** Moves the start, as retention does. */

@@ -38,12 +38,13 @@ export function requestsOver(library: Library, send: Send): Omit<Link, 'isOpen' 
   return {
     async metadata(topics) {
       const reply = await send((connection) =>
-        tolerating(library.metadataV8.api.async(connection, [...topics], false), () => true),
+        tolerating(library.metadataV10.api.async(connection, [...topics], false), () => true),
       );
       return {
         brokers: reply.brokers,
-        topics: reply.topics.map(({ errorCode, partitions }) => ({
+        topics: reply.topics.map(({ errorCode, topicId, partitions }) => ({
           errorCode,
+          id: Buffer.from(topicId.replaceAll('-', ''), 'hex').toString('base64url'),
           partitions: partitions.map((one) => ({ partition: one.partitionIndex, leader: one.leaderId })),
         })),
       };
@@ -59,10 +60,9 @@ export function requestsOver(library: Library, send: Send): Omit<Link, 'isOpen' 
 
     fetch: (reads, maxWaitMs) =>
       send((connection) => fetchAsBytes(library, connection, reads, maxWaitMs), maxWaitMs),
-    async listOffset(at, timestamp) {
+    async listOffset(at, timestamp, isolation) {
       const topics = only(at, { currentLeaderEpoch: NONE, timestamp: BigInt(timestamp) });
-      return (await ask(library.listOffsetsV5, NONE, READ_COMMITTED, topics)).topics[0]!.partitions[0]!
-        .offset;
+      return (await ask(library.listOffsetsV5, NONE, isolation, topics)).topics[0]!.partitions[0]!.offset;
     },
     async endOfEpoch(at, leaderEpoch) {
       const topics = only(at, { currentLeaderEpoch: NONE, leaderEpoch });
@@ -184,7 +184,13 @@ function messagesOf({ topic, partition, records }: OutgoingBatch): Platformatic.
     partition,
     key,
     value,
-    headers: headers && new Map(Object.entries(headers).map(([name, bytes]) => [Buffer.from(name), bytes])),
+    headers:
+      headers &&
+      new Map(
+        Object.entries(headers).flatMap(([name, all]) =>
+          [all].flat().map((bytes) => [Buffer.from(name), bytes]),
+        ),
+      ),
     timestamp: timestamp === undefined ? now : BigInt(timestamp),
   })) as Platformatic.MessageRecord[]; // Its types leave out the nulls that it writes.
 }

@@ -21,71 +21,52 @@ const OwnersSchema = v.object({
 
 export type Subscription = v.InferOutput<typeof SubscriptionSchema>;
 
-/** A way to share partitions out. */
-export interface Assignor {
-  /** What a member offers the group. `topics` are sorted. */
-  protocols(request: {
-    group: string;
-    topics: readonly string[];
-    subscription: Subscription;
-  }): Promise<JoinRequest['protocols']>;
-  /** The leader's work, for members that all read the same topics. */
-  assign(request: {
-    group: string;
-    protocol: string;
-    topics: readonly string[];
-    partitionCount: number;
-    members: readonly MemberBytes[];
-  }): Promise<MemberBytes[]>;
-  close?(): Promise<void>;
-}
-
 const STICKY = 'keygroups-sticky';
-/** kafkajs's default, and all that the first release offers. */
-const ROUND_ROBIN = 'RoundRobinAssigner';
 const NO_CLAIM: Subscription = { generationId: -1, owned: [], holding: [] };
 
 /**
- * A broker admits a member only if the whole group has a protocol name in common.
- *
- * - With one topic, a member also offers round robin's name, so that it can join older members. Whoever
- *   leads then assigns in its own way, and either kind of member can read the result.
- * - With several, the name includes the topics. A member with other topics would checkpoint a partition
- *   without their offsets, so the broker has to refuse it, which leaves the running members undisturbed.
+ * A broker admits a member only if the whole group has a protocol name in common. With several topics, the name
+ * includes them. A member with other topics would checkpoint a partition without their offsets, so the broker
+ * has to refuse it, which leaves the running members undisturbed.
  */
-export function stickyAssignor(codec: ConsumerProtocol): Assignor {
-  return {
-    async protocols({ topics, subscription }) {
-      const metadata = codec.encodeSubscription(topics, Buffer.from(JSON.stringify(subscription)));
-      const digest = createHash('sha256').update(topics.join()).digest('hex').slice(0, 16);
-      const names = topics.length === 1 ? [STICKY, ROUND_ROBIN] : [`${STICKY}-${digest}`];
-      return names.map((name) => ({ name, metadata }));
-    },
-
-    async assign({ topics, partitionCount, members }) {
-      const claims = members.map(({ memberId, bytes }) => ({
-        memberId,
-        ...(parse(SubscriptionSchema, codec.decodeSubscription(bytes).userData) ?? NO_CLAIM),
-      }));
-      const owners = assignPartitions(claims, partitionCount);
-      const table: v.InferOutput<typeof OwnersSchema> = {
-        members: claims.map(({ advertise }) => advertise ?? null),
-        owners: owners.map((owner) => claims.findIndex(({ memberId }) => memberId === owner)),
-      };
-      const userData = Buffer.from(JSON.stringify(table));
-      return members.map(({ memberId }) => {
-        const own = [...owners.keys()].filter((partition) => owners[partition] === memberId);
-        const partitions = Object.fromEntries(topics.map((topic) => [topic, own]));
-        return { memberId, bytes: codec.encodeAssignment(partitions, userData) };
-      });
-    },
-  };
+export function protocolsOf(
+  codec: ConsumerProtocol,
+  topics: readonly string[],
+  subscription: Subscription,
+): JoinRequest['protocols'] {
+  const metadata = codec.encodeSubscription(topics, Buffer.from(JSON.stringify(subscription)));
+  const digest = createHash('sha256').update(topics.join()).digest('hex').slice(0, 16);
+  return [{ name: topics.length === 1 ? STICKY : `${STICKY}-${digest}`, metadata }];
 }
 
-/** By partition, its owner's `advertise`. Undefined if another assignor made the assignment. */
-export function ownersIn(userData: Buffer | null): (string | undefined)[] | undefined {
+/** The leader's work, for members that all read the same topics. */
+export function assign(
+  codec: ConsumerProtocol,
+  topics: readonly string[],
+  partitionCount: number,
+  members: readonly MemberBytes[],
+): MemberBytes[] {
+  const claims = members.map(({ memberId, bytes }) => ({
+    memberId,
+    ...(parse(SubscriptionSchema, codec.decodeSubscription(bytes).userData) ?? NO_CLAIM),
+  }));
+  const owners = assignPartitions(claims, partitionCount);
+  const table: v.InferOutput<typeof OwnersSchema> = {
+    members: claims.map(({ advertise }) => advertise ?? null),
+    owners: owners.map((owner) => claims.findIndex(({ memberId }) => memberId === owner)),
+  };
+  const userData = Buffer.from(JSON.stringify(table));
+  return members.map(({ memberId }) => {
+    const own = [...owners.keys()].filter((partition) => owners[partition] === memberId);
+    const partitions = Object.fromEntries(topics.map((topic) => [topic, own]));
+    return { memberId, bytes: codec.encodeAssignment(partitions, userData) };
+  });
+}
+
+/** By partition, its owner's `advertise`. */
+export function ownersIn(userData: Buffer | null): (string | undefined)[] {
   const table = parse(OwnersSchema, userData);
-  return table?.owners.map((index) => table.members[index] ?? undefined);
+  return table?.owners.map((index) => table.members[index] ?? undefined) ?? [];
 }
 
 /** Other assignors send no user data, or some of their own. */

@@ -1,9 +1,18 @@
+import { setImmediate as nextTurn } from 'node:timers/promises';
 import { backoffMs, pause } from '../../base/backoff.js';
 import { KeyGroupsError } from '../../base/errors.js';
-import type { KafkaPartition } from '../client.js';
+import type { KafkaBounds, KafkaPartition } from '../client.js';
 import type { Traffic } from './broker.js';
 import type { Brokers } from './brokers.js';
-import type { Address, Coordinated, Link } from './driver.js';
+import {
+  type Address,
+  type Coordinated,
+  type Link,
+  LOG_END,
+  LOG_START,
+  READ_COMMITTED,
+  READ_UNCOMMITTED,
+} from './driver.js';
 import { type Answer, answered, BrokerError, CODES } from './failure.js';
 
 /** A broker that has just started knows no topics yet. One that stays unknown for this long was deleted. */
@@ -20,6 +29,7 @@ const BUSY: readonly Answer[] = [
 const BUSY_FOR_MS = 10_000;
 
 interface Topic {
+  readonly id: string;
   /** By partition. An entry is undefined if the partition has no leader, or a request to its leader failed. */
   readonly leaders: (Address | undefined)[];
   missingSince?: number;
@@ -38,7 +48,19 @@ export class Cluster {
 
   /** Asks a broker. */
   async partitionCount(topic: string): Promise<number> {
-    return (await this.#lookUp(topic)).leaders.length;
+    return (await this.#lookUpShared(topic)).leaders.length;
+  }
+
+  async topicId(topic: string): Promise<string> {
+    return (await this.#lookUpShared(topic)).id;
+  }
+
+  bounds(at: KafkaPartition): Promise<KafkaBounds> {
+    return this.askLeader(at, async (link) => ({
+      start: await link.listOffset(at, LOG_START, READ_COMMITTED),
+      end: await link.listOffset(at, LOG_END, READ_COMMITTED),
+      highWatermark: await link.listOffset(at, LOG_END, READ_UNCOMMITTED),
+    }));
   }
 
   /** It does no I/O while the leader is known. */
@@ -83,14 +105,16 @@ export class Cluster {
   }
 
   #lookUpShared(topic: string): Promise<Topic> {
-    const lookup = this.#lookups.get(topic) ?? this.#lookUp(topic).finally(() => this.#lookups.delete(topic));
+    const lookup = this.#lookups.get(topic) ?? this.#lookUp(topic);
     this.#lookups.set(topic, lookup);
     return lookup;
   }
 
   async #lookUp(name: string): Promise<Topic> {
+    await nextTurn();
+    this.#lookups.delete(name); // A request that has been sent may be older than a later caller's news.
     const { brokers, topics } = await this.brokers.metadata([name]);
-    const { errorCode, partitions } = topics[0]!;
+    const { errorCode, id, partitions } = topics[0]!;
     if (errorCode === CODES.UNKNOWN_TOPIC_OR_PARTITION && this.#isGone(name)) {
       throw new KeyGroupsError('NOT_FOUND', `There is no topic ${name}; check the name, or create the topic`);
     }
@@ -98,7 +122,7 @@ export class Cluster {
     const leaders = partitions
       .toSorted((a, b) => a.partition - b.partition)
       .map(({ leader }) => brokers.find(({ nodeId }) => nodeId === leader));
-    const topic = { leaders };
+    const topic = { id, leaders };
     this.#topics.set(name, topic);
     return topic;
   }

@@ -2,11 +2,10 @@ import { KeyGroupsError } from '../../base/errors.js';
 import { InFlight } from '../../base/task-group.js';
 import type { KafkaConnection } from '../client.js';
 import { within } from '../waiting.js';
-import { type Assignor, stickyAssignor } from './assignor.js';
 import { Brokers } from './brokers.js';
 import { Cluster } from './cluster.js';
-import { type Driver, LOG_END, LOG_START } from './driver.js';
-import { typedFailure } from './failure.js';
+import type { Driver } from './driver.js';
+import { answered, typedFailure } from './failure.js';
 import { Fetcher } from './fetcher.js';
 import { type Call, Membership } from './membership.js';
 import type { ClientSettings } from './options.js';
@@ -20,8 +19,7 @@ const DRAIN_TIMEOUT_MS = 1000;
 export async function connectThrough(
   driver: Driver,
   { timing, maxBytesPerPartition }: ClientSettings,
-  assignor: Assignor = stickyAssignor(driver.consumerProtocol),
-): Promise<Required<KafkaConnection>> {
+): Promise<KafkaConnection> {
   const brokers = new Brokers(driver);
   const cluster = new Cluster(brokers);
   const calls = new InFlight();
@@ -37,7 +35,7 @@ export async function connectThrough(
   const fetcher = new Fetcher(cluster, maxBytesPerPartition, (codec, bytes) =>
     driver.decompress(codec, bytes),
   );
-  const membership = new Membership({ cluster, codec: driver.consumerProtocol, assignor, timing, call });
+  const membership = new Membership({ cluster, codec: driver.consumerProtocol, timing, call });
   const batchLimit = new BatchLimit();
 
   const close = async (): Promise<void> => {
@@ -45,7 +43,6 @@ export async function connectThrough(
     await within(DRAIN_TIMEOUT_MS, calls.settled());
     brokers.close();
     await calls.settled();
-    await assignor.close?.();
   };
 
   try {
@@ -60,13 +57,7 @@ export async function connectThrough(
         membership.join(request),
       ),
     read: (request) => call(`read ${request.topic}-${request.partition}`, () => fetcher.read(request)),
-    bounds: (at) =>
-      call(`find the offsets of ${at.topic}-${at.partition}`, () =>
-        cluster.askLeader(at, async (link) => ({
-          start: await link.listOffset(at, LOG_START),
-          end: await link.listOffset(at, LOG_END),
-        })),
-      ),
+    bounds: (at) => call(`find the offsets of ${at.topic}-${at.partition}`, () => cluster.bounds(at)),
     // One request holds one record batch, which the broker appends whole. Nothing is sent twice from here.
     append: (batch) =>
       call(`append to ${batch.topic}-${batch.partition}`, () =>
@@ -75,9 +66,15 @@ export async function connectThrough(
     describe: ({ topic }) =>
       call(`describe ${topic}`, async () => ({
         partitionCount: await cluster.partitionCount(topic),
-        config: await brokers.askAny((link) => link.topicConfig(topic)),
+        config: await brokers
+          .askAny((link) => link.topicConfig(topic))
+          .catch((error: unknown) => {
+            if (!answered(error, 'TOPIC_AUTHORIZATION_FAILED')) throw error;
+            return undefined;
+          }),
       })),
     partitionCount: ({ topic }) => call(`describe ${topic}`, () => cluster.partitionCount(topic)),
+    topicId: ({ topic }) => call(`describe ${topic}`, () => cluster.topicId(topic)),
     memberCount: ({ group }) =>
       call(`describe the group ${group}`, async () => {
         return (await cluster.askCoordinator({ type: 0, key: group }, (link) => link.describeGroup(group)))

@@ -35,7 +35,7 @@ export interface Link {
 
   fetch(reads: readonly FetchRequest[], maxWaitMs: number): Promise<FetchedPartition[]>;
   /** `timestamp` is `LOG_START` or `LOG_END`. */
-  listOffset(at: KafkaPartition, timestamp: number): Promise<bigint>;
+  listOffset(at: KafkaPartition, timestamp: number, isolation: number): Promise<bigint>;
   /** The latest epoch up to `leaderEpoch` that the log knows, and where it ends. Both are -1 if there is none. */
   endOfEpoch(at: KafkaPartition, leaderEpoch: number): Promise<{ leaderEpoch: number; endOffset: bigint }>;
 
@@ -64,6 +64,7 @@ export interface Metadata {
   readonly brokers: readonly (Address & { nodeId: number })[];
   readonly topics: readonly {
     readonly errorCode: number;
+    readonly id: string;
     /** In any order. `leader` is a node id, or -1. */
     readonly partitions: readonly { partition: number; leader: number }[];
   }[];
@@ -130,6 +131,7 @@ export interface ConsumerProtocol {
 
 export const LOG_START = -2;
 export const LOG_END = -1;
+export const READ_UNCOMMITTED = 0;
 export const READ_COMMITTED = 1;
 export const ALL_IN_SYNC_REPLICAS = -1;
 export const TOPIC_RESOURCE = 2;

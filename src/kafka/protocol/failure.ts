@@ -60,7 +60,7 @@ const MEANINGS: readonly [answers: Answer[], code: ErrorCode, remedy: string][] 
   [
     ['INCONSISTENT_GROUP_PROTOCOL'],
     'INVALID',
-    'its members read other topics or use other assigners, so use another group or stop them all first (one that was killed counts until its session times out)',
+    'its members read other topics, or belong to another program or to the first release of keygroups, so use another group or stop them all first (one that was killed counts until its session times out)',
   ],
   [
     [

@@ -7,6 +7,7 @@ import { WireReader } from './wire-reader.js';
 
 export interface FetchedPartition extends KafkaPartition {
   readonly errorCode: number;
+  readonly highWatermark: bigint;
   readonly lastStableOffset: bigint;
   readonly abortedTransactions: readonly { producerId: bigint; firstOffset: bigint }[];
   /** Record batches. The broker may cut the last one short. */
@@ -31,7 +32,7 @@ export function decodeFetch(bytes: Buffer): { throttleMs: number; partitions: Fe
 function decodePartition(reader: WireReader, topic: string): FetchedPartition {
   const partition = reader.int32();
   const errorCode = reader.int16();
-  reader.skip(8); // The high watermark.
+  const highWatermark = reader.int64();
   const lastStableOffset = reader.int64();
   reader.skip(8); // The log's start.
   const abortedTransactions = reader.array(() => ({
@@ -40,5 +41,5 @@ function decodePartition(reader: WireReader, topic: string): FetchedPartition {
   }));
   reader.skip(4); // The preferred replica.
   const batches = reader.take(Math.max(0, reader.int32()));
-  return { topic, partition, errorCode, lastStableOffset, abortedTransactions, batches };
+  return { topic, partition, errorCode, highWatermark, lastStableOffset, abortedTransactions, batches };
 }

@@ -2,7 +2,7 @@ import { setImmediate as nextTurn } from 'node:timers/promises';
 import type { KafkaBatch, KafkaRead } from '../client.js';
 import { nameOf } from './brokers.js';
 import type { Cluster } from './cluster.js';
-import { type Address, type Driver, type FetchRequest, LOG_END } from './driver.js';
+import { type Address, type Driver, type FetchRequest } from './driver.js';
 import { BrokerError, CODES } from './failure.js';
 import type { FetchedPartition } from './fetch-response.js';
 import { committedMessages, damaged } from './record-batches.js';
@@ -34,25 +34,24 @@ export class Fetcher {
   }
 
   async read(request: KafkaRead): Promise<KafkaBatch | undefined> {
-    const { offset, leaderEpoch: known } = request;
+    const { offset, leaderEpoch: known = -1 } = request;
     const fetched = await this.#fetch(request);
     if (fetched?.errorCode === CODES.OFFSET_OUT_OF_RANGE) return undefined;
-    const nothing: KafkaBatch = { messages: [], nextOffset: offset };
+    const nothing = { messages: [], nextOffset: offset, leaderEpoch: known };
     // A throttled reply leaves partitions out.
     const batch = fetched ? await committedMessages(fetched, offset, this.#decompress) : nothing;
     const { messages, nextOffset, leaderEpoch = known } = batch;
     if (fetched && nextOffset < fetched.lastStableOffset) this.#busyUntil = performance.now() + BUSY_FOR_MS;
-    if (known === undefined) return { messages, nextOffset };
 
     // Without the end, a throttled reader would think that it had caught up.
-    const end =
-      fetched?.lastStableOffset ??
-      (await this.#cluster.askLeader(request, (link) => link.listOffset(request, LOG_END)));
+    const { end, highWatermark } = fetched
+      ? { end: fetched.lastStableOffset, highWatermark: fetched.highWatermark }
+      : await this.#cluster.bounds(request);
     // Within one epoch there is one leader and one history. Only a change of epoch can hide a truncation.
     const truncatedAt =
       known < 0 || leaderEpoch === known ? undefined : await this.#truncation(request, known);
-    if (truncatedAt !== undefined) return { ...nothing, end, leaderEpoch: known, truncatedAt };
-    return { messages, nextOffset, end, leaderEpoch };
+    if (truncatedAt !== undefined) return { ...nothing, end, highWatermark, truncatedAt };
+    return { messages, nextOffset, end, highWatermark, leaderEpoch };
   }
 
   /** The log still has what was read if the reader's epoch lasts at least up to the reader's offset. */

@@ -1,8 +1,8 @@
 import pLimit from 'p-limit';
-import { invalid, KeyGroupsError } from '../../base/errors.js';
+import { KeyGroupsError } from '../../base/errors.js';
 import type { KafkaAssignment, KafkaJoin } from '../client.js';
 import { commonCount } from '../partitioners.js';
-import { type Assignor, ownersIn } from './assignor.js';
+import { assign, ownersIn, protocolsOf } from './assignor.js';
 import type { Cluster } from './cluster.js';
 import type { ConsumerProtocol, Generation, Joined, Link, MemberBytes } from './driver.js';
 import { answered } from './failure.js';
@@ -15,7 +15,6 @@ export type Call = <T>(doing: string, work: () => Promise<T>) => Promise<T>;
 export interface MembershipParts {
   readonly cluster: Cluster;
   readonly codec: ConsumerProtocol;
-  readonly assignor: Assignor;
   readonly timing: Timing;
   readonly call: Call;
 }
@@ -68,13 +67,13 @@ export class Membership {
 
   /** Resolves to undefined if the broker has only handed out a member id. */
   async #joinAndSync(request: KafkaJoin): Promise<KafkaAssignment | undefined> {
-    const { assignor, codec, timing } = this.#parts;
+    const { codec, timing } = this.#parts;
     const { group, topic, advertise } = request;
     const topics = (request.topics ?? [topic]).toSorted();
     await this.#partitionCount(topics); // A member that cannot work must not disturb the group.
     const holding = this.#session?.lost.aborted ? [] : [...(request.holding ?? [])];
     const subscription = { advertise, ...this.#last, holding };
-    const protocols = await assignor.protocols({ group, topics, subscription });
+    const protocols = protocolsOf(codec, topics, subscription);
     await this.#throwIfLeft();
 
     const joined = await this.#ask((link) =>
@@ -84,15 +83,14 @@ export class Membership {
     await this.#throwIfLeft();
     if (!('generationId' in joined)) return undefined;
     const generation = { group, generationId: joined.generationId, memberId: joined.memberId };
-    const assignments = await this.#lead(joined, topics);
+    const assignments = await this.#lead(joined);
     const assigned = codec.decodeAssignment(
       await this.#ask((link) => link.syncGroup(generation, assignments)),
     );
 
     const partitions = Object.hasOwn(assigned.partitions, topic) ? assigned.partitions[topic]! : [];
     const owners = ownersIn(assigned.userData);
-    if (!owners && partitions.length === 0) await this.#checkTopicIsRead(topic);
-    const partitionCount = owners?.length ?? (await this.#partitionCount(topics));
+    const partitionCount = owners.length;
     await this.#throwIfLeft();
     this.#last = { generationId: generation.generationId, owned: [...partitions] };
     const session = new Session(
@@ -106,11 +104,9 @@ export class Membership {
     this.#session = session;
     if (this.#left) session.stop();
     return {
-      topics: request.topics ?? topics,
       partitions,
       partitionCount,
-      owners: owners ?? Array.from({ length: partitionCount }),
-      cooperative: owners !== undefined, // Another assignor would give a held partition away.
+      owners,
       revoked: session.revoked,
       lost: session.lost,
       heartbeat: () => this.#parts.call(`reach the group ${group}`, () => session.heartbeat()),
@@ -119,41 +115,19 @@ export class Membership {
   }
 
   /** Members that read different topics may share a group's name. Each topic goes to its own readers. */
-  async #lead({ members, protocol }: Joined, ownTopics: readonly string[]): Promise<MemberBytes[]> {
+  async #lead({ members }: Joined): Promise<MemberBytes[]> {
     const readers = new Map<string, MemberBytes[]>();
     for (const member of members) {
-      const key = (this.#topicsOf(member) ?? ownTopics).toSorted().join();
+      const key = this.#parts.codec.decodeSubscription(member.bytes).topics.toSorted().join();
       readers.set(key, [...(readers.get(key) ?? []), member]);
     }
     const assignments: MemberBytes[] = [];
     for (const [key, members] of readers) {
       const topics = key.split(',');
       const partitionCount = await this.#partitionCount(topics);
-      const request = { group: this.#group, protocol, topics, partitionCount, members };
-      assignments.push(...(await this.#parts.assignor.assign(request)));
+      assignments.push(...assign(this.#parts.codec, topics, partitionCount, members));
     }
     return assignments;
-  }
-
-  #topicsOf({ bytes }: MemberBytes): string[] | undefined {
-    try {
-      const { topics } = this.#parts.codec.decodeSubscription(bytes);
-      return topics.length > 0 ? topics : undefined;
-    } catch {
-      return undefined; // A user's own assigner may send any bytes.
-    }
-  }
-
-  /** An older leader shares out its own topic, and no other, among all members. */
-  async #checkTopicIsRead(topic: string): Promise<void> {
-    const assignments = await this.#ask((link) => link.describeGroup(this.#group));
-    const read = assignments.flatMap((bytes) =>
-      Object.keys(this.#parts.codec.decodeAssignment(bytes).partitions),
-    );
-    if (read.length === 0 || read.includes(topic)) return;
-    throw invalid(
-      `The group ${this.#group} reads ${read[0]}, not ${topic}; give each job a group of its own`,
-    );
   }
 
   async #partitionCount(topics: readonly string[]): Promise<number> {

@@ -5,7 +5,7 @@
 // In a record, numbers are varints and bytes follow their length. The CRC covers all that follows it.
 import { crc32c } from '@node-rs/crc32';
 import { KeyGroupsError } from '../../base/errors.js';
-import type { KafkaBatch, KafkaMessage, KafkaPartition } from '../client.js';
+import type { KafkaMessage, KafkaPartition } from '../client.js';
 import type { Driver } from './driver.js';
 import type { FetchedPartition } from './fetch-response.js';
 import { WireReader } from './wire-reader.js';
@@ -45,7 +45,7 @@ export async function committedMessages(
   fetched: FetchedPartition,
   from: bigint,
   decompress: Decompress,
-): Promise<KafkaBatch> {
+): Promise<{ messages: KafkaMessage[]; nextOffset: bigint; leaderEpoch: number | undefined }> {
   const latestFirst = fetched.abortedTransactions.toSorted((a, b) => Number(b.firstOffset - a.firstOffset));
   const aborting = new Set<bigint>();
   const messages: KafkaMessage[] = [];

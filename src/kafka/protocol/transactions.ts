@@ -1,4 +1,4 @@
-import { KeyGroupsError } from '../../base/errors.js';
+import { invalid, KeyGroupsError } from '../../base/errors.js';
 import type { KafkaOutput, KafkaPartition } from '../client.js';
 import { javaPartition } from '../partitioners.js';
 import { nameOf } from './brokers.js';
@@ -175,14 +175,21 @@ export class Transactions {
 /** Records without a key go to the partition `home`, modulo the count. */
 function byPartition(records: readonly KafkaOutput[], count: number, home: number): KafkaOutput[][] {
   const partitions = Array.from({ length: count }, (): KafkaOutput[] => []);
-  for (const record of records)
-    partitions[record.key ? javaPartition(record.key, count) : home % count]!.push(record);
+  for (const record of records) {
+    const partition = record.partition ?? (record.key ? javaPartition(record.key, count) : home % count);
+    if (!partitions[partition]?.push(record))
+      throw invalid(
+        `${record.topic} has no partition ${partition}; give it more than its ${count} partitions`,
+      );
+  }
   return partitions;
 }
 
 function sizeOf({ key, value, headers }: KafkaOutput): number {
   let bytes = OVERHEAD_BYTES + (key?.length ?? 0) + (value?.length ?? 0);
-  for (const name in headers) bytes += OVERHEAD_BYTES + Buffer.byteLength(name) + headers[name]!.length;
+  for (const name in headers)
+    for (const one of [headers[name]].flat())
+      bytes += OVERHEAD_BYTES + Buffer.byteLength(name) + (one?.length ?? 0);
   return bytes;
 }
 

@@ -30,7 +30,7 @@ export interface Survey {
 export async function survey(settings: Settings, connection: KafkaConnection): Promise<Survey> {
   const { group, from, to, partitionOf } = settings;
   const broker = new Broker(settings, connection);
-  const members = await broker.ask(() => connection.memberCount!({ group }));
+  const members = await broker.ask(() => connection.memberCount({ group }));
   if (members > 0) {
     const message = `The group ${group} has ${members} members; stop them all, and wait for any that were killed to time out`;
     throw new KeyGroupsError('BUSY', message);
@@ -118,11 +118,6 @@ class Broker {
   readonly #signal: AbortSignal;
 
   constructor({ group, signal }: Settings, connection: KafkaConnection) {
-    if (!connection.memberCount || !connection.partitionCount) {
-      const message =
-        'This KafkaClient cannot repartition; give its connections memberCount and partitionCount';
-      throw new KeyGroupsError('UNSUPPORTED', message);
-    }
     this.#connection = connection;
     this.#group = group;
     this.#signal = signal ?? new AbortController().signal;
@@ -134,7 +129,7 @@ class Broker {
   }
 
   async partitionCount(topics: readonly string[]): Promise<number> {
-    return (await this.ask(() => new PartitionCounts(this.#connection).common(topics)))!;
+    return this.ask(() => new PartitionCounts(this.#connection).common(topics));
   }
 
   async start(topic: string, partition: number): Promise<Position> {
@@ -155,7 +150,7 @@ class Broker {
           `The state is at offset ${offset} of ${topic}-${partition}, which the log no longer has; rebuild it`,
         );
       if (batch.messages.length > 0) yield batch.messages;
-      ({ nextOffset: offset, leaderEpoch = NO_EPOCH } = batch);
+      ({ nextOffset: offset, leaderEpoch } = batch);
       if (offset > end) return;
     }
   }

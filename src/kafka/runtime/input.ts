@@ -1,6 +1,6 @@
 import { untilAborted } from '../../base/abort.js';
 import { KeyGroupsError } from '../../base/errors.js';
-import type { KafkaBatch, KafkaMessage } from '../client.js';
+import type { KafkaBatch, KafkaBounds, KafkaMessage } from '../client.js';
 import { retrying } from '../outage.js';
 import { announce, type Ownership, taskOf } from './ownership.js';
 import { NO_EPOCH, type Position } from './source-record.js';
@@ -79,14 +79,14 @@ export class Input {
         if (batch.nextOffset < from.offset) clearedUpTo = 0n;
         if (batch.messages.length > 0 && batch.nextOffset > clearedUpTo) {
           await untilAborted(listener.beforeOffering(this), this.#signal);
-          clearedUpTo = batch.end ?? batch.nextOffset;
+          clearedUpTo = batch.end;
         }
         return batch;
       });
       // A failure waits too, so that what was read before it is handled.
       await reading.catch(() => {});
       while (this.next) await untilAborted(this.#emptied.next(), this.#signal);
-      const { messages, nextOffset, leaderEpoch = NO_EPOCH } = await reading;
+      const { messages, nextOffset, leaderEpoch } = await reading;
       this.messages = messages;
       this.#taken = 0;
       this.#before = from;
@@ -101,9 +101,8 @@ export class Input {
     const request = { topic, partition, offset, leaderEpoch };
     const batch = await untilAborted(member.connection.read(request), this.#signal);
     if (!batch || batch.truncatedAt !== undefined) return this.#reset(offset, batch?.truncatedAt);
-    // A client that gives no end shows it by a read that finds nothing.
-    const end = batch.end ?? (batch.nextOffset === offset ? offset : undefined);
-    const knowsBetter = refreshes !== this.#endRefreshes && end !== undefined && this.#end! > end;
+    const { end } = batch;
+    const knowsBetter = refreshes !== this.#endRefreshes && this.#end! > end;
     if (!knowsBetter) this.#end = end;
     return batch;
   }
@@ -112,7 +111,7 @@ export class Input {
   async #reset(missing: bigint, truncatedAt: bigint | undefined): Promise<KafkaBatch> {
     const { settings, partition } = this.#owned;
     const name = `${this.topic}-${partition}`;
-    const { start, end } = await this.#bounds();
+    const { start, end, highWatermark } = await this.#bounds();
     if (truncatedAt === undefined && start <= missing && missing <= end)
       throw new KeyGroupsError('UNAVAILABLE', `The brokers disagree on the offsets of ${name}; retry later`);
     if (settings.onOffsetOutOfRange === 'fail') {
@@ -128,10 +127,10 @@ export class Input {
     const nextOffset = settings.onOffsetOutOfRange === 'earliest' ? start : end;
     this.#end = end;
     announce(this.#owned, 'reset', nextOffset, this.topic);
-    return { messages: [], nextOffset };
+    return { messages: [], nextOffset, end, highWatermark, leaderEpoch: NO_EPOCH };
   }
 
-  #bounds(): Promise<{ start: bigint; end: bigint }> {
+  #bounds(): Promise<KafkaBounds> {
     const { member, partition } = this.#owned;
     return untilAborted(member.connection.bounds({ topic: this.topic, partition }), this.#signal);
   }

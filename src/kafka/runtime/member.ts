@@ -1,11 +1,9 @@
 import { onAbort, untilAborted, withLinkedAbort } from '../../base/abort.js';
-import { KeyGroupsError } from '../../base/errors.js';
 import type { KafkaAssignment, KafkaConnection } from '../client.js';
 import { retrying } from '../outage.js';
 import type { LocalCache } from './local-cache.js';
 import { shareMemory } from './memory-shares.js';
 import { checkAgainstTopic, type Settings } from './options.js';
-import { noTransactions } from './outbox.js';
 import { type LivePartition, ownPartition } from './own-partition.js';
 import { announce, type Membership } from './ownership.js';
 import { PartitionCounts } from './partition-counts.js';
@@ -50,7 +48,7 @@ export class Member implements Membership {
   }
 
   get isStopping(): boolean {
-    return this.#stopping.signal.aborted && !endOf(this.assignment).aborted;
+    return this.#stopping.signal.aborted && !this.assignment.lost.aborted;
   }
 
   async confirm(): Promise<void> {
@@ -77,10 +75,8 @@ export class Member implements Membership {
   async #checkTopics(): Promise<void> {
     const { topics, outputTopics, changelog, stores, topic } = this.settings;
     stores.named(topic, 0);
-    if (outputTopics.length > 0 && !this.connection.producer) throw noTransactions();
     await Promise.all(outputTopics.map((one) => this.counts.of(one)));
     const partitionCount = await this.counts.common(topics);
-    if (partitionCount === undefined) return;
     checkAgainstTopic(this.settings, partitionCount);
     await (await changelog?.logOf(partitionCount - 1).connect({}))?.close();
   }
@@ -92,8 +88,8 @@ export class Member implements Membership {
     const { assignment, holding } = await this.#retrying(() => this.#join());
     this.#check(assignment);
     this.#assignment = assignment;
-    const { partitions, partitionCount, revoked, cooperative = false } = assignment;
-    onAbort(endOf(assignment), () => {
+    const { partitions, partitionCount, revoked, lost } = assignment;
+    onAbort(lost, () => {
       if (this.#assignment === assignment)
         for (const { controller } of this.#held.values()) controller.abort();
     });
@@ -104,7 +100,7 @@ export class Member implements Membership {
     );
     const held = new Map(staying.map(([partition, { memoryBytes }]) => [partition, memoryBytes]));
     const { memoryBytes } = this.settings;
-    const shares = shareMemory({ memoryBytes, partitionCount, assigned: partitions, held, cooperative });
+    const shares = shareMemory({ memoryBytes, partitionCount, assigned: partitions, held });
     const closing = this.#close(
       [...this.#held.keys()].filter((one) => !held.has(one) || held.get(one) !== shares.get(one)),
     );
@@ -114,7 +110,7 @@ export class Member implements Membership {
     this.#cache.tendOthers(assignment);
 
     // 3. Open the new ones.
-    const isOver = endOf(assignment).aborted || this.#stopping.signal.aborted;
+    const isOver = lost.aborted || this.#stopping.signal.aborted;
     for (const [partition, bytes] of shares)
       if (!isOver && !this.#held.has(partition)) this.#open(partition, partitionCount, bytes);
 
@@ -132,20 +128,12 @@ export class Member implements Membership {
     await this.#close([...this.#held].filter(([, held]) => isEnding(held)).map(([partition]) => partition));
     this.#stopping.signal.throwIfAborted();
     const holding = [...this.#held.keys()];
-    const assignment = await this.connection.join({
-      group,
-      topic,
-      ...(topics.length > 1 && { topics: topics.toSorted() }),
-      ...(advertise !== undefined && { advertise }),
-      ...(holding.length > 0 && { holding }),
-    });
+    const assignment = await this.connection.join({ group, topic, topics, advertise, holding });
     return { assignment, holding };
   }
 
   #check(assignment: KafkaAssignment): void {
-    const { topic, topics, advertise, onPartitionCountChange } = this.settings;
-    if (topics.length > 1 && !assignment.topics) throw unsupported('topics');
-    if (advertise !== undefined && !assignment.owners) throw unsupported('advertise');
+    const { topic, onPartitionCountChange } = this.settings;
     checkAgainstTopic(this.settings, assignment.partitionCount);
     const before = this.#assignment?.partitionCount ?? assignment.partitionCount;
     if (before === assignment.partitionCount) return;
@@ -198,13 +186,4 @@ export class Member implements Membership {
     const task = { doing: `join the group ${group}`, where: dir, outageTimeoutMs };
     return retrying(task, signal, () => untilAborted(attempt(), signal));
   }
-}
-
-/** Aborts when the assignment's partitions cannot be held any longer. */
-function endOf({ cooperative, lost, revoked }: KafkaAssignment): AbortSignal {
-  return (cooperative && lost) || revoked;
-}
-
-function unsupported(option: string): KeyGroupsError {
-  return new KeyGroupsError('UNSUPPORTED', `This KafkaClient does not know ${option}; use one that does`);
 }

@@ -8,19 +8,17 @@ export interface MemoryToShare {
   readonly assigned: readonly number[];
   /** The shares of the assigned partitions that are open already. */
   readonly held: ReadonlyMap<number, number>;
-  /** Whether partitions stay open through rebalances. */
-  readonly cooperative: boolean;
 }
 
 /**
  * The share of each assigned partition. They never add up to more than `memoryBytes`.
  *
- * A backend's share is fixed while it is open. So a member that keeps partitions open leaves room for as many
+ * A backend's share is fixed while it is open. So a member leaves room for as many
  * again as it has, and a held share changes, which means reopening, only when it is far from fair.
  */
 export function shareMemory(memory: MemoryToShare): Map<number, number> {
-  const { memoryBytes, partitionCount, assigned, held, cooperative } = memory;
-  const room = cooperative ? Math.min(partitionCount, 2 * assigned.length) : assigned.length;
+  const { memoryBytes, partitionCount, assigned, held } = memory;
+  const room = Math.min(partitionCount, 2 * assigned.length);
   const fairBytes = Math.floor(memoryBytes / room);
   const kept = [...held].filter(([, bytes]) => bytes >= fairBytes / 4).sort(([, a], [, b]) => a - b);
   for (; ; kept.pop()) {

@@ -51,15 +51,9 @@ function hasOutbox(backend: Backend): boolean {
   return backend.states().some(({ name }) => name === OUTBOX_STATE);
 }
 
-export function noTransactions(): KeyGroupsError {
-  const message = 'This KafkaClient has no transactions, which emit needs; use one that has `producer`';
-  return new KeyGroupsError('UNSUPPORTED', message);
-}
-
 export class Outbox implements Span {
   start: number;
   end: number;
-  readonly canSend: boolean;
   readonly #backend: Backend;
   /** Chunks are ordinary values of the state, but go past the row cache, which they would fill. */
   readonly #keyspace: Keyspace;
@@ -67,14 +61,12 @@ export class Outbox implements Span {
   readonly #origin: Omit<Chunk, 'records'>;
   readonly #open = new RecordWriter();
 
-  constructor({ settings, member, name }: Ownership, backend: Backend) {
+  constructor({ settings, name }: Ownership, backend: Backend) {
     ({ start: this.start, end: this.end } = outboxSpan(backend));
     this.#backend = backend;
     this.#keyspace = LocalBackend.keyspaceOf(backend);
     this.#keys = new StateKeys(OUTBOX_STATE, 'value', backend.keyGroups, backend.range);
     this.#origin = { writer: nonce(), producerId: `${settings.group}.output.${name}`, topic: settings.topic };
-    this.canSend = member.connection.producer !== undefined;
-    if (!this.canSend && this.start < this.end) throw noTransactions();
   }
 
   get isEmpty(): boolean {

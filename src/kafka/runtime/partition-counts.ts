@@ -12,22 +12,20 @@ export class PartitionCounts {
     this.#connection = connection;
   }
 
-  /** Undefined if the client cannot say. */
-  async of(topic: string): Promise<number | undefined> {
-    if (!this.#connection.partitionCount) return undefined;
+  async of(topic: string): Promise<number> {
     const request = this.#unsent.get(topic) ?? this.#send(topic);
     this.#unsent.set(topic, request);
     return request;
   }
 
   /** The count that all these topics have. */
-  async common(topics: readonly string[]): Promise<number | undefined> {
+  async common(topics: readonly string[]): Promise<number> {
     return commonCount(topics, await Promise.all(topics.map((topic) => this.of(topic))));
   }
 
   async #send(topic: string): Promise<number> {
     await nextTurn();
     this.#unsent.delete(topic);
-    return this.#connection.partitionCount!({ topic });
+    return this.#connection.partitionCount({ topic });
   }
 }

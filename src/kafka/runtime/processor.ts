@@ -4,7 +4,7 @@ import type { Backend } from '../../index.js';
 import type { Input } from './input.js';
 import { Inputs } from './inputs.js';
 import type { OpenPartition } from './open-partition.js';
-import { noTransactions, type Outbox } from './outbox.js';
+import type { Outbox } from './outbox.js';
 import type { Ownership } from './ownership.js';
 import type { Progress } from './source-record.js';
 import { Ticker } from './ticker.js';
@@ -28,8 +28,6 @@ export class Processor {
   readonly #waiting: (() => void)[] = [];
   #step: 'none' | 'message' | 'tick' | 'abandoned' = 'none';
   #streamTime: number;
-  /** What `emit` threw for want of transactions. A handler that caught it would lose output, so it ends the run. */
-  #refusal: KeyGroupsError | undefined;
   /** The latest batch of each input that `prefetch` was given. */
   readonly #prefetched = new Map<Input, unknown>();
 
@@ -147,7 +145,6 @@ export class Processor {
   }
 
   #endStep(): void {
-    if (this.#refusal) throw this.#failure('emit failed', this.#refusal);
     if (this.#step === 'abandoned') return;
     this.#step = 'none';
     if (this.#waiting.length > 0) for (const callback of this.#waiting.splice(0)) callback();
@@ -157,7 +154,6 @@ export class Processor {
     // A later call belongs to no message, so no replay would repeat it after a crash.
     if (this.#step !== 'message' && this.#step !== 'tick')
       throw invalid('emit works only while handler or onTick runs; await whatever calls it');
-    if (!this.#outbox.canSend) throw (this.#refusal = noTransactions());
     this.#outbox.add(record);
   }
 
@@ -166,7 +162,6 @@ export class Processor {
     const signal = this.#signal;
     // A handler that heeds `context.signal` has not failed.
     if (signal.aborted && (cause === signal.reason || hasCode(cause, 'ABORT_ERR'))) return signal.reason;
-    if (this.#refusal) return this.#refusal;
     const message = `${what}: ${messageOf(cause)}; fix it and start the consumer again, which resumes from the last checkpoint`;
     return new KeyGroupsError('HANDLER', message, { cause });
   }

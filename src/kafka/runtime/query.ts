@@ -72,7 +72,7 @@ export class Directory {
           if (!live.signal.aborted || error !== live.signal.reason) throw error;
         }
       } else if (assignment && !assignment.partitions.includes(partition!)) {
-        throw notOwner(partition!, assignment.owners?.[partition!]);
+        throw notOwner(partition!, assignment.owners[partition!]);
       } else await this.#changed.next();
     }
     throw new KeyGroupsError('CLOSED', 'The consumer has stopped; ask another member');

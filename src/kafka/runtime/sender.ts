@@ -90,7 +90,7 @@ export class Sender {
 
   async #openProducer({ producerId: id, topic }: Chunk, signal: AbortSignal): Promise<number> {
     const { member, partition } = this.#owned;
-    const opening = member.connection.producer!({ id, topic, partition });
+    const opening = member.connection.producer({ id, topic, partition });
     const opened = await untilAborted(opening, signal).catch(retryIfFenced);
     // A former owner would not know the chunk that its successor sent last, and would send its own again. Asking
     // after the producer is open leaves no gap: a successor that comes later fences this producer first.

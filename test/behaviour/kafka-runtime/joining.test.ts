@@ -1,5 +1,5 @@
 import { readCheckpoint } from 'keygroups';
-import type { ConsumerOptions, KafkaMessage, PartitionContext } from 'keygroups/kafka';
+import type { ConsumerOptions, KafkaMessage } from 'keygroups/kafka';
 import { describe, expect, it } from 'vitest';
 import { coded } from '../../support/coded.js';
 import { freshJob, gate, patchedClient } from '../../support/kafka-consumer.js';
@@ -219,62 +219,25 @@ describe('ticks', () => {
   });
 });
 
-describe('a client that has only the required calls', () => {
-  const basic = () =>
-    patchedClient((real) => ({
-      async join({ group, topic }) {
-        const assignment = await real.join({ group, topic });
-        return {
-          ...assignment,
-          topics: undefined,
-          owners: undefined,
-          cooperative: undefined,
-          lost: undefined,
-        };
-      },
-      read: ({ topic, partition, offset }) => real.read({ topic, partition, offset }),
-      partitionCount: undefined as never,
-      producer: undefined as never,
+describe('a client that lacks a member', () => {
+  it.each(['append', 'describe', 'partitionCount', 'topicId', 'memberCount', 'producer'])(
+    'is refused for %s, without joining',
+    async (name) => {
+      const job = await freshJob(1);
+      const client = patchedClient(() => ({ [name]: undefined, join: () => expect.unreachable() }));
+      await expect(job.start({ client }).done).rejects.toThrow(
+        coded('UNSUPPORTED', new RegExp(`lacks ${name};`)),
+      );
+    },
+  );
+
+  it('is refused for a field of a result', async () => {
+    const job = await freshJob(1);
+    const client = patchedClient((real) => ({
+      read: async (request) => ({ ...(await real.read(request))!, highWatermark: undefined as never }),
     }));
-
-  it('still ticks, and knows when it has caught up', async () => {
-    const job = await freshJob(1);
-    await job.sendKeys(0, 'ab');
-    let last: PartitionContext['caughtUp'] | undefined;
-    const member = job.start({
-      client: basic(),
-      tickIntervalMs: 5,
-      onTick: (_, { caughtUp }) => (last = caughtUp),
-    });
-    await member.until(() => expect([member.handled.length, last]).toEqual([2, true]));
-  });
-
-  it('is UNSUPPORTED for topics, advertise and emit', async () => {
-    const [job, other] = await Promise.all([freshJob(1), clusterTopic(1)]);
-    await job.sendKeys(0, 'a');
-    const features: Partial<ConsumerOptions>[] = [
-      { topics: [job.topic, other.topic] },
-      { advertise: 'http://a' },
-      { handler: (_, __, { emit }) => emit({ topic: other.topic, value: '' }) },
-    ];
-    for (const options of features)
-      await expect(job.start({ client: basic(), ...options }).done).rejects.toThrow(coded('UNSUPPORTED'));
-  });
-
-  it('is UNSUPPORTED for outputTopics, without joining', async () => {
-    const job = await freshJob(1);
-    const client = patchedClient(() => ({ join: () => expect.unreachable() }), basic());
-    await expect(job.start({ client, outputTopics: [job.topic] }).done).rejects.toThrow(coded('UNSUPPORTED'));
-  });
-
-  it('is UNSUPPORTED for an emit whose failure the handler catches, and loses no message', async () => {
-    const job = await freshJob(1);
-    await job.sendKeys(0, 'a');
-    const member = job.start({
-      client: basic(),
-      handler: (_, __, { emit }) => expect(() => emit({ topic: 'out', value: '' })).toThrow(),
-    });
-    await expect(member.done).rejects.toThrow(coded('UNSUPPORTED'));
-    expect((await job.stored(0)).offset).toBe(0);
+    await expect(job.start({ client }).done).rejects.toThrow(
+      coded('UNSUPPORTED', /read lacks highWatermark/),
+    );
   });
 });

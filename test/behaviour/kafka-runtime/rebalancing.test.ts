@@ -12,8 +12,8 @@ import {
 } from '../../support/kafka-consumer.js';
 import { clusterClient } from '../../support/test-cluster.js';
 
-/** Round robin deals partitions out in the order of client ids. */
-const named = (clientId: string) => clusterClient({ clientId, eager: true });
+/** Partitions are dealt out in the order of client ids. */
+const named = (clientId: string) => clusterClient({ clientId });
 const isStateFile = (name: string) => !/^(heads|epochs|checkpoints)\//.test(name);
 const localPartitions = (job: TestJob, { dir }: TestMember) =>
   readdirSync(join(dir, 'keygroups-kafka', job.topic)).filter((name) => name !== 'lock');
@@ -28,8 +28,8 @@ async function jobWithState(): Promise<TestJob> {
   return job;
 }
 
-describe('moving partitions eagerly', () => {
-  it('hands a partition over without a replay, and resumes one that stays from local files', async () => {
+describe('moving partitions', () => {
+  it('hands a partition over without a replay, and keeps one that stays open', async () => {
     const job = await freshJob(2);
     const first = job.start({ client: named('a') });
     for (const partition of [0, 1]) await job.sendKeys(partition, 'aa');
@@ -39,9 +39,7 @@ describe('moving partitions eagerly', () => {
     await second.until(() => expect([first.open(), second.open()]).toEqual([[0], [1]]));
     for (const partition of [0, 1]) await job.sendKeys(partition, 'a');
     await second.until(() => expect([first.handled.slice(4), second.handled]).toEqual([['0@2'], ['1@2']]));
-    const stayed = first.backends.get(0)!.at(-1)!.restored;
-    expect(stayed.bytesDownloaded).toBe(0);
-    expect(stayed.bytesReused).toBeGreaterThan(0);
+    expect(first.backends.get(0)).toHaveLength(1);
     expect(second.backends.get(1)![0]!.restored.bytesDownloaded).toBeGreaterThan(0);
 
     await second.stop();
@@ -56,7 +54,7 @@ describe('moving partitions eagerly', () => {
     const first = job.start({ client: named('a') });
     await first.until(() => expect(first.open()).toEqual([0]));
     const spare = job.start({ client: named('b') });
-    await spare.until(() => expect(first.seen('restored')).toEqual([0, 0]));
+    await spare.until(async () => expect(await job.memberCount()).toBe(2));
     expect(spare.seen('assigned')).toEqual([]);
     await first.stop();
     await spare.until(() => expect(spare.open()).toEqual([0]));
@@ -88,7 +86,7 @@ describe('moving partitions eagerly', () => {
   });
 });
 
-describe.each([true, false])('fencing, with eager rebalances: %s', (eager) => {
+describe('fencing', () => {
   it('reopens when it is fenced while still assigned, and counts the replay once', async () => {
     const job = await freshJob(1);
     const member = job.start({ checkpointIntervalMs: 20 });
@@ -105,7 +103,7 @@ describe.each([true, false])('fencing, with eager rebalances: %s', (eager) => {
   it('never lets an owner that the group has dropped fence the new one', async () => {
     const job = await freshJob(1);
     const [asleep, rejoin] = [gate(), gate()];
-    const timing = { rebalanceTimeoutMs: 500, eager };
+    const timing = { rebalanceTimeoutMs: 500 };
     const deaf = clusterClient({ ...timing, heartbeatIntervalMs: 59_000 });
     let joins = 0;
     const zombie = job.start({
@@ -146,7 +144,7 @@ describe.each([true, false])('fencing, with eager rebalances: %s', (eager) => {
       paused = true;
       return asleep.passed;
     });
-    const timing = { rebalanceTimeoutMs: 500, eager };
+    const timing = { rebalanceTimeoutMs: 500 };
     const client = clusterClient({ ...timing, heartbeatIntervalMs: 59_000 });
     const zombie = job.start({ client, store, checkpointIntervalMs: 20 });
     await zombie.until(() => expect(paused).toBe(true));
@@ -196,7 +194,8 @@ describe('local files', () => {
     const owner = job.start({ client: named('a') });
     await owner.until(() => expect(owner.seen('checkpointed')).toHaveLength(4));
     const other = job.start({ client: named('b'), standby: 'all' });
-    await other.until(() => expect(new Set(other.seen('warmed'))).toEqual(new Set([0, 2])));
+    // It may also warm those that are on their way to it.
+    await other.until(() => expect(other.seen('warmed')).toEqual(expect.arrayContaining([0, 2])));
   });
 
   it('deletes the files of partitions that moved away, in this run or an earlier one, and no others', async () => {

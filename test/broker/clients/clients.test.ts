@@ -1,9 +1,7 @@
 // What only a real client can get wrong, on one broker.
 import { once } from 'node:events';
 import { type AddressInfo, createServer } from 'node:net';
-import kafkajs from 'kafkajs';
 import { describe, expect, it, onTestFinished } from 'vitest';
-import type { KafkaConnection } from '../../../src/kafka/client.js';
 import { platformaticClient } from '../../../src/kafka/platformatic/client.js';
 import {
   CLIENT_NAMES,
@@ -15,25 +13,17 @@ import {
   testKafka,
 } from '../../support/kafka.js';
 
-const ascending = (numbers: readonly number[]) => numbers.toSorted((a, b) => a - b);
-
-/** kafkajs's own consumer, which offers and leads exactly as a member of keygroups 0.1 does. */
+/** kafkajs's own consumer, which offers and leads exactly as a member of the first release does. */
 async function olderMember(group: string, topic: string) {
   const consumer = testKafka().consumer({ groupId: group, heartbeatInterval: 50, maxWaitTimeInMs: 50 });
   onTestFinished(() => consumer.disconnect());
-  const member = { partitions: [] as number[] };
-  consumer.on(
-    consumer.events.GROUP_JOIN,
-    ({ payload }) => (member.partitions = payload.memberAssignment[topic] ?? []),
-  );
   await consumer.subscribe({ topic });
   await consumer.run({ eachMessage: async () => {} });
-  return member;
+  return consumer;
 }
 
 describe.each(CLIENT_NAMES)('%s', (name) => {
-  const connect = async (options = {}) =>
-    (await testConnection(namedClient(name, options))) as Required<KafkaConnection>;
+  const connect = (options = {}) => testConnection(namedClient(name, options));
 
   // With `compression.type` set, the broker compresses with the same Java code as Java's producer.
   it.each(['gzip', 'snappy', 'lz4', 'zstd'])('reads %s without set-up', async (codec) => {
@@ -84,41 +74,19 @@ describe.each(CLIENT_NAMES)('%s', (name) => {
     expect((await other.join({ group, topic })).partitions).toEqual([0, 1]);
     await other.close();
     await silent.join({ group, topic, holding: before.partitions });
-    expect(before.lost!.aborted).toBe(true);
+    expect(before.lost.aborted).toBe(true);
   });
 
-  describe('beside an older member', () => {
-    it('follows it, and then rebalances eagerly', async () => {
-      const { topic, group } = await freshTopic(4);
-      const older = await olderMember(group, topic);
-      const assignment = await (await connect()).join({ group, topic, advertise: 'here' });
-      expect(assignment).toMatchObject({ partitionCount: 4, cooperative: false });
-      await expect
-        .poll(() => ascending([...older.partitions, ...assignment.partitions]))
-        .toEqual([0, 1, 2, 3]);
+  it('refuses to join a member of the first release, and joins once that has stopped', async () => {
+    const { topic, group } = await freshTopic(2);
+    const older = await olderMember(group, topic);
+    const connection = await connect();
+    await expect(connection.join({ group, topic })).rejects.toMatchObject({
+      code: 'INVALID',
+      message: expect.stringMatching(/first release.*stop them all first/),
     });
-
-    it('leads it', async () => {
-      const { topic, group } = await freshTopic(4);
-      const connection = await connect();
-      const alone = await connection.join({ group, topic });
-      const joining = olderMember(group, topic);
-      await expect.poll(() => alone.revoked.aborted).toBe(true);
-      const [{ partitions }, older] = await Promise.all([connection.join({ group, topic }), joining]);
-      expect(partitions).toHaveLength(2);
-      expect(ascending([...older.partitions, ...partitions])).toEqual([0, 1, 2, 3]);
-    });
-
-    it('is INVALID if that leader reads another topic, or this member several', async () => {
-      const [{ topic: theirs, group }, { topic }] = [await freshTopic(1), await freshTopic(1)];
-      await olderMember(group, theirs);
-      const connection = await connect();
-      const invalid = { code: 'INVALID' };
-      await expect(connection.join({ group, topic: theirs, topics: [theirs, topic] })).rejects.toMatchObject(
-        invalid,
-      );
-      await expect(connection.join({ group, topic })).rejects.toMatchObject(invalid);
-    });
+    await older.disconnect();
+    expect((await connection.join({ group, topic })).partitions).toEqual([0, 1]);
   });
 
   it('is UNAVAILABLE when no broker answers', async () => {
@@ -144,18 +112,9 @@ it('shares a group between the two clients', async () => {
     const joining = second.join(request(follower!));
     await expect.poll(() => alone.revoked.aborted).toBe(true);
     const both = await Promise.all([first.join(request(leader!)), joining]);
-    expect(both.map(({ owners, partitions }) => owners![partitions[0]!])).toEqual([leader, follower]);
+    expect(both.map(({ owners, partitions }) => owners[partitions[0]!])).toEqual([leader, follower]);
     await Promise.all([first.close(), second.close()]);
   }
-});
-
-it("is UNSUPPORTED for several topics under a user's kafkajs assigner", async () => {
-  const [{ topic, group }, { topic: other }] = [await freshTopic(1), await freshTopic(1)];
-  const options = { partitionAssigners: [kafkajs.PartitionAssigners.roundRobin] };
-  const connection = await testConnection(namedClient('kafkajs', options as object));
-  await expect(connection.join({ group, topic, topics: [topic, other] })).rejects.toMatchObject({
-    code: 'UNSUPPORTED',
-  });
 });
 
 it("gives up on a silent broker after platformatic's requestTimeout", async () => {

@@ -19,7 +19,7 @@ import {
 import { tempDir } from '../../support/temp-dir.js';
 import { type NodeId, PASSWORD, startThreeBrokers, type ThreeBrokers } from '../../support/three-brokers.js';
 
-type Connection = Required<KafkaConnection>;
+type Connection = KafkaConnection;
 
 const SASL_AUTHENTICATE = 36;
 /** Longer than any test waits, so that a client which relies on it to get past a hung broker fails. */
@@ -187,7 +187,7 @@ it('goes on reading, beating and sending once a paused broker has been replaced'
         eventually(() => assignment.heartbeat()),
         producer.send([record], 'sent').catch(() => eventually(sendOnce)),
       ]);
-      expect(assignment.lost!.aborted).toBe(false);
+      expect(assignment.lost.aborted).toBe(false);
     }),
   );
   await logging;

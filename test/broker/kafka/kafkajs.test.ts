@@ -1,7 +1,7 @@
 import { once } from 'node:events';
 import { type AddressInfo, connect, createServer, type Socket } from 'node:net';
 import fc from 'fast-check';
-import kafkajs, { type PartitionAssigner } from 'kafkajs';
+import kafkajs from 'kafkajs';
 import { describe, expect, it, onTestFinished } from 'vitest';
 import type { KafkaMessage } from '../../../src/kafka/client.js';
 import { kafkajsClient } from '../../../src/kafka/kafkajs/client.js';
@@ -140,7 +140,7 @@ describe('reading', () => {
     await eventually(async () => {
       await send([{ key: 'roll', value: '' }]);
       const first = await connection.read({ topic, partition: 0, offset: 0n });
-      expect(first).toEqual({ messages: [], nextOffset: 1n });
+      expect(first).toMatchObject({ messages: [], nextOffset: 1n });
     });
     const kept = (await readToEnd(connection, topic)).filter(({ key }) => String(key) === 'k');
     expect(kept.map(({ value }) => String(value))).toEqual(['new']);
@@ -152,7 +152,11 @@ describe('reading', () => {
     await deleteBefore(0, 2);
     const connection = await testConnection();
     const read = (partition: number, offset: bigint) => connection.read({ topic, partition, offset });
-    expect(await connection.bounds({ topic, partition: 0 })).toEqual({ start: 2n, end: 3n });
+    expect(await connection.bounds({ topic, partition: 0 })).toEqual({
+      start: 2n,
+      end: 3n,
+      highWatermark: 3n,
+    });
     expect(await Promise.all([read(0, 1n), read(1, 0n), read(0, 3n), read(0, 4n)])).toMatchObject([
       undefined,
       { nextOffset: 1n },
@@ -193,25 +197,6 @@ describe('membership', () => {
     expect(lost.revoked.aborted).toBe(true);
     await other.close();
     expect((await silent.join({ group, topic })).partitions).toEqual([0]);
-  });
-
-  it("uses the user's assignor", async () => {
-    const { topic, group } = await freshTopic(3);
-    const { MemberAssignment } = kafkajs.AssignerProtocol;
-    const onlyLast: PartitionAssigner = (context) => ({
-      ...kafkajs.PartitionAssigners.roundRobin(context),
-      assign: async ({ members }) =>
-        members.map(({ memberId }) => ({
-          memberId,
-          memberAssignment: MemberAssignment.encode({
-            version: 0,
-            assignment: { [topic]: [2] },
-            userData: Buffer.alloc(0),
-          }),
-        })),
-    });
-    const connection = await testConnection(testClient({ partitionAssigners: [onlyLast] }));
-    expect((await connection.join({ group, topic })).partitions).toEqual([2]);
   });
 
   it('leaves the group and ends its sockets on close', async () => {
@@ -267,7 +252,6 @@ describe('failures', () => {
       /heartbeatIntervalMs/,
     ],
     [() => kafkajsClient(testKafka(), { maxBytesPerPartition: 0 }), /maxBytesPerPartition/],
-    [() => kafkajsClient(testKafka(), { partitionAssigners: [] }), /partitionAssigners/],
     [() => kafkajsClient({ consumer: () => ({}) }).connect(), /look-alike/],
   ])('is INVALID for bad input %#', async (call, message) => {
     await expect(async () => call()).rejects.toMatchObject({

@@ -9,7 +9,7 @@ function history(memoryBytes: number, partitionCount: number, assignments: numbe
   let shares = new Map<number, number>();
   return assignments.map((assigned) => {
     const held = new Map([...shares].filter(([partition]) => assigned.includes(partition)));
-    shares = shareMemory({ memoryBytes, partitionCount, assigned, held, cooperative: true });
+    shares = shareMemory({ memoryBytes, partitionCount, assigned, held });
     return { shares, reopened: [...held].filter(([one, bytes]) => shares.get(one) !== bytes).length };
   });
 }

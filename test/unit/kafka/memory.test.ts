@@ -1,7 +1,6 @@
 import { expect, it, vi } from 'vitest';
 import type { BackendOptions } from '../../../src/backend/types.js';
 import { freshJob } from '../../support/kafka-consumer.js';
-import { clusterClient } from '../../support/test-cluster.js';
 
 /** The `memoryBytes` of the backends that are opening or open, and the highest sum that they reached. */
 const ledger = vi.hoisted(() => ({ dir: '', open: new Map<string, number>(), peakBytes: 0 }));
@@ -27,15 +26,15 @@ vi.mock('../../../src/backend/open-backend.js', async (importOriginal) => {
 it('divides one budget among the open partitions, and keeps to it through rebalances', async () => {
   const job = await freshJob(4);
   const memoryBytes = 64 * 2 ** 20;
-  const member = job.start({ memoryBytes, client: clusterClient({ eager: true }) });
+  const member = job.start({ memoryBytes });
   ledger.dir = member.dir;
   const holds = (partitions: number) =>
     member.until(() => {
       expect(member.open()).toHaveLength(partitions);
-      expect([...ledger.open.values()]).toEqual(Array(partitions).fill(memoryBytes / partitions));
+      expect([...ledger.open.values()]).toEqual(Array(partitions).fill(memoryBytes / 4));
     });
   await holds(4);
-  const other = job.start({ client: clusterClient({ eager: true }) });
+  const other = job.start();
   await holds(2);
   await other.stop();
   await holds(4);
