@@ -3,7 +3,7 @@ import { type Cleanup, InFlight } from '../base/task-group.js';
 import { publish } from '../base/diagnostics.js';
 import { hasCode, invalid, typed } from '../base/errors.js';
 import { checkFields, parseOptions, Signal } from '../base/options.js';
-import type { Keyspace, Supervisor } from '../rows/keyspace.js';
+import { Keyspace, type Supervisor } from '../rows/keyspace.js';
 import type { OpenChangelog } from '../changelog/plug-in.js';
 import type { ChangelogWriter } from '../changelog/write/writer.js';
 import { type HandleRecord, kafkaMetaOf, objectsOf, sumOfSizes } from '../format/handle.js';
@@ -19,6 +19,7 @@ import type { ListState, MapState, StateOptions, Timers, ValueState } from '../s
 import { BackPressure } from './back-pressure.js';
 import { checkBarrierOptions, SNAPSHOT_OPTIONS } from './barrier-options.js';
 import { OffsetBook } from './offset-book.js';
+import { rowCacheBytes } from './memory.js';
 import type { Opening, OpenShards } from './open-shards.js';
 import type { Backend, BackendStats, SnapshotOptions } from './types.js';
 
@@ -46,7 +47,7 @@ export class LocalBackend implements Backend {
   #foundDamage = false;
   #closed: Promise<void> | undefined;
 
-  constructor(opening: Opening, { plan, keyspace, lazy }: OpenShards, changelog: OpenChangelog | undefined) {
+  constructor(opening: Opening, { plan, layout, lazy }: OpenShards, changelog: OpenChangelog | undefined) {
     const { dir, store, checkpoint, sources, local, meter, cleanup } = opening;
     this.operator = opening.operator;
     this.keyGroups = opening.keyGroups;
@@ -60,6 +61,8 @@ export class LocalBackend implements Backend {
     this.#dir = dir;
     this.#cells = opening.cells;
     this.#cleanup = cleanup;
+    const cacheBytes = rowCacheBytes(opening.memoryBytes);
+    const keyspace = new Keyspace(layout, { ...opening, cacheBytes, log: this.#changelog });
     this.#keyspace = keyspace;
     this.#lazy = lazy;
     this.#offsets = new OffsetBook(checkpoint);

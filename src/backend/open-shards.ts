@@ -1,13 +1,13 @@
 import type { Cleanup } from '../base/task-group.js';
 import { hasCode } from '../base/errors.js';
-import { Keyspace } from '../rows/keyspace.js';
 import type { LocalDirectory } from '../files/local-directory.js';
 import type { CheckpointRecord } from '../format/checkpoint.js';
+import type { Layout } from '../shards/layout.js';
 import type { Site } from '../shards/local-engine.js';
 import { restoreShards } from '../shards/move.js';
 import { LazyRestore } from '../shards/remote/lazy-restore.js';
 import type { Meter, RestorePlan } from '../shards/report.js';
-import { rowCacheBytes, shardBudget } from './memory.js';
+import { shardBudget } from './memory.js';
 import type { Settings } from './settings.js';
 import { fromSource, planFor, type Target } from './target.js';
 
@@ -20,7 +20,7 @@ export interface Opening extends Settings, Target {
 
 export interface OpenShards {
   readonly plan: RestorePlan;
-  readonly keyspace: Keyspace;
+  readonly layout: Layout;
   readonly lazy: LazyRestore | undefined;
   /** Closes them ahead of the clean-up stack, so that another snapshot can be opened in their place. */
   close(): Promise<void>;
@@ -31,7 +31,7 @@ export async function openShards(
   opening: Opening,
   snapshot: CheckpointRecord | undefined,
 ): Promise<OpenShards> {
-  const { dir, local, keyGroups, memoryBytes, writeBackRows, cleanup } = opening;
+  const { local, keyGroups, memoryBytes, cleanup } = opening;
   const plan = planFor(opening, snapshot);
   await local.emptyWork(); // An attempt with another snapshot may have left databases there.
   const site: Site = {
@@ -53,7 +53,5 @@ export async function openShards(
     await shards.close();
     if (shards.damaged || lazy?.foundDamage) local.cache.distrust();
   });
-  const cacheBytes = rowCacheBytes(memoryBytes);
-  const keyspace = new Keyspace(dir, keyGroups, shards, { cacheBytes, writeBackRows });
-  return { plan, keyspace, lazy, close };
+  return { plan, layout: shards, lazy, close };
 }

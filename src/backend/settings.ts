@@ -35,7 +35,8 @@ export interface Settings extends PlanSettings {
   readonly workers: number;
   readonly writeBackRows: number;
   readonly upkeep: UpkeepLimits;
-  readonly now: () => number;
+  /** Undefined stands for the wall clock. */
+  readonly now: (() => number) | undefined;
   readonly signal: AbortSignal | undefined;
   /** If `lazy` was asked for but is false here, why. */
   readonly eagerBecause: string | undefined;
@@ -64,7 +65,7 @@ const BACKEND_OPTIONS = {
 
 export function checkOptions(options: BackendOptions): Settings {
   const given = parseOptions('options', options, BACKEND_OPTIONS, SHARED_OPTIONS);
-  const { dir, signal, cleanStart, memoryBytes, writeBackRows, workers, now = () => Date.now() } = given;
+  const { dir, signal, cleanStart, memoryBytes, writeBackRows, workers, now } = given;
   const { fromStore } = options;
   const planned = planSettings(options);
   const changelogs = checkChangelogOptions(options);

@@ -28,6 +28,7 @@ interface Request extends RestoreRequest, ChangelogSettings {
   /** The backend's own store, and its head. */
   readonly store: ObjectStore;
   readonly job: Head | undefined;
+  readonly dir: string;
   readonly operator: string;
   readonly memoryBytes: number;
   readonly cleanup: Cleanup;
@@ -108,7 +109,9 @@ async function startWriter(
     const surveyed = continued?.pieces.find((piece) => piece.partition === partition)?.bounds;
     offsets.set(partition, (surveyed ?? (await own.bounds(partition, signal))).end);
   }
-  const writer = new ChangelogWriter(own, shards.keyspace, {
+  const writer = new ChangelogWriter(own, shards.layout, {
+    dir: request.dir,
+    keyGroups,
     offsets,
     complete: plan.complete && continued !== undefined,
     store,

@@ -3,6 +3,7 @@ import { backendClosed, KeyGroupsError } from '../base/errors.js';
 import { readKeyGroup } from '../format/key-encoding.js';
 import type { KeyGroupRange } from '../format/key-groups.js';
 import type { Shard, Layout } from '../shards/layout.js';
+import type { RowSink } from '../shards/packed-rows.js';
 import { type Located, RowCache } from './row-cache.js';
 import { ABSENT, UNKNOWN } from './row-table.js';
 import { RunIndexes } from './run-indexes.js';
@@ -11,7 +12,11 @@ import { ShardScans } from './shard-scans.js';
 import { storedLength, writeValue } from './stored-value.js';
 import { BATCH_BYTES, type LaneHost, WriteLane } from './write-lane.js';
 
-export interface KeyspaceBudget {
+export interface KeyspaceOptions {
+  readonly dir: string;
+  readonly keyGroups: number;
+  readonly cells: number;
+  readonly log: RowSink | undefined;
   readonly cacheBytes: number;
   readonly writeBackRows: number;
 }
@@ -50,7 +55,7 @@ export class Keyspace implements LaneHost {
    * Told of every row as it is handed to RocksDB, with no value for a delete. The bytes are only valid
    * during the call, which must not throw or use the keyspace.
    */
-  onWrite: ((storedKey: Uint8Array, storedValue: Uint8Array | undefined) => void) | undefined;
+  readonly onWrite: ((storedKey: Uint8Array, storedValue: Uint8Array | undefined) => void) | undefined;
   supervisor: Supervisor | undefined;
   readonly #indexes: RunIndexes;
   readonly #lanes: readonly WriteLane[];
@@ -58,7 +63,8 @@ export class Keyspace implements LaneHost {
   readonly #laneOf: WriteLane[] = [];
   #unusable: KeyGroupsError | undefined;
 
-  constructor(dir: string, keyGroups: number, shards: Layout, budget: KeyspaceBudget) {
+  constructor(shards: Layout, { dir, keyGroups, log, ...budget }: KeyspaceOptions) {
+    this.onWrite = log && ((key, value) => log.add(key, value));
     this.dir = dir;
     this.keyGroups = keyGroups;
     this.shards = shards;

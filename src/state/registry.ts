@@ -40,9 +40,9 @@ export class StateRegistry implements StateHost, ListCounter {
   readonly #dropped = new Map<string, WeakRef<NamedState>>();
   readonly #timers = new WeakMap<NamedState, StoredTimers<Key>>();
 
-  constructor(keyspace: Keyspace, clock: () => number, restored: readonly StateCatalog[]) {
+  constructor(keyspace: Keyspace, clock: (() => number) | undefined, restored: readonly StateCatalog[]) {
     this.keyspace = keyspace;
-    this.#clock = clock;
+    this.#clock = clock ?? (() => Date.now());
     this.background = new BackgroundSweep(keyspace.dir, () => keyspace.supervisor?.sweepTime ?? this.now());
     for (const catalog of restored) {
       this.listSequence = Math.max(this.listSequence, catalog.listSequence);

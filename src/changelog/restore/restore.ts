@@ -1,5 +1,5 @@
 import { hasCode, KeyGroupsError } from '../../base/errors.js';
-import type { Keyspace } from '../../rows/keyspace.js';
+import type { Layout } from '../../shards/layout.js';
 import type { CheckpointRecord } from '../../format/checkpoint.js';
 import { notRetained, readHead, retains } from '../../format/head.js';
 import type { Meter } from '../../shards/report.js';
@@ -17,7 +17,7 @@ export interface RestoreRequest extends SurveyRequest {
 }
 
 export interface Shards {
-  readonly keyspace: Keyspace;
+  readonly layout: Layout;
   close(): Promise<void>;
 }
 
@@ -73,7 +73,7 @@ export async function restore<S extends Shards>(
     const { records, compacted, damage } = await replay({
       connection,
       spans,
-      shards: shards.keyspace.shards,
+      shards: shards.layout,
       signal,
       advance: meter.progress('replay', lengthOfAll(spans)),
       onRecord: catalog && ((record) => catalog.add(record)),

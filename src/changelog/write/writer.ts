@@ -2,7 +2,7 @@ import { untilAborted } from '../../base/abort.js';
 import { publish } from '../../base/diagnostics.js';
 import { backendClosed, hasCode, KeyGroupsError, typed } from '../../base/errors.js';
 import { inTaskGroup } from '../../base/task-group.js';
-import type { Keyspace } from '../../rows/keyspace.js';
+import type { Layout } from '../../shards/layout.js';
 import { MAX_WAITING_CHECKPOINTS } from '../../format/checkpoint.js';
 import { type ChangelogMark, partitionsOf } from '../../format/handle.js';
 import { readKeyGroup } from '../../format/key-encoding.js';
@@ -21,6 +21,8 @@ const MIN_BATCH_BYTES = 16 * 1024;
 const MAX_UNSENT_MEMORY_BYTES = 32 * 2 ** 20;
 
 interface WriterStart {
+  readonly dir: string;
+  readonly keyGroups: number;
   /** By partition, the changelog's end when the backend was restored. */
   readonly offsets: ReadonlyMap<number, number>;
   /** Whether the changelog will give the restored state, once it is trimmed. */
@@ -38,7 +40,8 @@ export class ChangelogWriter implements WriterHost {
   readonly outbox: Outbox;
   readonly batchBytes: number;
   bytesSinceSnapshot = 0;
-  readonly #keyspace: Keyspace;
+  readonly #layout: Layout;
+  readonly #dir: string;
   readonly #partitions: readonly PartitionWriter[];
   /** By key group, from the start of the range. */
   readonly #partitionOf: PartitionWriter[] = [];
@@ -48,11 +51,12 @@ export class ChangelogWriter implements WriterHost {
   #id = nonce();
   #complete: boolean;
 
-  constructor(connection: Connection, keyspace: Keyspace, start: WriterStart) {
+  constructor(connection: Connection, layout: Layout, start: WriterStart) {
     this.connection = connection;
-    this.#keyspace = keyspace;
+    this.#layout = layout;
+    this.#dir = start.dir;
     this.#complete = start.complete;
-    const parts = partitionsOf(keyspace.range, connection.partitions, keyspace.keyGroups);
+    const parts = partitionsOf(layout.range, connection.partitions, start.keyGroups);
     const partitions = parts.map(({ partition }) => partition);
     this.#truncator = connection.truncates
       ? new Truncator(connection, start.store, partitions, () => this.#id)
@@ -69,7 +73,10 @@ export class ChangelogWriter implements WriterHost {
     for (const writer of this.#partitions) {
       for (let group = writer.range.start; group < writer.range.end; group++) this.#partitionOf.push(writer);
     }
-    keyspace.onWrite = (key, value) => this.#add(key, value, false);
+  }
+
+  add(key: Uint8Array, value: Uint8Array | undefined): void {
+    this.#add(key, value, false);
   }
 
   get stop(): AbortSignal {
@@ -105,7 +112,7 @@ export class ChangelogWriter implements WriterHost {
         keys += found.keys;
         if (found.compacted && !fromEmpty) this.lostCompleteness();
       } catch (error) {
-        if (!hasCode(error, 'CORRUPT') || this.#keyspace.shards.damaged) throw error;
+        if (!hasCode(error, 'CORRUPT') || this.#layout.damaged) throw error;
         this.lostCompleteness(); // Damage to what was never committed must not stop a restore.
       }
     }
@@ -164,18 +171,18 @@ export class ChangelogWriter implements WriterHost {
 
   /** Drops what is unsent, like every other change since the last checkpoint. The connection stays open. */
   async close(): Promise<void> {
-    this.#stop.abort(backendClosed(this.#keyspace.dir));
+    this.#stop.abort(backendClosed(this.#dir));
     await Promise.all(this.#partitions.map((writer) => writer.close()));
     await this.#truncator?.close();
   }
 
   load(keys: readonly Uint8Array[]): Promise<void> {
-    return this.#keyspace.shards.load({ keys, runs: [] });
+    return this.#layout.load({ keys, runs: [] });
   }
 
   repair(key: Uint8Array): boolean {
     try {
-      this.#add(key, this.#keyspace.settled(key).get(key), true);
+      this.#add(key, this.#layout.of(readKeyGroup(key)).get(key), true);
       return true;
     } catch (error) {
       if (hasCode(error, 'CLOSED')) return false;
@@ -202,7 +209,7 @@ export class ChangelogWriter implements WriterHost {
 
   #add(key: Uint8Array, value: Uint8Array | undefined, isRepair: boolean): void {
     try {
-      this.#partitionOf[readKeyGroup(key) - this.#keyspace.range.start]!.add(key, value, isRepair);
+      this.#partitionOf[readKeyGroup(key) - this.#layout.range.start]!.add(key, value, isRepair);
       this.bytesSinceSnapshot += encodedLength(key, value);
     } catch (cause) {
       this.lostContinuity();
