@@ -3,6 +3,7 @@ import type { DiagnosticEvents } from 'keygroups';
 import { describe, expect, it, onTestFinished, vi } from 'vitest';
 import { emptyBackend, noise, startCluster } from '../../support/cluster.js';
 import { coded } from '../../support/coded.js';
+import { intercept } from '../../support/intercepted-calls.js';
 
 function listen<Name extends keyof DiagnosticEvents>(name: Name): DiagnosticEvents[Name][] {
   const events: DiagnosticEvents[Name][] = [];
@@ -48,9 +49,9 @@ describe('diagnostics channels', () => {
     const backend = await emptyBackend();
     const stalls = listen('keygroups:stall');
     let now = 0;
-    const clock = vi.spyOn(performance, 'now').mockImplementation(() => (now += 60));
+    const endJumps = intercept(performance, 'now', () => (now += 60));
     backend.value('v').set(1, noise(1, 2 ** 21));
-    clock.mockRestore();
+    endJumps();
     expect(backend.stats()).toMatchObject({ stalls: 1, stallMs: 60 });
     await vi.waitFor(() => expect(stalls).toMatchObject([{ durationMs: 60 }]));
   });

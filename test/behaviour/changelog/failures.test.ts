@@ -2,23 +2,23 @@ import { subscribe, unsubscribe } from 'node:diagnostics_channel';
 import { readdirSync, rmSync, truncateSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { directoryStore, KeyGroupsError, readCheckpoint } from 'keygroups';
-import { describe, expect, it, onTestFinished, vi } from 'vitest';
+import { beforeEach, describe, expect, it, onTestFinished, vi } from 'vitest';
 import { coded } from '../../support/coded.js';
+import { interceptFs } from '../../support/intercepted-calls.js';
 import { runNode } from '../../support/run-node.js';
 import { tempDir } from '../../support/temp-dir.js';
 import { altered, keysTo, makeFileLog, Rig } from '../../support/changelog/rig.js';
 
-const disk = vi.hoisted(() => ({ spillsToRefuse: 0 }));
-vi.mock('node:fs', async (original) => {
-  const fs = await original<typeof import('node:fs')>();
-  const writeFileSync: typeof fs.writeFileSync = (path, ...rest) => {
-    if (!String(path).endsWith('.unsent') || disk.spillsToRefuse === 0)
-      return fs.writeFileSync(path, ...rest);
+const disk = { spillsToRefuse: 0 };
+
+beforeEach(() => {
+  disk.spillsToRefuse = 0;
+  interceptFs('writeFileSync', (write, path, ...rest) => {
+    if (!String(path).endsWith('.unsent') || disk.spillsToRefuse === 0) return write(path, ...rest);
     disk.spillsToRefuse--;
-    fs.writeFileSync(path, 'a part');
+    write(path, 'a part');
     throw Object.assign(new Error('no space left on device'), { code: 'ENOSPC' });
-  };
-  return { ...fs, writeFileSync };
+  });
 });
 
 const PATIENCE = { timeout: 60_000 };
@@ -36,10 +36,7 @@ async function started(memoryBytes = 2 ** 20) {
   const errors: unknown[] = [];
   const listener = (event: unknown): void => void errors.push((event as { error: unknown }).error);
   subscribe('keygroups:background-error', listener);
-  onTestFinished(() => {
-    unsubscribe('keygroups:background-error', listener);
-    disk.spillsToRefuse = 0;
-  });
+  onTestFinished(() => void unsubscribe('keygroups:background-error', listener));
   const run = await rig.start({ dir, changelog, memoryBytes });
   const snapshot = await run.snapshot();
   const work = join(dir, 'keygroups-local/work');

@@ -1,11 +1,11 @@
-import { readFileSync, renameSync, symlinkSync, writeFileSync } from 'node:fs';
+import { readFileSync, renameSync, rmSync, symlinkSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { describe, expect, it, onTestFinished, vi } from 'vitest';
-import { type Checkpoint, KeyGroupsError } from 'keygroups';
+import { describe, expect, it } from 'vitest';
+import type { Checkpoint } from 'keygroups';
 import { parseCheckpoint } from '../../../src/format/checkpoint.js';
 import type { StoredTable } from '../../../src/format/handle.js';
 import { tailSizeOf } from '../../../src/rocksdb/manifest.js';
-import { Scratch } from '../../../src/shards/remote/scratch.js';
+import { interceptRocksDB } from '../../support/intercepted-calls.js';
 import { cacheOf, contentsOf, failure, patiently, recorded, rows, set } from '../../support/rig.js';
 import { dump, keyOf, KEYS, LazyRig, TIGHT, VALUES } from './support.js';
 
@@ -97,13 +97,17 @@ describe('a lazy restore', () => {
   it('takes no checkpoint without the writes that its overlay could not open for', async () => {
     const rig = await LazyRig.filled();
     const job = await rig.job();
-    const { backend } = await rig.held();
-    onTestFinished(() => void vi.restoreAllMocks());
-    vi.spyOn(Scratch.prototype, 'db', 'get').mockImplementationOnce(() => {
-      throw new KeyGroupsError('UNAVAILABLE', 'Too many open files');
+    // A file is in the way of the overlay's folder, until the first write has failed.
+    let obstacle = '';
+    interceptRocksDB('db_init', (real, dir: string | bigint) => {
+      if (typeof dir === 'string' && dir.endsWith('overlay')) writeFileSync((obstacle = dir), '');
+      return real(dir);
     });
-    expect(() => set(backend, rows(KEYS, 'lost'))).toThrow(expect.objectContaining(failure('UNAVAILABLE')));
-    await expect(job.checkpoint([backend])).rejects.toMatchObject(failure('UNAVAILABLE', 'open files'));
+    const { backend } = await rig.held();
+    const refused = failure('INVALID', 'overlay');
+    expect(() => set(backend, rows(KEYS, 'lost'))).toThrow(expect.objectContaining(refused));
+    rmSync(obstacle);
+    await expect(job.checkpoint([backend])).rejects.toMatchObject(refused);
   });
 
   it('asks for a drain once its overlay is full, and takes all that is written regardless', async () => {

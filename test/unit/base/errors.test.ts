@@ -1,19 +1,13 @@
 import { AssertionError } from 'node:assert';
 import { S3Client } from '@aws-sdk/client-s3';
 import { fileChangelog, s3Store } from 'keygroups';
-import { expect, it, onTestFinished, vi } from 'vitest';
+import { expect, it, vi } from 'vitest';
 import { type KafkaClient, runConsumer } from 'keygroups/kafka';
-import { LocalBackend } from '../../../src/backend/backend.js';
 import { typed } from '../../../src/base/errors.js';
-import { FilePartition } from '../../../src/changelog/file/file-partition.js';
 import { retrying } from '../../../src/kafka/outage.js';
-import { readInBackground } from '../../../src/rocksdb/background-reads.js';
-import { Database } from '../../../src/rocksdb/database.js';
-import { SMALL_BUDGET } from '../../../src/rocksdb/tuning.js';
-import { localEngineOf } from '../../../src/shards/local-engine.js';
-import { ShardWorkers } from '../../../src/shards/workers.js';
 import { coded } from '../../support/coded.js';
-import { failure, recorded, Rig } from '../../support/rig.js';
+import { interceptFsPromises, interceptRocksDB } from '../../support/intercepted-calls.js';
+import { failure, recorded, Rig, rows, set } from '../../support/rig.js';
 import { tempDir } from '../../support/temp-dir.js';
 
 const bugs = [
@@ -39,33 +33,32 @@ it('does not call a lack of memory a bug', () => {
   expect(error).toMatchObject(failure('UNAVAILABLE', 'memoryBytes'));
 });
 
+/** Other threads get a number where the binding wants a bigint. */
+const lendBadHandles = (): unknown => interceptRocksDB('db_get_handle', () => 1);
+
 it('is INTERNAL from a worker thread', async () => {
-  const shard = LocalBackend.keyspaceOf(await new Rig().backend()).shards.of(0);
-  const workers = new ShardWorkers(1);
-  onTestFinished(() => workers.close());
-  shard.add(Buffer.of(0, 0, 1), Buffer.of(1));
-  shard.write();
-  // Atomics throws a TypeError on this gate.
-  const { db } = localEngineOf(shard);
-  vi.spyOn(db, 'lend').mockReturnValue({ ...db.lend(), gate: new Float64Array(1) as never });
-  const clipped = workers.clip(shard, { start: 0, end: 1 }, new AbortController().signal);
-  await expect(clipped).rejects.toMatchObject(failure('INTERNAL'));
+  const backend = await new Rig().backend();
+  set(backend, rows(2000));
+  expect([...backend.value('v').entries()]).toHaveLength(2000);
+  lendBadHandles();
+  await expect(backend.idle()).rejects.toMatchObject(failure('INTERNAL'));
 });
 
 it('is INTERNAL when the binding refuses an argument, on a reader thread too', async () => {
-  const db = await Database.open(tempDir(), SMALL_BUDGET, true);
-  onTestFinished(() => db.close());
-  expect(() => db.get(undefined as never)).toThrow(coded('INTERNAL'));
-  vi.spyOn(db, 'lend').mockReturnValue({ ...db.lend(), handle: 1 as never });
-  const reading = readInBackground(new Map([[db, [Buffer.of(1)]]]), 100, () => {});
-  await expect(reading).rejects.toMatchObject(failure('INTERNAL'));
+  const state = (await new Rig().backend()).value('v');
+  interceptRocksDB('db_get_many_sync', (real, db) => real(db, [undefined]));
+  expect(() => state.get('key')).toThrow(coded('INTERNAL'));
+  lendBadHandles();
+  const keys = Array.from({ length: 200 }, (_, key) => key);
+  await expect(state.prefetch(keys)).rejects.toMatchObject(failure('INTERNAL'));
 });
 
 it('is INTERNAL for a TypeError in a changelog of our own', async () => {
   const rig = new Rig();
   await rig.job();
-  const bounds = vi.spyOn(FilePartition.prototype, 'bounds').mockRejectedValue(new TypeError('no'));
-  onTestFinished(() => bounds.mockRestore());
+  interceptFsPromises('readdir', (real, path: string, ...rest) =>
+    path.includes('batches-') ? Promise.reject(new TypeError('no')) : real(path, ...rest),
+  );
   await expect(rig.backend({ changelog: fileChangelog(tempDir()) })).rejects.toMatchObject(
     failure('INTERNAL'),
   );

@@ -1,11 +1,12 @@
 import { setImmediate } from 'node:timers/promises';
-import { expect, it, onTestFinished, vi } from 'vitest';
+import { expect, it } from 'vitest';
 import { printEntries } from '../../../src/cli/commands/read.js';
 import { Terminal } from '../../../src/cli/terminal.js';
+import { intercept } from '../../support/intercepted-calls.js';
 
 it('reads no further, even within one list, while stdout has not taken the last write', async () => {
-  const write = vi.spyOn(process.stdout, 'write').mockImplementation(() => false);
-  onTestFinished(() => write.mockRestore());
+  let writes = 0;
+  intercept(process.stdout, 'write', () => (writes++, false));
   let read = 0;
   function* items(): Generator<string> {
     while (++read < 10_000) yield 'x'.repeat(1000);
@@ -19,7 +20,7 @@ it('reads no further, even within one list, while stdout has not taken the last 
   );
   for (let turn = 0; turn < 10; turn++) await setImmediate();
 
-  expect(write).toHaveBeenCalledOnce();
+  expect(writes).toBe(1);
   expect(read).toBeLessThan(200);
   stop.abort();
   await expect(printed).rejects.toBe(stop.signal.reason);

@@ -1,11 +1,12 @@
 import { rmSync, truncateSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { expect, it, onTestFinished, vi } from 'vitest';
+import { expect, it, onTestFinished } from 'vitest';
 import { FileCache } from '../../../src/files/cache.js';
 import { emptyCut } from '../../../src/files/cut.js';
 import { frameRecord } from '../../../src/rocksdb/record-log.js';
 import { SMALL_BUDGET } from '../../../src/rocksdb/tuning.js';
 import { openDatabase } from '../../../src/shards/open-database.js';
+import { interceptFsPromises } from '../../support/intercepted-calls.js';
 import { failure } from '../../support/rig.js';
 import { tempDir } from '../../support/temp-dir.js';
 
@@ -31,10 +32,10 @@ async function replay(logs: Buffer[], beforeLastCopy = (_joined: string) => {}) 
       file: { id: `${at}`, cacheName: `${at}.log`, copies: [] },
     };
   });
-  const pathOf = cache.pathOf.bind(cache);
-  vi.spyOn(cache, 'pathOf').mockImplementation((name) => {
-    if (name === '2.log') beforeLastCopy(join(dir, 'joined-logs'));
-    return pathOf(name);
+  let copies = 0;
+  interceptFsPromises('writeFile', (real, path: string, ...rest) => {
+    if (path.startsWith(dir) && ++copies === logs.length) beforeLastCopy(path);
+    return real(path, ...rest);
   });
   const db = await openDatabase(dir, { ...emptyCut(range), sequence: 3, logs: files }, cache, SMALL_BUDGET);
   onTestFinished(() => db.close());

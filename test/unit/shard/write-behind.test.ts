@@ -3,30 +3,49 @@ import { availableParallelism } from 'node:os';
 import { setTimeout } from 'node:timers/promises';
 import { fileURLToPath } from 'node:url';
 import { promisify } from 'node:util';
-import { describe, expect, it, onTestFinished, vi } from 'vitest';
+import { describe, expect, it, vi } from 'vitest';
 import type { Backend } from 'keygroups';
 import { LocalBackend } from '../../../src/backend/backend.js';
-import { WritePressure } from '../../../src/rocksdb/write-pressure.js';
-import { WriteBehind } from '../../../src/shards/write-behind.js';
+import { STARTED } from '../../../src/shards/write-behind.js';
+import { ABOUT_TO_STALL, intercept, reportedProperties } from '../../support/intercepted-calls.js';
 import { failure, patiently, Rig } from '../../support/rig.js';
 import { runNode } from '../../support/run-node.js';
 import { tempDir } from '../../support/temp-dir.js';
 
 const script = fileURLToPath(new URL('../../support/write-behind.js', import.meta.url));
 
+/** Whether these are the counters on which the writer thread is woken, once for each batch. */
+const wakesWriter = (counters: Int32Array): boolean => counters.length > STARTED;
+
 /** Starts the writer thread, and returns how many batches it has been given since. */
 async function watchThread(): Promise<() => number> {
-  const offer = vi.spyOn(WriteBehind.prototype, 'offer');
-  onTestFinished(() => void vi.restoreAllMocks());
-  const sent = (): number => offer.mock.results.filter(({ value }) => value).length;
+  let batches = 0;
+  intercept(Atomics, 'notify', (notify, counters: Int32Array, ...rest) => {
+    if (wakesWriter(counters)) batches++;
+    return notify(counters, ...rest);
+  });
+  const sent = (): number => batches;
   const state = (await new Rig().backend()).value('v');
   await vi.waitUntil(() => {
     for (let key = 0; key < 20_000; key++) state.set(key, key);
     return sent() > 0;
   }, patiently);
   state.entries()[Symbol.iterator]().next(); // A scan waits for the thread.
-  offer.mockClear();
+  batches = 0;
   return sent;
+}
+
+/** Lets the thread fall asleep, and keeps it so until the result is called. */
+async function holdThread(): Promise<() => void> {
+  await setTimeout(100);
+  const wakings: (() => void)[] = [];
+  const end = intercept(Atomics, 'notify', (notify, counters: Int32Array, ...rest) =>
+    wakesWriter(counters) ? wakings.push(() => notify(counters, ...rest)) : notify(counters, ...rest),
+  );
+  return () => {
+    end();
+    for (const wake of wakings) wake();
+  };
 }
 
 /** Rows of four bytes of key and four of value. */
@@ -95,15 +114,12 @@ describe.skipIf(availableParallelism() < 2)('the writer thread', () => {
   it('turns needsDrain on while it is held up, and the writer goes on without blocking', async () => {
     await watchThread();
     const backend = await new Rig().backend({ shards: 1, memoryBytes: 2 ** 26 });
-    await setTimeout(100); // The thread falls asleep, and is then not woken.
-    const notify = vi.spyOn(Atomics, 'notify').mockReturnValue(0);
+    const wake = await holdThread();
     let written = 0;
     while (!backend.needsDrain && written < 6000) backend.value('v').set(written++, 'a value');
     const drained = backend.drain();
     const first = await Promise.race([drained, setTimeout(50, 'still waiting')]);
-    const [counters, index] = notify.mock.calls[0]!;
-    notify.mockRestore();
-    Atomics.notify(counters, index);
+    wake();
     await drained;
     expect([written, first, backend.needsDrain]).toEqual([2048, 'still waiting', false]);
     expect([...backend.value('v').entries()]).toHaveLength(written);
@@ -112,21 +128,18 @@ describe.skipIf(availableParallelism() < 2)('the writer thread', () => {
   it('takes the batch of one shard while it is held up by those of another', async () => {
     const sent = await watchThread();
     const { shards } = LocalBackend.keyspaceOf(await new Rig().backend({ shards: 2, memoryBytes: 2 ** 26 }));
-    await setTimeout(100); // As above.
-    const notify = vi.spyOn(Atomics, 'notify').mockReturnValue(0);
+    const wake = await holdThread();
     for (let batch = 0; batch < 8; batch++) shards.all[0]!.writePacked(packed(1, 7), true);
     shards.all[1]!.writePacked(packed(1, 7), true);
-    const [counters, index] = notify.mock.calls[0]!;
     const { needsDrain } = shards.all[1]!;
-    notify.mockRestore();
-    Atomics.notify(counters, index);
+    wake();
     expect([sent(), needsDrain]).toEqual([9, true]);
   });
 
   it('gets nothing from a shard that is about to stall', async () => {
     const sent = await watchThread();
     const shard = LocalBackend.keyspaceOf(await new Rig().backend()).shards.of(0);
-    vi.spyOn(WritePressure.prototype, 'isCrowded', 'get').mockReturnValue(true);
+    reportedProperties({ ...ABOUT_TO_STALL });
     shard.writePacked(packed(1, 7), true);
     expect([sent(), shard.get(Buffer.of(0, 0, 9, 0))![0]]).toEqual([0, 7]);
   });

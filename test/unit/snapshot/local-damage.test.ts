@@ -1,13 +1,13 @@
 import { randomBytes } from 'node:crypto';
 import { closeSync, openSync, readdirSync, rmSync, statSync, truncateSync, writeSync } from 'node:fs';
 import { join } from 'node:path';
-import { describe, expect, it, onTestFinished, vi } from 'vitest';
+import { describe, expect, it } from 'vitest';
 import { verify } from '../../../src/admin/verify.js';
 import { parseCheckpoint } from '../../../src/format/checkpoint.js';
 import { MAX_COMPRESSED_PART_BYTES } from '../../../src/format/handle.js';
 import { checkpointName, encodeRecord } from '../../../src/format/objects.js';
-import { Database } from '../../../src/rocksdb/database.js';
 import { isTableSound } from '../../../src/rocksdb/table.js';
+import { interceptRocksDB } from '../../support/intercepted-calls.js';
 import { cacheOf, contentsOf, failure, fill, Rig, rows, set } from '../../support/rig.js';
 
 function filesIn(dir: string, kind: string): string[] {
@@ -48,16 +48,14 @@ async function threeLogs(rig: Rig) {
 
 /** Harms the oldest log of the next shard to be opened, after it was copied and checked. */
 function harmBeforeReplay(harm: (path: string) => void): void {
-  const open = Database.open.bind(Database);
-  const spy = vi.spyOn(Database, 'open').mockImplementation((dir, ...rest) => {
-    if (dir.includes('shard-')) {
-      spy.mockRestore();
+  const end = interceptRocksDB('db_init', (real, dir: string | bigint) => {
+    if (typeof dir === 'string' && dir.includes('shard-')) {
+      end();
       const logs = readdirSync(dir).filter((name) => name.endsWith('.log'));
       harm(join(dir, logs.sort()[0]!));
     }
-    return open(dir, ...rest);
+    return real(dir);
   });
-  onTestFinished(() => spy.mockRestore());
 }
 
 describe.each(harms)('a local file that is %s', (_, harm) => {

@@ -1,10 +1,10 @@
-import { describe, expect, it, vi } from 'vitest';
+import { describe, expect, it, onTestFinished, vi } from 'vitest';
 import type { Backend } from 'keygroups';
 import { Rig } from '../../support/rig.js';
-import { type ShardWork, watchShards } from './shard-work.js';
+import { type Reads, watchReads } from './shard-work.js';
 
 /** Restores `idle` states with nothing to expire and then one with `expired` rows, under a fake timer. */
-async function restored(idle: number, expired: number): Promise<{ backend: Backend; work: ShardWork }> {
+async function restored(idle: number, expired: number): Promise<{ backend: Backend; work: Reads }> {
   const rig = new Rig();
   const options = { memoryBytes: 2 ** 24 };
   const job = await rig.job();
@@ -15,8 +15,9 @@ async function restored(idle: number, expired: number): Promise<{ backend: Backe
   await job.checkpoint([writer]);
   await writer.close();
   const backend = await rig.backend({ ...options, now: () => 1 });
-  const work = watchShards();
+  const work = watchReads();
   vi.useFakeTimers({ toFake: ['setTimeout', 'clearTimeout'] });
+  onTestFinished(() => void vi.useRealTimers());
   for (const name of [...names, 'tokens']) backend.value(name);
   return { backend, work };
 }

@@ -4,17 +4,17 @@ import { CHURN_WORKLOADS } from '../../../bench/suites/churn-workloads.js';
 import { RunIndexes } from '../../../src/rows/run-indexes.js';
 import { startingWith } from '../../../src/rows/runs.js';
 import { Rig } from '../../support/rig.js';
-import { watchShards } from './shard-work.js';
+import { watchReads, watchTombstones } from './shard-work.js';
 
 const MEMORY = { memoryBytes: 2 ** 24 };
 
 const upTo = (length: number): number[] => Array.from({ length }, (_, index) => index);
 
 it('the tombstones of a map without an index are counted', async () => {
-  const work = watchShards();
+  const tombstonesIn = watchTombstones();
   const map = (await new Rig().backend(MEMORY)).map('m');
   for (const field of upTo(10)) map.delete('k', field);
-  expect(work.tombstones(() => expect([...map.entries('k')]).toEqual([]))).toBe(10);
+  expect(tombstonesIn(() => expect([...map.entries('k')]).toEqual([]))).toBe(10);
 });
 
 describe('after many rows have passed', () => {
@@ -32,7 +32,7 @@ describe('after many rows have passed', () => {
     ['scan-beside-churn', 2000, 200],
     ['scan-of-churn', 2000, 200],
   ])('%s steps over at most a few tombstones for each new row', async (name, before, measured) => {
-    const work = watchShards();
+    const tombstonesIn = watchTombstones();
     let now = 0;
     const backend = await new Rig().backend({ ...MEMORY, keyGroups: 4, now: () => now });
     const { pass, probe } = CHURN_WORKLOADS[name]!(backend, 's');
@@ -43,14 +43,14 @@ describe('after many rows have passed', () => {
       }
     };
     passRows(before);
-    expect(work.tombstones(() => passRows(measured))).toBeLessThanOrEqual(2 * measured);
+    expect(tombstonesIn(() => passRows(measured))).toBeLessThanOrEqual(2 * measured);
   });
 
   it.each([
     ['while the cache turns over', 20, 0],
     ['after the cache has lost its rows', 0, 20_000],
   ])('a stack is read from the cache %s', async (_, writesBetween, writesAtOnce) => {
-    const work = watchShards();
+    const work = watchReads();
     const backend = await new Rig().backend({ ...MEMORY, keyGroups: 4 });
     const { pass } = CHURN_WORKLOADS.stack!(backend, 's');
     const other = backend.value('other');
@@ -65,7 +65,7 @@ describe('after many rows have passed', () => {
   });
 
   it("a first scan steps over no other state's or key's tombstones", async () => {
-    const work = watchShards();
+    const tombstonesIn = watchTombstones();
     const backend = await new Rig().backend({ ...MEMORY, keyGroups: 4 });
     const map = backend.map('b');
     for (const key of upTo(500)) {
@@ -79,7 +79,7 @@ describe('after many rows have passed', () => {
       () => map.entries(5),
       () => map.entries(5, { reverse: true }),
     ];
-    for (const scan of scans) expect(work.tombstones(() => expect([...scan()]).toHaveLength(500))).toBe(0);
+    for (const scan of scans) expect(tombstonesIn(() => expect([...scan()]).toHaveLength(500))).toBe(0);
   });
 });
 
@@ -114,7 +114,7 @@ describe('a clear', () => {
 
 // A native iterator's memory only returns when the event loop turns.
 it('makes no native iterator for short scans, even if they write or break off', async () => {
-  const work = watchShards();
+  const work = watchReads();
   const backend = await new Rig().backend(MEMORY);
   const [map, value] = [backend.map<number, number>('m'), backend.value('v')];
   for (const field of upTo(100)) map.set('k', field, 0);

@@ -1,76 +1,75 @@
-import { onTestFinished, vi } from 'vitest';
-import type { Bounds } from '../../../src/shards/engine.js';
-import { Shard } from '../../../src/shards/layout.js';
-import { unpackRows } from '../../../src/shards/packed-rows.js';
+// What reading state costs RocksDB, from now until the test ends.
+import { expect } from 'vitest';
+import { ABOUT_TO_STALL, binding, interceptRocksDB, reportedProperties } from '../../support/intercepted-calls.js';
 
-/** What has been asked of every shard, from now until the test ends. */
-export interface ShardWork {
+export interface Reads {
   gets: number;
   queries: number;
   rowsRead: number;
   iterators: number;
-  /** The deleted keys that range reads stepped over, as they would if RocksDB never compacted. */
-  tombstones(during: () => void): number;
 }
 
-export function watchShards(): ShardWork {
-  const { add, writePacked, get, query, iterator } = Object.getOwnPropertyDescriptors(Shard.prototype);
-  const deleted = new Set<string>();
-  let crossed: number | undefined;
-  const text = (key: Uint8Array): string => Buffer.from(key).toString('latin1');
-  const cross = (bounds: Bounds): void => {
-    const [gte, lt] = [text(bounds.gte), text(bounds.lt)];
-    for (const key of deleted) if (key >= gte && key < lt) crossed!++;
-  };
-  const work: ShardWork = {
-    gets: 0,
-    queries: 0,
-    rowsRead: 0,
-    iterators: 0,
-    tombstones(during) {
-      crossed = 0;
-      during();
-      const count = crossed;
-      crossed = undefined;
-      return count;
-    },
-  };
-  const wrote = (key: Uint8Array, value: Uint8Array | undefined): void => {
-    if (value) deleted.delete(text(key));
-    else deleted.add(text(key));
-  };
-  // Plain replacements: a spy would keep the arguments of every call.
-  Shard.prototype.add = function (key, value) {
-    wrote(key, value);
-    add.value!.call(this, key, value);
-  };
-  Shard.prototype.writePacked = function (rows, behind) {
-    unpackRows(rows, { add: wrote });
-    writePacked.value!.call(this, rows, behind);
-  };
-  Shard.prototype.get = function (key) {
-    work.gets++;
-    return get.value!.call(this, key);
-  };
-  Shard.prototype.query = function (bounds, limit, values) {
-    const found = query.value!.call(this, bounds, limit, values);
-    work.queries++;
-    work.rowsRead += found.rows.length / 2;
-    if (crossed !== undefined) {
-      // RocksDB goes on to the next live row before it stops.
-      const stop = query.value!.call(this, bounds, limit + 1, false).rows[2 * limit];
-      cross(!stop ? bounds : bounds.reverse ? { ...bounds, gte: stop } : { ...bounds, lt: stop });
-    }
+export function watchReads(): Reads {
+  const reads = { gets: 0, queries: 0, rowsRead: 0, iterators: 0 };
+  interceptRocksDB('db_get_many_sync', (real, ...args) => (reads.gets++, real(...args)));
+  interceptRocksDB('iterator_init', (real, ...args) => (reads.iterators++, real(...args)));
+  interceptRocksDB('db_query', (real, ...args) => {
+    const found = real(...args);
+    reads.queries++;
+    reads.rowsRead += found.rows.length / 2;
     return found;
-  };
-  Shard.prototype.iterator = function (bounds, values) {
-    work.iterators++;
-    if (crossed !== undefined) cross(bounds);
-    return iterator.value!.call(this, bounds, values);
-  };
-  onTestFinished(() => {
-    Object.defineProperties(Shard.prototype, { add, writePacked, get, query, iterator });
-    vi.useRealTimers();
   });
-  return work;
+  return reads;
+}
+
+interface RangeRead {
+  gte: Uint8Array;
+  lt: Uint8Array;
+  reverse: boolean;
+  limit: number;
+}
+
+const text = (key: Uint8Array): string => Buffer.from(key).toString('latin1');
+
+/**
+ * For a test with one shard. The result counts the deleted keys that range reads step over while its argument
+ * runs, as they would if RocksDB never compacted.
+ */
+export function watchTombstones(): (during: () => void) => number {
+  // The writer thread's deletes cannot be seen from here, and it gets none from a shard that is about to stall.
+  reportedProperties({ ...ABOUT_TO_STALL });
+  const deleted = new Set<string>();
+  let writesSeen = 0;
+  interceptRocksDB('batch_put', (real, batch, key, value) => {
+    writesSeen++;
+    deleted.delete(text(key));
+    return real(batch, key, value);
+  });
+  interceptRocksDB('batch_del', (real, batch, key) => {
+    writesSeen++;
+    deleted.add(text(key));
+    return real(batch, key);
+  });
+  interceptRocksDB('db_clear', (real, ...args) => (writesSeen++, real(...args)));
+
+  return (during) => {
+    let crossed = 0;
+    const cross = (db: unknown, read: RangeRead): void => {
+      expect(binding.db_get_latest_sequence(db), 'writes that were not seen').toBeLessThanOrEqual(writesSeen);
+      const [gte, lt] = [text(read.gte), text(read.lt)];
+      for (const key of deleted) if (key >= gte && key < lt) crossed++;
+    };
+    const ends = [
+      interceptRocksDB('iterator_init', (real, db, read: RangeRead) => (cross(db, read), real(db, read))),
+      interceptRocksDB('db_query', (real, db, read: RangeRead) => {
+        // RocksDB goes on to the next live row before it stops.
+        const stop = real(db, { ...read, limit: read.limit + 1, values: false }).rows[2 * read.limit];
+        cross(db, !stop ? read : read.reverse ? { ...read, gte: stop } : { ...read, lt: stop });
+        return real(db, read);
+      }),
+    ];
+    during();
+    for (const end of ends) end();
+    return crossed;
+  };
 }

@@ -1,45 +1,40 @@
 import { randomBytes, randomUUID } from 'node:crypto';
 import { existsSync, mkdirSync, readdirSync, readlinkSync, rmSync, utimesSync, writeFileSync } from 'node:fs';
-import type * as Fs from 'node:fs/promises';
+import type { FileHandle } from 'node:fs/promises';
 import { basename, dirname, join } from 'node:path';
-import { beforeEach, describe, expect, it, vi } from 'vitest';
+import { beforeEach, describe, expect, it } from 'vitest';
 import { directoryStore, durableFolder } from '../../../src/store/directory-store.js';
+import { interceptFsPromises } from '../../support/intercepted-calls.js';
 import { tempDir } from '../../support/temp-dir.js';
 import { calls, holds, MiB, namesIn, put } from '../../support/stores.js';
 
 /** Records the real calls that durability rests on, and lets a test act just before each. */
-const disk = vi.hoisted(() => ({ trace: [] as string[], before: (_step: string): unknown => undefined }));
+const disk = { trace: [] as string[], before: (_step: string): unknown => undefined };
 
-vi.mock('node:fs/promises', async (original) => {
-  const fs = await original<typeof Fs>();
-  async function traced(step: string, call: () => Promise<void>): Promise<void> {
-    disk.trace.push(step);
-    await disk.before(step);
-    await call();
-  }
-  return {
-    ...fs,
-    link: (from: string, to: string) => traced(`link ${to}`, () => fs.link(from, to)),
-    rename: (from: string, to: string) => traced(`rename ${to}`, () => fs.rename(from, to)),
-    async open(path: string, flags: string) {
-      const file = await fs.open(path, flags);
-      for (const method of ['sync', 'datasync'] as const) {
-        const call = file[method].bind(file);
-        file[method] = () => traced(`sync ${path.endsWith('.tmp') ? 'temp' : path}`, call);
-      }
-      const write = file.write.bind(file) as (...args: unknown[]) => Promise<never>;
-      file.write = async (...args: unknown[]) => {
-        await disk.before('write');
-        return write(...args);
-      };
-      return file;
-    },
-  };
-});
+async function traced(step: string, call: () => Promise<void>): Promise<void> {
+  disk.trace.push(step);
+  await disk.before(step);
+  await call();
+}
 
 beforeEach(() => {
   disk.trace = [];
   disk.before = () => {};
+  for (const name of ['link', 'rename'] as const)
+    interceptFsPromises(name, (real, from: string, to: string) => traced(`${name} ${to}`, () => real(from, to)));
+  interceptFsPromises('open', async (open, path: string, ...rest) => {
+    const file: FileHandle = await open(path, ...rest);
+    for (const method of ['sync', 'datasync'] as const) {
+      const call = file[method].bind(file);
+      file[method] = () => traced(`sync ${path.endsWith('.tmp') ? 'temp' : path}`, call);
+    }
+    const write = file.write.bind(file) as (...args: unknown[]) => Promise<never>;
+    file.write = async (...args: unknown[]) => {
+      await disk.before('write');
+      return write(...args);
+    };
+    return file;
+  });
 });
 
 const tempFolderOf = (root: string): string => join(root, '.keygroups~tmp');

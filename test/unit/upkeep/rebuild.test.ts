@@ -1,11 +1,11 @@
 import { readdirSync, statSync, truncateSync } from 'node:fs';
 import { join } from 'node:path';
 import { setTimeout } from 'node:timers/promises';
-import { describe, expect, it, onTestFinished, vi } from 'vitest';
+import { describe, expect, it } from 'vitest';
 import { type Backend, type Checkpoint, rangeOf } from 'keygroups';
 import { LocalBackend } from '../../../src/backend/backend.js';
 import { Ledger } from '../../../src/shards/upkeep/ledger.js';
-import { ShardWorkers } from '../../../src/shards/workers.js';
+import { countRocksDB, intercept } from '../../support/intercepted-calls.js';
 import {
   bytesUnder,
   type Contents,
@@ -85,15 +85,15 @@ it('rebuilds by itself, and says so', async () => {
 it('goes on measuring after a scan that found nothing, however long the event loop was held during it', async () => {
   const backend = await new Rig().backend({ memoryBytes, upkeep: { periodMs: 20 } });
   set(backend, rows(600));
-  const now = performance.now.bind(performance);
-  const measure = vi.spyOn(ShardWorkers.prototype, 'measure');
-  const clock = vi
-    .spyOn(performance, 'now')
-    .mockImplementation(() => now() + 3_600_000 * measure.mock.calls.length);
-  onTestFinished(() => void vi.restoreAllMocks());
-  await expect.poll(() => measure.mock.settledResults[0]?.type, patiently).toBe('fulfilled');
-  await setTimeout(50);
-  clock.mockRestore();
+  expect(Object.keys(contentsOf(backend))).toHaveLength(600);
+  // With every write done, only a scan hands the database to another thread.
+  const loans = countRocksDB('db_get_handle');
+  let hours = 0;
+  const endJumps = intercept(performance, 'now', (now) => now() + 3_600_000 * hours++);
+  await expect.poll(() => loans.calls, patiently).toBeGreaterThan(0);
+  await backend.idle(); // It waits its turn behind the scan.
+  endJumps();
+  expect(backend.stats().rebuilds).toBe(0);
   backend.drop('v');
   await expect.poll(() => backend.stats().rebuilds, patiently).toBe(1);
 });

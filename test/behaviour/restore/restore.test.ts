@@ -1,8 +1,8 @@
 import { type Backend, planRestore, type Progress } from 'keygroups';
-import { describe, expect, it, onTestFinished, vi } from 'vitest';
-import { Database } from '../../../src/rocksdb/database.js';
+import { describe, expect, it } from 'vitest';
 import { type Cluster, noise, startCluster } from '../../support/cluster.js';
 import { coded } from '../../support/coded.js';
+import { countRocksDB } from '../../support/intercepted-calls.js';
 
 const KEYS = 3000;
 
@@ -22,16 +22,13 @@ describe('a restore', () => {
     async (strategy) => {
       const cluster = await filled(3);
       const checkpoint = await cluster.checkpoint();
-      const spies = (['get', 'getMany', 'add', 'query', 'iterator'] as const).map((name) =>
-        vi.spyOn(Database.prototype, name),
-      );
-      onTestFinished(() => spies.forEach((spy) => spy.mockRestore()));
+      const onRows = countRocksDB('db_get_many_sync', 'batch_put', 'batch_del', 'db_query', 'iterator_init');
       const options = { strategy, overlapThreshold: 0 };
       const backends = await cluster.restart(2, { ...options, workers: 2 });
       const more = strategy === 'copy' ? [] : await cluster.restart(4, options);
       for (const backend of more) await backend.idle();
 
-      for (const spy of spies) expect(spy).not.toHaveBeenCalled();
+      expect(onRows.calls).toBe(0);
       expect(sum(backends, ({ restored }) => restored.keysMerged)).toBeGreaterThan(0);
       expect(sum(more, ({ restored }) => restored.keysClipped) > 0).toBe(strategy !== 'copy');
       for (const { range, restored } of [...backends, ...more]) {
@@ -39,6 +36,7 @@ describe('a restore', () => {
         expect(restored.bytesDownloaded).toBe(restored.plan.bytes);
       }
       expect(sum(cluster.backends, keysIn)).toBe(KEYS);
+      expect(onRows.calls).toBeGreaterThan(0);
     },
   );
 

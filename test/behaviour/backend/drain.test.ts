@@ -1,15 +1,13 @@
 // The changelog's part in back-pressure is tested in test/behaviour/changelog/failures.test.ts.
 import { setTimeout } from 'node:timers/promises';
-import { expect, it, onTestFinished, vi } from 'vitest';
-import { Database } from '../../../src/rocksdb/database.js';
+import { expect, it } from 'vitest';
 import { coded } from '../../support/coded.js';
+import { ABOUT_TO_STALL, countRocksDB, reportedProperties } from '../../support/intercepted-calls.js';
 import { Rig } from '../../support/rig.js';
 
-/** RocksDB cannot be made to fall behind on cue, so the test sets what it reports. */
 async function behind() {
-  const reported: Record<string, number> = {};
-  const property = vi.spyOn(Database.prototype, 'property').mockImplementation((name) => reported[name] ?? 0);
-  onTestFinished(() => property.mockRestore());
+  const reported = reportedProperties({ 'num-files-at-level0': 0, 'num-immutable-mem-table': 0 });
+  const reads = countRocksDB('db_get_property');
   const backend = await new Rig().backend({ shards: 2, memoryBytes: 2 ** 23 });
   const state = backend.value('v');
   const writeUntilBehind = (from: number): boolean => {
@@ -17,8 +15,8 @@ async function behind() {
     return backend.needsDrain;
   };
   expect(writeUntilBehind(0)).toBe(false);
-  const propertiesRead = property.mock.calls.length;
-  reported['num-files-at-level0'] = 15;
+  const propertiesRead = reads.calls;
+  Object.assign(reported, ABOUT_TO_STALL);
   expect(writeUntilBehind(10_000)).toBe(true);
   return { backend, reported, propertiesRead };
 }
