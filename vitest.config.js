@@ -25,9 +25,7 @@ const project = (name, test) => ({
 });
 
 /** These replace modules. The other files share theirs, since loading the source again takes a second each. */
-const MOCKING = [
-  'test/unit/kafka/{lazy,memory}.test.ts',
-];
+const MOCKING = ['test/unit/kafka/{lazy,memory}.test.ts'];
 const testsIn = (...folders) => folders.map((folder) => `test/${folder}/**/*.test.ts`);
 const needsMinio = { globalSetup: ['test/support/minio-setup.ts'] };
 const onBroker = {

@@ -15,6 +15,14 @@ const USUAL_SLOTS = 8;
 /** A batch takes well under a millisecond, so after this long the thread is waiting for the disk. */
 const PATIENCE_MS = 10;
 
+export const SLOTS = 64;
+export const SLOT_BYTES = 64 * 1024;
+
+/** Places in `counters`. The counts wrap around, which is safe because `SLOTS` divides 2^32. */
+export const SENT = 0;
+export const DONE = 16;
+export const STARTED = 32;
+
 const ring = newRing();
 /** By slot. This also keeps a database from being collected while the thread writes to it. */
 const senders: (WriteBehind | undefined)[] = [];
@@ -119,14 +127,6 @@ function startThread(): void {
 
 // The shared memory between an event loop and its writer thread: a ring of slots that hold one batch each.
 // The event loop fills a slot and counts it as sent. The thread writes it and counts it as done.
-
-export const SLOTS = 64;
-export const SLOT_BYTES = 64 * 1024;
-
-/** Places in `counters`. The counts wrap around, which is safe because `SLOTS` divides 2^32. */
-export const SENT = 0;
-export const DONE = 16;
-export const STARTED = 32;
 
 /** Stands for a database's path in the thread's errors. */
 export const SOME_PATH = '<path>';

@@ -1,6 +1,11 @@
 // What reading state costs RocksDB, from now until the test ends.
 import { expect } from 'vitest';
-import { ABOUT_TO_STALL, binding, interceptRocksDB, reportedProperties } from '../../support/intercepted-calls.js';
+import {
+  ABOUT_TO_STALL,
+  binding,
+  interceptRocksDB,
+  reportedProperties,
+} from '../../support/intercepted-calls.js';
 
 export interface Reads {
   gets: number;

@@ -21,7 +21,9 @@ beforeEach(() => {
   disk.trace = [];
   disk.before = () => {};
   for (const name of ['link', 'rename'] as const)
-    interceptFsPromises(name, (real, from: string, to: string) => traced(`${name} ${to}`, () => real(from, to)));
+    interceptFsPromises(name, (real, from: string, to: string) =>
+      traced(`${name} ${to}`, () => real(from, to)),
+    );
   interceptFsPromises('open', async (open, path: string, ...rest) => {
     const file: FileHandle = await open(path, ...rest);
     for (const method of ['sync', 'datasync'] as const) {
