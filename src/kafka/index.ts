@@ -15,7 +15,7 @@ export type {
   KafkaRecord,
   KafkaTopic,
 } from './client.js';
-export type { ConsumerChangelogOptions } from './runtime/consumer-changelog.js';
+export type { ConsumerChangelogOptions } from './runtime/options.js';
 export { platformaticClient, type PlatformaticConnection } from './platformatic/client.js';
 export type { ClientOptions } from './protocol/options.js';
 export { kafkajsClient } from './kafkajs/client.js';
@@ -29,4 +29,4 @@ export type { Partitioner } from './partitioners.js';
 export type { RepartitionOptions } from './repartition/options.js';
 export { repartition } from './repartition/repartition.js';
 export { runConsumer, startConsumer } from './runtime/start-consumer.js';
-export type { Consumer, ConsumerOptions, EmittedRecord, PartitionContext } from './runtime/types.js';
+export type { Consumer, ConsumerOptions, EmittedRecord, PartitionContext } from './runtime/options.js';

@@ -3,7 +3,13 @@ import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { checkFields, type Fields } from '../base/options.js';
-import { CONSUMER_OPTIONS } from './runtime/options.js';
+import {
+  CONSUMER_OPTIONS,
+  bytesOf,
+  checkTopics,
+  type Consumer,
+  type ConsumerOptions,
+} from './runtime/options.js';
 import { checkInteger, checkOneOf } from '../base/arguments.js';
 import { KeyGroupsError } from '../base/errors.js';
 import type { Backend } from '../index.js';
@@ -11,11 +17,9 @@ import type { KafkaClient, KafkaMessage } from './client.js';
 import { memoryClient } from './memory/client.js';
 import { MemoryCluster } from './memory/cluster.js';
 import { checkPartitioner } from './partitioners.js';
-import { bytesOf, checkTopics } from './runtime/arguments.js';
 import type { LivePartition } from './runtime/own-partition.js';
 import { Directory } from './runtime/query.js';
 import { startWith } from './runtime/start-consumer.js';
-import type { Consumer, ConsumerOptions } from './runtime/types.js';
 
 type Logic = Pick<
   ConsumerOptions,

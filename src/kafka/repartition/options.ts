@@ -1,14 +1,19 @@
 import { checkFields, type Fields } from '../../base/options.js';
-import { CONSUMER_OPTIONS } from '../runtime/options.js';
+import {
+  CONSUMER_OPTIONS,
+  bytesOf,
+  checkClient,
+  checkGroup,
+  checkTopics,
+  type ConsumerOptions,
+} from '../runtime/options.js';
 import { checkOptional, checkSignal } from '../../base/arguments.js';
 import { describe, invalid } from '../../base/errors.js';
 import type { Key } from '../../index.js';
 import type { KafkaClient } from '../client.js';
 import { foreignClient } from '../foreign-client.js';
 import { checkPartitioner, type PartitionOf } from '../partitioners.js';
-import { bytesOf, checkClient, checkGroup, checkTopics } from '../runtime/arguments.js';
 import { PartitionStores } from '../runtime/partition-stores.js';
-import type { ConsumerOptions } from '../runtime/types.js';
 
 type Place = Pick<ConsumerOptions, 'topic' | 'topics' | 'store'>;
 

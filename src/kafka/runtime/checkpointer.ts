@@ -1,7 +1,7 @@
 import { LocalBackend } from '../../backend/backend.js';
 import { Outage } from '../outage.js';
 import { OffsetReporter } from './offset-reporter.js';
-import type { OpenPartition } from './open-partition.js';
+import type { OpenPartition } from './own-partition.js';
 import type { Outbox } from './outbox.js';
 import { announce, type Ownership, taskOf } from './ownership.js';
 import type { Processor } from './processor.js';

@@ -1,6 +1,10 @@
-import { Input } from './input.js';
-import type { Ownership } from './ownership.js';
-import { partitionCountChanged, type Position } from './source-record.js';
+import { untilAborted } from '../../base/abort.js';
+import { KeyGroupsError } from '../../base/errors.js';
+import type { KafkaBatch, KafkaBounds, KafkaMessage } from '../client.js';
+import { retrying } from '../outage.js';
+import { Bell } from '../waiting.js';
+import { type Ownership, announce, taskOf } from './ownership.js';
+import { partitionCountChanged, type Position, NO_EPOCH } from './source-record.js';
 
 /** A partition's inputs, one for each topic, merged by timestamp. */
 export class Inputs {
@@ -62,5 +66,135 @@ export class Inputs {
     const count = settings.onPartitionCountChange === 'fail' ? await member.counts.of(topic) : undefined;
     if (count !== undefined && count > partitionCount)
       throw partitionCountChanged(topic, partitionCount, count);
+  }
+}
+
+export interface InputListener {
+  /** Awaited before messages are offered that lie beyond the end that was known at its last call. */
+  beforeOffering(input: Input): Promise<void>;
+  onChange(): void;
+}
+
+/** One topic's part of a partition. It offers one batch, message by message, and reads the next meanwhile. */
+export class Input {
+  readonly topic: string;
+  /** The batch on offer. */
+  messages: readonly KafkaMessage[] = [];
+  readonly #owned: Ownership;
+  readonly #signal: AbortSignal;
+  readonly #emptied = new Bell();
+  #taken = 0;
+  /** The positions before and after the batch on offer. */
+  #before: Position;
+  #after: Position;
+  /** Of the log, at the least. Undefined until a broker has said. */
+  #end: bigint | undefined;
+  #endRefreshes = 0;
+
+  constructor(owned: Ownership, from: Position, signal: AbortSignal) {
+    this.topic = from.topic;
+    this.#owned = owned;
+    this.#signal = signal;
+    this.#before = this.#after = from;
+  }
+
+  get next(): KafkaMessage | undefined {
+    return this.#taken < this.messages.length ? this.messages[this.#taken] : undefined;
+  }
+
+  /** Whether no message of the batch on offer has been taken. */
+  get isUntouched(): boolean {
+    return this.#taken === 0;
+  }
+
+  get isAtEnd(): boolean {
+    return this.#taken === this.messages.length && this.#end !== undefined && this.#after.offset >= this.#end;
+  }
+
+  /** After the messages that were taken. */
+  get position(): Position {
+    if (this.#taken === this.messages.length) return this.#after;
+    if (this.#taken === 0) return this.#before;
+    return { ...this.#after, offset: this.messages[this.#taken - 1]!.offset + 1n };
+  }
+
+  take(): KafkaMessage {
+    const message = this.messages[this.#taken++]!;
+    if (this.#taken === this.messages.length) this.#emptied.ring();
+    return message;
+  }
+
+  /** Asks the broker now where the log ends. */
+  async refreshEnd(): Promise<void> {
+    const { end } = await this.#bounds();
+    this.#endRefreshes++;
+    if (this.#end === undefined || end > this.#end) this.#end = end;
+  }
+
+  /** Reads until the signal aborts or a read fails for good. It never resolves. */
+  async pump(listener: InputListener): Promise<never> {
+    const task = taskOf(this.#owned, 'read', `${this.topic}-${this.#owned.partition}`);
+    let clearedUpTo = 0n;
+    for (;;) {
+      const from = this.#after;
+      const reading = retrying(task, this.#signal, async () => {
+        const batch = await this.#read(from);
+        if (batch.nextOffset < from.offset) clearedUpTo = 0n;
+        if (batch.messages.length > 0 && batch.nextOffset > clearedUpTo) {
+          await untilAborted(listener.beforeOffering(this), this.#signal);
+          clearedUpTo = batch.end;
+        }
+        return batch;
+      });
+      // A failure waits too, so that what was read before it is handled.
+      await reading.catch(() => {});
+      while (this.next) await untilAborted(this.#emptied.next(), this.#signal);
+      const { messages, nextOffset, leaderEpoch } = await reading;
+      this.messages = messages;
+      this.#taken = 0;
+      this.#before = from;
+      this.#after = { topic: this.topic, offset: nextOffset, leaderEpoch };
+      listener.onChange();
+    }
+  }
+
+  async #read({ topic, offset, leaderEpoch }: Position): Promise<KafkaBatch> {
+    const { member, partition } = this.#owned;
+    const refreshes = this.#endRefreshes;
+    const request = { topic, partition, offset, leaderEpoch };
+    const batch = await untilAborted(member.connection.read(request), this.#signal);
+    if (!batch || batch.truncatedAt !== undefined) return this.#reset(offset, batch?.truncatedAt);
+    const { end } = batch;
+    const knowsBetter = refreshes !== this.#endRefreshes && this.#end! > end;
+    if (!knowsBetter) this.#end = end;
+    return batch;
+  }
+
+  /** Applies `onOffsetOutOfRange`. */
+  async #reset(missing: bigint, truncatedAt: bigint | undefined): Promise<KafkaBatch> {
+    const { settings, partition } = this.#owned;
+    const name = `${this.topic}-${partition}`;
+    const { start, end, highWatermark } = await this.#bounds();
+    if (truncatedAt === undefined && start <= missing && missing <= end)
+      throw new KeyGroupsError('UNAVAILABLE', `The brokers disagree on the offsets of ${name}; retry later`);
+    if (settings.onOffsetOutOfRange === 'fail') {
+      let why =
+        missing < start ? 'messages were deleted unread' : 'the log was truncated or the topic recreated';
+      if (truncatedAt !== undefined)
+        why = `the log was truncated at offset ${truncatedAt}, after it was read`;
+      throw new KeyGroupsError(
+        'NOT_FOUND',
+        `The state of ${name} is at offset ${missing}, but its log runs from ${start} to ${end}: ${why}; rebuild the state in a new store, or set onOffsetOutOfRange to 'earliest' or 'latest'`,
+      );
+    }
+    const nextOffset = settings.onOffsetOutOfRange === 'earliest' ? start : end;
+    this.#end = end;
+    announce(this.#owned, 'reset', nextOffset, this.topic);
+    return { messages: [], nextOffset, end, highWatermark, leaderEpoch: NO_EPOCH };
+  }
+
+  #bounds(): Promise<KafkaBounds> {
+    const { member, partition } = this.#owned;
+    return untilAborted(member.connection.bounds({ topic: this.topic, partition }), this.#signal);
   }
 }

@@ -9,7 +9,7 @@ import { announce, type Membership } from './ownership.js';
 import { PartitionCounts } from './partition-counts.js';
 import type { Directory } from './query.js';
 import { partitionCountChanged } from './source-record.js';
-import { Turns } from './turns.js';
+import { Turns } from './processor.js';
 import { Bell } from '../waiting.js';
 
 /** A partition that this member is restoring, processing or closing. */

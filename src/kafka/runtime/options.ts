@@ -1,6 +1,6 @@
 import * as v from 'valibot';
 import { MAX_WRITE_BACK_ROWS } from '../../backend/memory.js';
-import { checkInteger, MAX_INT32 } from '../../base/arguments.js';
+import { checkInteger, MAX_INT32, checkOneOf } from '../../base/arguments.js';
 import { describe, invalid } from '../../base/errors.js';
 import {
   callback,
@@ -12,16 +12,122 @@ import {
   parseOptions,
   type Schemas,
   Signal,
+  checkFields,
+  type Fields,
 } from '../../base/options.js';
 import { DEFAULT_KEY_GROUPS } from '../../format/key-groups.js';
+import type { Backend, Changelog } from '../../index.js';
 import { MAX_RETAIN } from '../../job/job.js';
+import type { StoreLocation } from '../../store/object-store.js';
+import { kafkaChangelog } from '../changelog.js';
+import type { KafkaClient, KafkaMessage } from '../client.js';
 import { foreignClient } from '../foreign-client.js';
-import { checkPartitioner, type PartitionOf } from '../partitioners.js';
-import { checkClient, checkGroup, checkTopic, checkTopics } from './arguments.js';
-import { checkConsumerChangelog, type ConsumerChangelog } from './consumer-changelog.js';
+import { type Partitioner, checkPartitioner, type PartitionOf } from '../partitioners.js';
 import { MIN_PARTITION_MEMORY_BYTES } from './memory-shares.js';
 import { PartitionStores } from './partition-stores.js';
-import type { ConsumerOptions } from './types.js';
+
+export interface ConsumerOptions {
+  client: KafkaClient;
+  group: string;
+  /** Give this or `topics`. */
+  topic?: string | undefined;
+  /**
+   * Topics with equal partition counts, written with one partitioner. Partition n of each goes to one backend,
+   * with one checkpoint. Backlogs are interleaved by timestamp, and ties go to the topic that is listed first.
+   */
+  topics?: readonly string[] | undefined;
+  /**
+   * A path, `file://` or `s3://` prefix, under which each partition has a store named
+   * `<topic>-<partition>`. Or a function from that name to the store.
+   */
+  store: string | ((name: string) => StoreLocation);
+  /** The local cache. One consumer of a topic uses it at a time, else `BUSY`. */
+  dir: string;
+  /**
+   * Called for one message of a partition at a time, in order. A promise that it returns is awaited, and it
+   * must not use the backend after that.
+   */
+  handler: (message: KafkaMessage, backend: Backend, context: PartitionContext) => unknown;
+  /** Topics that `emit` will write to. The start then checks that they exist, and that the client can send. */
+  outputTopics?: readonly string[] | undefined;
+  /** Called between messages, on idle partitions too. What it writes and emits is checkpointed. */
+  onTick?: ((backend: Backend, context: PartitionContext) => unknown) | undefined;
+  /** Default 1,000. */
+  tickIntervalMs?: number | undefined;
+  /** Awaited before a batch's messages go to `handler`, to `prefetch` their keys. It must not write state. */
+  prefetch?: ((messages: readonly KafkaMessage[], backend: Backend) => unknown) | undefined;
+  /** Aborting it stops the consumer cleanly. */
+  signal?: AbortSignal | undefined;
+  /** How long a stop or a revocation waits for a handler. One that overruns is not checkpointed. Default 30,000. */
+  stopTimeoutMs?: number | undefined;
+  /** How others reach this member, such as a URL. Their `query` names it. */
+  advertise?: string | undefined;
+  /** The one that the input's producers use, which is how `query` finds a key. Default `'java'`. */
+  partitioner?: Partitioner | undefined;
+  /** Start on a partition before its files are here. See `openBackend`. Default false. */
+  lazy?: boolean | undefined;
+  /** Default 10,000. */
+  checkpointIntervalMs?: number | undefined;
+  /** Commits between snapshots, through a second topic. */
+  changelog?: ConsumerChangelogOptions | undefined;
+  /** Divided among the assigned partitions. At least 1 MiB for each of the topic's. Default 256 MiB. */
+  memoryBytes?: number | undefined;
+  /** Divided likewise. See `openBackend`. Default 131,072. */
+  writeBackRows?: number | undefined;
+  /** RocksDB databases for each partition. Default: the checkpoint's, else 1. */
+  shards?: number | undefined;
+  /** Checkpoints kept for each partition. Default: the stored setting, else 3. */
+  retain?: number | undefined;
+  /** The clock for `ttlMs`. Default `Date.now`. */
+  now?: (() => number) | undefined;
+  /** Partitions whose latest checkpoint is kept in `dir` while other members own them. */
+  standby?: readonly number[] | 'all' | undefined;
+  /** How long the local files of any other partition stay after it has moved away. Default 600,000. */
+  keepLocalMs?: number | undefined;
+  /** How long Kafka or the store may keep failing before the consumer stops. Default 300,000. */
+  outageTimeoutMs?: number | undefined;
+  /** Where to go on, with the state kept, when the next offset is not in the log. Default `'fail'`. */
+  onOffsetOutOfRange?: 'fail' | 'earliest' | 'latest' | undefined;
+  /** For state written when the topic had another number of partitions. Default `'fail'`. */
+  onPartitionCountChange?: 'fail' | 'continue' | undefined;
+  /** For state written by another consumer group. Default `'fail'`. */
+  onGroupChange?: 'fail' | 'continue' | undefined;
+}
+
+export interface PartitionContext {
+  readonly partition: number;
+  /** Whether every input of the partition has been read to its end. */
+  readonly caughtUp: boolean;
+  /** The highest timestamp handled, this message's included, or 0 before the first. It is checkpointed. */
+  readonly streamTime: number;
+  /** Aborts when the partition is revoked or the consumer stops. */
+  readonly signal: AbortSignal;
+  /**
+   * Sends a record once the checkpoint that holds it is committed. A read-committed reader sees it exactly
+   * once, and in order. It works detached from the context, but only while `handler` or `onTick` runs.
+   */
+  readonly emit: (record: EmittedRecord) => void;
+}
+
+export interface EmittedRecord {
+  readonly topic: string;
+  /** It chooses the partition, as it would with Java's producer. */
+  readonly key?: string | Uint8Array | null | undefined;
+  /** Null is a tombstone. */
+  readonly value: string | Uint8Array | null;
+  /** Each value is a string or bytes. */
+  readonly headers?: object | undefined;
+}
+
+export interface Consumer {
+  /** Settles as `runConsumer` does. */
+  readonly finished: Promise<void>;
+  /**
+   * Calls `read` with the backend of the key's partition, between two messages. `read` must be synchronous
+   * and must not write. If another member owns the key: NOT_OWNER, with that member's `advertise`.
+   */
+  readonly query: <T>(key: string | Uint8Array, read: (backend: Backend) => T) => Promise<T>;
+}
 
 type WithoutDefault = 'onTick' | 'prefetch' | 'signal' | 'shards' | 'retain' | 'now' | 'advertise';
 type Given<T> = { [Name in keyof T]-?: NonNullable<T[Name]> };
@@ -113,4 +219,77 @@ function isAddress(advertise: unknown): boolean {
   return (
     typeof advertise === 'string' && advertise !== '' && Buffer.byteLength(advertise) <= MAX_ADVERTISE_BYTES
   );
+}
+
+// The `changelog` option of `runConsumer`. Each input partition logs to the partition with its number.
+
+export interface ConsumerChangelogOptions {
+  /** It must exist, with at least as many partitions as the input. */
+  topic: string;
+  /** Between light checkpoints. `checkpointIntervalMs` is then the time between snapshots. Default 250. */
+  commitIntervalMs?: number | undefined;
+  /**
+   * For a partition that cannot be restored exactly. `'snapshot'` goes back to its last snapshot, and handles
+   * the messages since then again. Default `'fail'`.
+   */
+  onInexact?: 'fail' | 'snapshot' | 'best-effort' | undefined;
+}
+
+export interface ConsumerChangelog {
+  readonly commitIntervalMs: number;
+  readonly onInexact: 'fail' | 'snapshot' | 'best-effort';
+  logOf(partition: number): Changelog;
+}
+
+const FIELDS: Fields<ConsumerChangelogOptions> = { topic: true, commitIntervalMs: true, onInexact: true };
+
+export function checkConsumerChangelog(
+  options: ConsumerChangelogOptions,
+  client: KafkaClient,
+  inputs: readonly string[],
+): ConsumerChangelog {
+  const { topic, commitIntervalMs = 250, onInexact = 'fail' } = checkFields('changelog', options, FIELDS);
+  if (inputs.includes(checkTopic('changelog.topic', topic)))
+    throw invalid(`changelog.topic must be the name of a topic other than the input, not ${describe(topic)}`);
+  return {
+    commitIntervalMs: checkInteger('changelog.commitIntervalMs', commitIntervalMs, 1, MAX_INT32),
+    onInexact: checkOneOf('changelog.onInexact', onInexact, ['fail', 'snapshot', 'best-effort']),
+    logOf: (partition) => kafkaChangelog({ client, topic, partition }),
+  };
+}
+
+// Checks on the arguments that a consumer, its output and `repartition` share. Each throws INVALID.
+
+export function must(holds: boolean, name: string, value: unknown, expected: string): void {
+  if (!holds) throw invalid(`${name} must be ${expected}, not ${describe(value)}`);
+}
+
+export function checkClient(client: KafkaClient): void {
+  const expected = 'a KafkaClient, such as kafkajsClient(kafka)';
+  must(typeof client?.connect === 'function', 'client', client, expected);
+}
+
+export function checkGroup(group: string): void {
+  must(typeof group === 'string' && group !== '', 'group', group, 'the name of a consumer group');
+}
+
+export function checkTopic(name: string, topic: unknown): string {
+  const isTopic = typeof topic === 'string' && /^(?!\.\.?$)[\w.-]{1,249}$/.test(topic);
+  must(isTopic, name, topic, '1 to 249 letters, digits, ".", "-" and "_"');
+  return topic as string;
+}
+
+export function checkTopics({ topic, topics }: { topic?: unknown; topics?: unknown }): string[] {
+  if (topics === undefined) return [checkTopic('topic', topic)];
+  if (topic !== undefined) throw invalid('Give topic or topics, not both');
+  const isList = Array.isArray(topics) && topics.length > 0 && new Set(topics).size === topics.length;
+  must(isList, 'topics', topics, 'an array of one or more different topics');
+  return Array.from(topics as unknown[], (one) => checkTopic('Each of topics', one));
+}
+
+/** A message's key or value as bytes. */
+export function bytesOf(name: string, value: unknown): Buffer {
+  if (typeof value === 'string') return Buffer.from(value);
+  if (value instanceof Uint8Array) return Buffer.from(value.buffer, value.byteOffset, value.length);
+  throw invalid(`${name} must be a string or a Uint8Array, not ${describe(value)}`);
 }

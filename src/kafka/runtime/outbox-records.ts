@@ -8,8 +8,7 @@ import { checkFields, type Fields } from '../../base/options.js';
 import { checkObject } from '../../base/arguments.js';
 import { describe, invalid } from '../../base/errors.js';
 import type { KafkaOutput } from '../client.js';
-import { checkTopic } from './arguments.js';
-import type { EmittedRecord } from './types.js';
+import { checkTopic, type EmittedRecord } from './options.js';
 
 const RECORD_FIELDS: Fields<EmittedRecord> = { topic: true, key: true, value: true, headers: true };
 /** A handler may pass its message on, as in `emit({ ...message, topic })`. */

@@ -10,7 +10,7 @@ import { pack, unpack } from '../../state/msgpack.js';
 import { copyScratch, StateKeys } from '../../state/stored-key.js';
 import { RecordWriter } from './outbox-records.js';
 import type { Ownership } from './ownership.js';
-import type { EmittedRecord } from './types.js';
+import type { EmittedRecord } from './options.js';
 
 export const OUTBOX_STATE = 'keygroups:outbox';
 /** Its key for the `Span`. The chunks' keys are their numbers. */

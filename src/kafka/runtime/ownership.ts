@@ -4,7 +4,7 @@ import type { KafkaAssignment, KafkaConnection } from '../client.js';
 import type { Task } from '../outage.js';
 import type { Settings } from './options.js';
 import type { PartitionCounts } from './partition-counts.js';
-import type { Turns } from './turns.js';
+import type { Turns } from './processor.js';
 
 /** What the partitions of one member share. */
 export interface Membership {

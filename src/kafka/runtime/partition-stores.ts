@@ -1,9 +1,8 @@
-import { invalid } from '../../base/errors.js';
+import { describe, invalid } from '../../base/errors.js';
 import { readHead } from '../../format/head.js';
 import { resolveStore } from '../../store/location.js';
 import { type ObjectStore, readObject } from '../../store/object-store.js';
-import { must } from './arguments.js';
-import type { ConsumerOptions } from './types.js';
+import type { ConsumerOptions } from './options.js';
 
 /** Holds the name of the topic whose store has the state. */
 const POINTER = 'kafka/state-is-in';
@@ -40,9 +39,11 @@ export class PartitionStores {
 
   constructor(store: ConsumerOptions['store'], topics: readonly string[]) {
     // An ObjectStore has no way to name a prefix within itself.
-    const expected =
-      'a path or URL, or a function from a name to a store, such as (name) => s3Store({ bucket, prefix: name })';
-    must(typeof store === 'string' || typeof store === 'function', 'store', store, expected);
+    if (typeof store !== 'string' && typeof store !== 'function') {
+      throw invalid(
+        `store must be a path or URL, or a function from a name to a store, such as (name) => s3Store({ bucket, prefix: name }), not ${describe(store)}`,
+      );
+    }
     if (typeof store === 'string') resolveStore(store);
     this.#locate = typeof store === 'string' ? (name) => `${store.replace(/\/$/, '')}/${name}` : store;
     this.#topics = topics.toSorted();

@@ -3,7 +3,7 @@ import { describe, invalid, KeyGroupsError } from '../../base/errors.js';
 import type { Backend } from '../../index.js';
 import type { KafkaAssignment } from '../client.js';
 import type { PartitionOf } from '../partitioners.js';
-import { bytesOf, must } from './arguments.js';
+import { bytesOf, must } from './options.js';
 import type { LivePartition } from './own-partition.js';
 import { isThenable } from './processor.js';
 import { Bell, within } from '../waiting.js';

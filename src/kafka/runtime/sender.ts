@@ -2,7 +2,7 @@ import { untilAborted } from '../../base/abort.js';
 import { hasCode, KeyGroupsError } from '../../base/errors.js';
 import type { KafkaOutput, KafkaProducer } from '../client.js';
 import { retrying } from '../outage.js';
-import type { OpenPartition } from './open-partition.js';
+import type { OpenPartition } from './own-partition.js';
 import { readRecords } from './outbox-records.js';
 import type { Chunk, Outbox } from './outbox.js';
 import { type Ownership, taskOf } from './ownership.js';

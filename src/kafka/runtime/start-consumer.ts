@@ -1,9 +1,8 @@
 import { typed } from '../../base/errors.js';
 import { LocalCache } from './local-cache.js';
 import { Member } from './member.js';
-import { checkOptions, type Settings } from './options.js';
+import { checkOptions, type Settings, type Consumer, type ConsumerOptions } from './options.js';
 import { Directory } from './query.js';
-import type { Consumer, ConsumerOptions } from './types.js';
 
 /**
  * Runs one member of a consumer group, with durable state for each partition that the group gives it. Every

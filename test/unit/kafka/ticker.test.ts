@@ -1,7 +1,7 @@
 import { getEventListeners } from 'node:events';
 import { expect, it } from 'vitest';
 import type { Inputs } from '../../../src/kafka/runtime/inputs.js';
-import { Ticker } from '../../../src/kafka/runtime/ticker.js';
+import { Ticker } from '../../../src/kafka/runtime/processor.js';
 
 it('leaves nothing on its signal from one tick to the next', async () => {
   const controller = new AbortController();
