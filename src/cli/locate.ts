@@ -11,7 +11,7 @@ import type { Changelog } from '../changelog/types.js';
 import { type CheckpointRecord, operatorsOf } from '../format/checkpoint.js';
 import { findCheckpoint, readHead, type Head } from '../format/head.js';
 import { FOLDERS, idInName } from '../format/objects.js';
-import type { KafkaClient } from '../kafka/client.js';
+import type { KafkaClient } from '../kafka/client/types.js';
 import { storedSource } from '../kafka/stored-job.js';
 import { unknownOperator } from '../shards/plan.js';
 import { resolveStore } from '../store/location.js';

@@ -1,11 +1,18 @@
-import { checkFields, type Fields } from '../base/options.js';
 import { checkInteger, MAX_INT32 } from '../base/arguments.js';
-import { builtIn } from '../changelog/connection.js';
-import type { Changelog, ChangelogCompaction } from '../changelog/types.js';
 import { describe, hasCode, invalid, KeyGroupsError } from '../base/errors.js';
-import type { KafkaClient } from './client.js';
-import { foreignClient } from './foreign-client.js';
-import { TopicLog } from './topic-log.js';
+import { checkFields, type Fields } from '../base/options.js';
+import { builtIn } from '../changelog/connection.js';
+import type {
+  Changelog,
+  ChangelogCompaction,
+  ChangelogBatch,
+  ChangelogRecord,
+  OffsetSpan,
+} from '../changelog/types.js';
+import { checkFormat, FORMAT } from '../format/objects.js';
+import { foreignClient } from './client/foreign.js';
+import type { KafkaClient, KafkaConnection, KafkaMessage, KafkaRecord, KafkaTopic } from './client/types.js';
+import { retrying } from './outage.js';
 
 export interface KafkaChangelogOptions {
   client: KafkaClient;
@@ -92,4 +99,146 @@ function numberIn(topic: string, config: Readonly<Record<string, string>>, name:
     'UNSUPPORTED',
     `The broker does not give ${name} of ${topic}; use Apache Kafka, or a file changelog`,
   );
+}
+
+// A changelog's records in a topic. Key and value are the record's own, and a tombstone has a null value.
+// Each has the header `kg`:
+//
+//   | format: u8 | the log's id: 16 bytes |
+//
+// The first record that is left says what the log's id is, so the id outlives compaction and retention. An
+// empty log gets one from a marker, whose key, 0xffff and the id, is in no key group.
+
+const HEADER = 'kg';
+const HEADER_BYTES = 17;
+const NO_KEY = Buffer.alloc(0);
+/** Long enough for a partition to get a new leader. */
+const OUTAGE_TIMEOUT_MS = 15_000;
+
+const bufferOf = (bytes: Uint8Array): Buffer => Buffer.from(bytes.buffer, bytes.byteOffset, bytes.length);
+
+class TopicLog {
+  readonly #connection: KafkaConnection;
+  readonly #topic: string;
+  /** The topic's partition that is the log's partition 0. */
+  readonly #first: number;
+  readonly #closed = new AbortController();
+  #headers: KafkaRecord['headers'] = {};
+
+  constructor(connection: KafkaConnection, topic: string, first: number) {
+    this.#connection = connection;
+    this.#topic = topic;
+    this.#first = first;
+  }
+
+  describe(): Promise<KafkaTopic> {
+    return this.#retrying('describe', () => this.#connection.describe({ topic: this.#topic }));
+  }
+
+  /** Call before `append`. Of markers that race, the first in the partition wins. */
+  async identify(partitions: number, offered: string | undefined): Promise<string | undefined> {
+    let id = await this.#findId(partitions);
+    if (id === undefined && offered !== undefined) {
+      this.#use(offered);
+      await this.append(0, [
+        { key: Buffer.from(`ffff${offered}`, 'hex'), value: Buffer.from('keygroups changelog') },
+      ]);
+      id = await this.#findId(partitions);
+    }
+    if (id !== undefined) this.#use(id);
+    return id;
+  }
+
+  async bounds(partition: number): Promise<OffsetSpan> {
+    const { start, end } = await this.#retrying('read', () => this.#connection.bounds(this.#at(partition)));
+    return { start: Number(start), end: Number(end) };
+  }
+
+  /** A try that failed may leave a copy, which its writer treats like any stranger's records. */
+  async append(partition: number, changes: readonly ChangelogRecord[]): Promise<OffsetSpan> {
+    const headers = this.#headers;
+    const records = changes.map(({ key, value }) => ({
+      key: bufferOf(key),
+      value: value ? bufferOf(value) : null,
+      headers,
+    }));
+    const start = Number(
+      await this.#retrying('append to', () => this.#connection.append({ ...this.#at(partition), records })),
+    );
+    return { start, end: start + records.length };
+  }
+
+  async read(partition: number, span: OffsetSpan): Promise<ChangelogBatch | undefined> {
+    const fetched = await this.#fetch(partition, span);
+    if (!fetched) return undefined;
+    const { messages, end } = fetched;
+    return {
+      records: messages.map(({ key, value, timestamp }) => ({
+        key: key ?? NO_KEY,
+        value: value ?? undefined,
+        timestamp,
+      })),
+      end,
+      // No transaction writes here, so only the cleaner leaves an offset without a record.
+      compacted: messages.length < end - span.start,
+    };
+  }
+
+  close(): Promise<void> {
+    this.#closed.abort(
+      new KeyGroupsError('CLOSED', `The connection to ${this.#topic} is closed; open a new backend`),
+    );
+    return this.#connection.close();
+  }
+
+  #fetch(
+    partition: number,
+    { start, end }: OffsetSpan,
+  ): Promise<{ messages: KafkaMessage[]; end: number } | undefined> {
+    const at = this.#at(partition);
+    const [offset, limit] = [BigInt(start), BigInt(end)];
+    return this.#retrying('read', async () => {
+      const batch = await this.#connection.read({ ...at, offset });
+      if (batch && batch.nextOffset > offset) {
+        const messages = batch.messages.filter((message) => message.offset < limit);
+        return { messages, end: Math.min(end, Number(batch.nextOffset)) };
+      }
+      const bounds = await this.#connection.bounds(at);
+      if (offset < bounds.start || offset >= bounds.end) return undefined;
+      throw new Error(`the broker sent nothing at offset ${start}`); // It is throttling, or catching up.
+    });
+  }
+
+  async #findId(partitions: number): Promise<string | undefined> {
+    for (let partition = 0; partition < partitions; partition++) {
+      for (let span = await this.bounds(partition); span.start < span.end;) {
+        const fetched = await this.#fetch(partition, span);
+        if (fetched?.messages[0]) return this.#idOf(fetched.messages[0]);
+        span = fetched ? { start: fetched.end, end: span.end } : await this.bounds(partition);
+      }
+    }
+    return undefined;
+  }
+
+  #idOf({ headers }: KafkaMessage): string {
+    const header = headers[HEADER];
+    if (header instanceof Buffer) {
+      checkFormat(header[0], `The changelog in ${this.#topic}`);
+      if (header.length === HEADER_BYTES) return header.toString('hex', 1);
+    }
+    throw invalid(`${this.#topic} holds messages that are not a changelog's; use a topic of its own`);
+  }
+
+  #use(id: string): void {
+    this.#headers = { [HEADER]: Buffer.concat([Buffer.of(FORMAT), Buffer.from(id, 'hex')]) };
+  }
+
+  #at(partition: number): { topic: string; partition: number } {
+    return { topic: this.#topic, partition: this.#first + partition };
+  }
+
+  #retrying<T>(verb: string, attempt: () => Promise<T>): Promise<T> {
+    const task = { doing: `${verb} ${this.#topic}`, where: this.#topic, outageTimeoutMs: OUTAGE_TIMEOUT_MS };
+    return retrying(task, this.#closed.signal, attempt);
+  }
 }

@@ -14,11 +14,11 @@ export type {
   KafkaRead,
   KafkaRecord,
   KafkaTopic,
-} from './client.js';
+} from './client/types.js';
 export type { ConsumerChangelogOptions } from './runtime/options.js';
-export { platformaticClient, type PlatformaticConnection } from './platformatic/client.js';
-export type { ClientOptions } from './protocol/options.js';
-export { kafkajsClient } from './kafkajs/client.js';
+export { platformaticClient, type PlatformaticConnection } from './client/platformatic.js';
+export type { ClientOptions } from './client/connection.js';
+export { kafkajsClient } from './client/kafkajs.js';
 export {
   type TestConsumer,
   testConsumer,
@@ -28,5 +28,5 @@ export {
 export type { Partitioner } from './partitioners.js';
 export type { RepartitionOptions } from './repartition/options.js';
 export { repartition } from './repartition/repartition.js';
-export { runConsumer, startConsumer } from './runtime/start-consumer.js';
+export { runConsumer, startConsumer } from './runtime/member.js';
 export type { Consumer, ConsumerOptions, EmittedRecord, PartitionContext } from './runtime/options.js';

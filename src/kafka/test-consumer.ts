@@ -13,13 +13,12 @@ import {
 import { checkInteger, checkOneOf } from '../base/arguments.js';
 import { KeyGroupsError } from '../base/errors.js';
 import type { Backend } from '../index.js';
-import type { KafkaClient, KafkaMessage } from './client.js';
-import { memoryClient } from './memory/client.js';
-import { MemoryCluster } from './memory/cluster.js';
+import type { KafkaClient, KafkaMessage } from './client/types.js';
+import { memoryClient, MemoryCluster } from './client/memory.js';
 import { checkPartitioner } from './partitioners.js';
 import type { LivePartition } from './runtime/own-partition.js';
 import { Directory } from './runtime/query.js';
-import { startWith } from './runtime/start-consumer.js';
+import { startWith } from './runtime/member.js';
 
 type Logic = Pick<
   ConsumerOptions,

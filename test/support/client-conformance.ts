@@ -9,7 +9,7 @@ import type {
   KafkaJoin,
   KafkaMessage,
   KafkaOutput,
-} from '../../src/kafka/client.js';
+} from '../../src/kafka/client/types.js';
 
 export interface ClientHarness {
   /** Its members hear of a rebalance within moments. */

@@ -7,10 +7,10 @@ import kafkajs, {
   type Producer,
 } from 'kafkajs';
 import { onTestFinished, vi } from 'vitest';
-import type { KafkaClient, KafkaConnection, KafkaMessage } from '../../src/kafka/client.js';
-import { kafkajsClient } from '../../src/kafka/kafkajs/client.js';
-import { platformaticClient } from '../../src/kafka/platformatic/client.js';
-import type { ClientOptions } from '../../src/kafka/protocol/options.js';
+import type { KafkaClient, KafkaConnection, KafkaMessage } from '../../src/kafka/client/types.js';
+import { kafkajsClient } from '../../src/kafka/client/kafkajs.js';
+import { platformaticClient } from '../../src/kafka/client/platformatic.js';
+import type { ClientOptions } from '../../src/kafka/client/connection.js';
 
 /** For the broker that `scripts/with-kafka` started. */
 export function testKafka(config: Partial<KafkaConfig> = {}): kafkajs.Kafka {

@@ -2,8 +2,7 @@
 import { randomUUID } from 'node:crypto';
 import type { KafkaClient, KafkaMessage } from 'keygroups/kafka';
 import { vi } from 'vitest';
-import { memoryClient } from '../../src/kafka/memory/client.js';
-import { MemoryCluster } from '../../src/kafka/memory/cluster.js';
+import { memoryClient, MemoryCluster } from '../../src/kafka/client/memory.js';
 import { javaPartition } from '../../src/kafka/partitioners.js';
 
 export interface SentMessage {

@@ -10,8 +10,8 @@ import {
 import { checkOptional, checkSignal } from '../../base/arguments.js';
 import { describe, invalid } from '../../base/errors.js';
 import type { Key } from '../../index.js';
-import type { KafkaClient } from '../client.js';
-import { foreignClient } from '../foreign-client.js';
+import type { KafkaClient } from '../client/types.js';
+import { foreignClient } from '../client/foreign.js';
 import { checkPartitioner, type PartitionOf } from '../partitioners.js';
 import { PartitionStores } from '../runtime/partition-stores.js';
 

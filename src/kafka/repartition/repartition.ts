@@ -4,7 +4,7 @@ import { describe, KeyGroupsError, typed } from '../../base/errors.js';
 import type { HandleRecord } from '../../format/handle.js';
 import { IDS_PER_EPOCH } from '../../format/objects.js';
 import type { ObjectStore } from '../../store/object-store.js';
-import type { KafkaConnection } from '../client.js';
+import type { KafkaConnection } from '../client/types.js';
 import { MIN_PARTITION_MEMORY_BYTES } from '../runtime/memory-shares.js';
 import { OUTBOX_STATE, outboxSpan } from '../runtime/outbox.js';
 import { expectState } from '../runtime/partition-stores.js';

@@ -4,7 +4,7 @@ import { describe, invalid, KeyGroupsError } from '../../base/errors.js';
 import type { CheckpointRecord } from '../../format/checkpoint.js';
 import { findCheckpoint } from '../../format/head.js';
 import type { ObjectStore } from '../../store/object-store.js';
-import type { KafkaConnection, KafkaMessage } from '../client.js';
+import type { KafkaConnection, KafkaMessage } from '../client/types.js';
 import { retrying } from '../outage.js';
 import { PartitionCounts } from '../runtime/partition-counts.js';
 import { NO_EPOCH, type Position, storedPosition, storedSource } from '../runtime/source-record.js';

@@ -1,6 +1,6 @@
 import { untilAborted } from '../../base/abort.js';
 import { KeyGroupsError } from '../../base/errors.js';
-import type { KafkaBatch, KafkaBounds, KafkaMessage } from '../client.js';
+import type { KafkaBatch, KafkaBounds, KafkaMessage } from '../client/types.js';
 import { retrying } from '../outage.js';
 import { Bell } from '../waiting.js';
 import { type Ownership, announce, taskOf } from './ownership.js';

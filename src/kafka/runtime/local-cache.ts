@@ -6,7 +6,7 @@ import { hasCode, KeyGroupsError, typed } from '../../base/errors.js';
 import { findCheckpoint } from '../../format/head.js';
 import { warm } from '../../index.js';
 import { lockDirectory } from '../../rocksdb/lock.js';
-import type { KafkaAssignment } from '../client.js';
+import type { KafkaAssignment } from '../client/types.js';
 import type { Settings } from './options.js';
 import { announce } from './ownership.js';
 import { storedPosition } from './source-record.js';

@@ -7,7 +7,7 @@
 import { checkFields, type Fields } from '../../base/options.js';
 import { checkObject } from '../../base/arguments.js';
 import { describe, invalid } from '../../base/errors.js';
-import type { KafkaOutput } from '../client.js';
+import type { KafkaOutput } from '../client/types.js';
 import { checkTopic, type EmittedRecord } from './options.js';
 
 const RECORD_FIELDS: Fields<EmittedRecord> = { topic: true, key: true, value: true, headers: true };

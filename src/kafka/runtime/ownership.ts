@@ -1,6 +1,6 @@
 import { type DiagnosticEvents, publish } from '../../base/diagnostics.js';
 import { typed } from '../../base/errors.js';
-import type { KafkaAssignment, KafkaConnection } from '../client.js';
+import type { KafkaAssignment, KafkaConnection } from '../client/types.js';
 import type { Task } from '../outage.js';
 import type { Settings } from './options.js';
 import type { PartitionCounts } from './partition-counts.js';

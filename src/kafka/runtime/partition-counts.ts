@@ -1,5 +1,5 @@
 import { setImmediate as nextTurn } from 'node:timers/promises';
-import type { KafkaConnection } from '../client.js';
+import type { KafkaConnection } from '../client/types.js';
 import { commonCount } from '../partitioners.js';
 
 /** Asks the broker how many partitions topics have. Callers that ask together share one request. */

@@ -1,7 +1,7 @@
 import { onAbort, untilAborted } from '../../base/abort.js';
 import { describe, invalid, KeyGroupsError } from '../../base/errors.js';
 import type { Backend } from '../../index.js';
-import type { KafkaAssignment } from '../client.js';
+import type { KafkaAssignment } from '../client/types.js';
 import type { PartitionOf } from '../partitioners.js';
 import { bytesOf, must } from './options.js';
 import type { LivePartition } from './own-partition.js';

@@ -1,6 +1,6 @@
 import { untilAborted } from '../../base/abort.js';
 import { hasCode, KeyGroupsError } from '../../base/errors.js';
-import type { KafkaOutput, KafkaProducer } from '../client.js';
+import type { KafkaOutput, KafkaProducer } from '../client/types.js';
 import { retrying } from '../outage.js';
 import type { OpenPartition } from './own-partition.js';
 import { readRecords } from './outbox-records.js';

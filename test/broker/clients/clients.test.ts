@@ -2,7 +2,7 @@
 import { once } from 'node:events';
 import { type AddressInfo, createServer } from 'node:net';
 import { describe, expect, it, onTestFinished } from 'vitest';
-import { platformaticClient } from '../../../src/kafka/platformatic/client.js';
+import { platformaticClient } from '../../../src/kafka/client/platformatic.js';
 import {
   CLIENT_NAMES,
   eventually,

@@ -6,7 +6,7 @@ import { connect, createServer } from 'node:net';
 import { join } from 'node:path';
 import type { Admin } from 'kafkajs';
 import { afterAll, beforeAll, expect, it, onTestFinished } from 'vitest';
-import type { KafkaConnection } from '../../../src/kafka/client.js';
+import type { KafkaConnection } from '../../../src/kafka/client/types.js';
 import { startConsumer } from 'keygroups/kafka';
 import {
   CLIENT_NAMES,

@@ -3,8 +3,8 @@ import { type AddressInfo, connect, createServer, type Socket } from 'node:net';
 import fc from 'fast-check';
 import kafkajs from 'kafkajs';
 import { describe, expect, it, onTestFinished } from 'vitest';
-import type { KafkaMessage } from '../../../src/kafka/client.js';
-import { kafkajsClient } from '../../../src/kafka/kafkajs/client.js';
+import type { KafkaMessage } from '../../../src/kafka/client/types.js';
+import { kafkajsClient } from '../../../src/kafka/client/kafkajs.js';
 import {
   eventually,
   freshTopic,

@@ -1,6 +1,5 @@
 import { randomUUID } from 'node:crypto';
-import { memoryClient } from '../../../src/kafka/memory/client.js';
-import { MemoryCluster } from '../../../src/kafka/memory/cluster.js';
+import { memoryClient, MemoryCluster } from '../../../src/kafka/client/memory.js';
 import { describeClientConformance } from '../../support/client-conformance.js';
 
 describeClientConformance('memoryClient', () => {

@@ -1,6 +1,6 @@
 import fc from 'fast-check';
 import { expect, it } from 'vitest';
-import type { KafkaOutput } from '../../../src/kafka/client.js';
+import type { KafkaOutput } from '../../../src/kafka/client/types.js';
 import { readRecords, RecordWriter } from '../../../src/kafka/runtime/outbox-records.js';
 
 it('reads back whatever was emitted', () => {

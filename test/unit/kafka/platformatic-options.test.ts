@@ -1,5 +1,5 @@
 import { expect, it } from 'vitest';
-import { platformaticClient } from '../../../src/kafka/platformatic/client.js';
+import { platformaticClient } from '../../../src/kafka/client/platformatic.js';
 
 const bootstrapBrokers = ['127.0.0.1:1'];
 

@@ -1,6 +1,6 @@
 import fc from 'fast-check';
 import { expect, it } from 'vitest';
-import { assignPartitions, type Claim } from '../../../src/kafka/protocol/sticky.js';
+import { assignPartitions, type Claim } from '../../../src/kafka/client/assignment.js';
 
 const fresh = (memberId: string): Claim => ({ memberId, generationId: -1, owned: [], holding: [] });
 const ownedBy = (owners: readonly (string | undefined)[], id: string) =>

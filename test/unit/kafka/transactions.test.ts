@@ -1,7 +1,7 @@
 import { expect, it } from 'vitest';
-import type { Cluster } from '../../../src/kafka/protocol/cluster.js';
-import { BrokerError, CODES } from '../../../src/kafka/protocol/failure.js';
-import { BatchLimit, Transactions } from '../../../src/kafka/protocol/transactions.js';
+import type { Cluster } from '../../../src/kafka/client/cluster.js';
+import { BrokerError, CODES } from '../../../src/kafka/client/failure.js';
+import { BatchLimit, Transactions } from '../../../src/kafka/client/transactions.js';
 
 it('takes one step down in batch size, however many producers are refused together', async () => {
   const refusing = {

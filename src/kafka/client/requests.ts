@@ -1,9 +1,9 @@
 // Version 11 of a fetch's reply, down to each partition's bytes. Both libraries would decode it further, and
 // neither checks a batch's CRC or keeps the bytes to check it with. kafkajs also drops the batches that
 // compaction has emptied, so a reader would never get past one, and lets one partition's error fail them all.
-import type { KafkaPartition } from '../client.js';
+import type { KafkaPartition } from './types.js';
 import { BrokerError } from './failure.js';
-import { WireReader } from './wire-reader.js';
+import { WireReader } from './wire.js';
 
 export interface FetchedPartition extends KafkaPartition {
   readonly errorCode: number;

@@ -1,7 +1,7 @@
 // What a Kafka library has to supply: sockets, logins, and the encoding of single requests. Which broker to
 // ask, the group loop and transactions are written once, in this folder, on top of it.
-import type { KafkaOutput, KafkaPartition } from '../client.js';
-import type { FetchedPartition } from './fetch-response.js';
+import type { KafkaOutput, KafkaPartition } from './types.js';
+import type { FetchedPartition } from './requests.js';
 
 export interface Driver {
   /** The brokers to start from. */

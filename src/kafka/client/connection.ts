@@ -1,15 +1,57 @@
+import * as v from 'valibot';
+import { checkInteger, MAX_INT32 } from '../../base/arguments.js';
 import { KeyGroupsError } from '../../base/errors.js';
+import { CheckedLater, integer, parseOptions, type Schemas } from '../../base/options.js';
 import { InFlight } from '../../base/task-group.js';
-import type { KafkaConnection } from '../client.js';
+import { Brokers, Cluster } from './cluster.js';
+import { type Call, Membership } from './group.js';
 import { within } from '../waiting.js';
-import { Brokers } from './brokers.js';
-import { Cluster } from './cluster.js';
 import type { Driver } from './driver.js';
 import { answered, typedFailure } from './failure.js';
-import { Fetcher } from './fetcher.js';
-import { type Call, Membership } from './membership.js';
-import type { ClientSettings } from './options.js';
+import { Fetcher } from './reader.js';
 import { BatchLimit, Transactions } from './transactions.js';
+import type { KafkaConnection } from './types.js';
+
+export interface ClientOptions {
+  /** How long a silent member keeps its partitions. Default 30,000. */
+  sessionTimeoutMs?: number | undefined;
+  /** Also how soon a member hears of a rebalance. Default: a tenth of `sessionTimeoutMs`. */
+  heartbeatIntervalMs?: number | undefined;
+  /** How long the group waits for this member's last checkpoints in a rebalance. Default 300,000. */
+  rebalanceTimeoutMs?: number | undefined;
+  /** Of one read. A record batch that is larger still arrives. Default 256 KiB. */
+  maxBytesPerPartition?: number | undefined;
+}
+
+export interface Timing {
+  readonly sessionTimeoutMs: number;
+  readonly heartbeatIntervalMs: number;
+  readonly rebalanceTimeoutMs: number;
+}
+
+export interface ClientSettings {
+  readonly timing: Timing;
+  readonly maxBytesPerPartition: number;
+}
+
+const CLIENT_OPTIONS = {
+  sessionTimeoutMs: v.optional(integer(2, MAX_INT32), 30_000),
+  heartbeatIntervalMs: CheckedLater,
+  rebalanceTimeoutMs: v.optional(integer(1, MAX_INT32), 300_000),
+  maxBytesPerPartition: v.optional(integer(1, MAX_INT32), 256 * 1024),
+} satisfies Schemas<ClientOptions>;
+
+/** `client` is the name of the function that takes the options. */
+export function checkClientOptions(client: string, options: ClientOptions): ClientSettings {
+  const { maxBytesPerPartition, ...timing } = parseOptions(
+    `The options of ${client}`,
+    options,
+    CLIENT_OPTIONS,
+  );
+  const { sessionTimeoutMs, heartbeatIntervalMs: asked = Math.ceil(sessionTimeoutMs / 10) } = timing;
+  const heartbeatIntervalMs = checkInteger('heartbeatIntervalMs', asked, 1, sessionTimeoutMs - 1);
+  return { timing: { ...timing, heartbeatIntervalMs }, maxBytesPerPartition };
+}
 
 /** How long `close` waits for the broker to take the member's leave, and then for other calls. */
 const LEAVE_TIMEOUT_MS = 5000;

@@ -1,5 +1,5 @@
-import { foreign, KeyGroupsError } from '../base/errors.js';
-import type { KafkaAssignment, KafkaBatch, KafkaBounds, KafkaClient, KafkaConnection } from './client.js';
+import { foreign, KeyGroupsError } from '../../base/errors.js';
+import type { KafkaAssignment, KafkaBatch, KafkaBounds, KafkaClient, KafkaConnection } from './types.js';
 
 type Names<T> = readonly (keyof T)[];
 

@@ -1,10 +1,9 @@
 import { setImmediate as nextTurn } from 'node:timers/promises';
-import type { KafkaBatch, KafkaRead } from '../client.js';
-import { nameOf } from './brokers.js';
-import type { Cluster } from './cluster.js';
+import type { KafkaBatch, KafkaRead } from './types.js';
+import { nameOf, type Cluster } from './cluster.js';
 import { type Address, type Driver, type FetchRequest } from './driver.js';
 import { BrokerError, CODES } from './failure.js';
-import type { FetchedPartition } from './fetch-response.js';
+import type { FetchedPartition } from './requests.js';
 import { committedMessages, damaged } from './record-batches.js';
 
 interface Read extends FetchRequest {

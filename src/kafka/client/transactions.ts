@@ -1,8 +1,7 @@
 import { invalid, KeyGroupsError } from '../../base/errors.js';
-import type { KafkaOutput, KafkaPartition } from '../client.js';
+import type { KafkaOutput, KafkaPartition } from './types.js';
 import { javaPartition } from '../partitioners.js';
-import { nameOf } from './brokers.js';
-import { type Cluster, whileBusy } from './cluster.js';
+import { nameOf, type Cluster, whileBusy } from './cluster.js';
 import { type Address, byTopic, type Link, type OutgoingBatch, type ProducerId } from './driver.js';
 import { answered, BrokerError } from './failure.js';
 

@@ -5,10 +5,10 @@
 // In a record, numbers are varints and bytes follow their length. The CRC covers all that follows it.
 import { crc32c } from '@node-rs/crc32';
 import { KeyGroupsError } from '../../base/errors.js';
-import type { KafkaMessage, KafkaPartition } from '../client.js';
+import type { KafkaMessage, KafkaPartition } from './types.js';
 import type { Driver } from './driver.js';
-import type { FetchedPartition } from './fetch-response.js';
-import { WireReader } from './wire-reader.js';
+import type { FetchedPartition } from './requests.js';
+import { WireReader } from './wire.js';
 
 type Decompress = Driver['decompress'];
 
