@@ -24,8 +24,6 @@ const project = (name, test) => ({
   test: { name, env, testTimeout: 120_000, hookTimeout: 120_000, ...test },
 });
 
-/** These replace modules. The other files share theirs, since loading the source again takes a second each. */
-const MOCKING = ['test/unit/kafka/{lazy,memory}.test.ts'];
 const testsIn = (...folders) => folders.map((folder) => `test/${folder}/**/*.test.ts`);
 const needsMinio = { globalSetup: ['test/support/minio-setup.ts'] };
 const onBroker = {
@@ -37,14 +35,12 @@ export default defineConfig({
   test: {
     maxWorkers: 2,
     projects: [
-      project('unit', { include: testsIn('unit'), exclude: MOCKING, isolate: false, ...needsMinio }),
+      project('unit', { include: testsIn('unit'), isolate: false, ...needsMinio }),
       project('behaviour', {
         include: testsIn('behaviour'),
-        exclude: MOCKING,
         isolate: false,
         ...needsMinio,
       }),
-      project('mocking', { include: MOCKING }),
       project('model', { include: testsIn('model'), isolate: false, ...needsMinio }),
       project('broker', {
         include: testsIn('broker', 'behaviour/kafka-runtime'),

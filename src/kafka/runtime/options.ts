@@ -16,7 +16,7 @@ import {
   type Fields,
 } from '../../base/options.js';
 import { DEFAULT_KEY_GROUPS } from '../../format/key-groups.js';
-import type { Backend, Changelog } from '../../index.js';
+import type { Backend, BackendOptions, Changelog } from '../../index.js';
 import { MAX_RETAIN } from '../../job/job.js';
 import type { StoreLocation } from '../../store/object-store.js';
 import { kafkaChangelog } from '../changelog.js';
@@ -66,6 +66,8 @@ export interface ConsumerOptions {
   partitioner?: Partitioner | undefined;
   /** Start on a partition before its files are here. See `openBackend`. Default false. */
   lazy?: boolean | undefined;
+  /** @internal For tests, which hold the files back. */
+  lazyTuning?: BackendOptions['lazyTuning'];
   /** Default 10,000. */
   checkpointIntervalMs?: number | undefined;
   /** Commits between snapshots, through a second topic. */
@@ -164,6 +166,7 @@ export const CONSUMER_OPTIONS = {
   advertise: v.optional(v.custom<string>(isAddress, `a string of 1 to ${MAX_ADVERTISE_BYTES} bytes`)),
   partitioner: CheckedLater,
   lazy: Flag,
+  lazyTuning: v.optional(v.any(), {}),
   checkpointIntervalMs: v.optional(IntervalMs, 10_000),
   changelog: CheckedLater,
   memoryBytes: v.optional(integer(MIN_PARTITION_MEMORY_BYTES), 256 * 2 ** 20),

@@ -259,6 +259,7 @@ async function restore(
     bestEffort: settings.changelog?.onInexact === 'best-effort',
     now: settings.now,
     lazy: settings.lazy,
+    lazyTuning: settings.lazyTuning,
     signal: opening.signal,
   })
     .then(withOutboxSpan)

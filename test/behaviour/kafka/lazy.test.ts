@@ -1,28 +1,17 @@
 import { randomBytes } from 'node:crypto';
+import { subscribe, unsubscribe } from 'node:diagnostics_channel';
+import { cpSync, renameSync, rmSync } from 'node:fs';
 import { join } from 'node:path';
 import { openBackend, openJob } from 'keygroups';
 import type { ConsumerOptions } from 'keygroups/kafka';
-import { expect, it, vi } from 'vitest';
-import type { BackendOptions } from '../../../src/backend/types.js';
+import { expect, it, onTestFinished } from 'vitest';
+import { HeldArrival } from '../../support/background.js';
 import { count, freshJob, gate } from '../../support/kafka-consumer.js';
 import { tempDir } from '../../support/temp-dir.js';
 import { eventually } from '../../support/test-cluster.js';
 
-/** Each is awaited after one opening. */
-const afterOpening = vi.hoisted((): (() => Promise<void>)[] => []);
-
-// Whole files never arrive, so every cold read goes to the store.
-vi.mock('../../../src/backend/open-backend.js', async (importOriginal) => {
-  const original = await importOriginal<typeof import('../../../src/backend/open-backend.js')>();
-  const lazyTuning = { beforeArrival: () => new Promise(() => {}) };
-  return {
-    async openBackend(options: BackendOptions) {
-      const backend = await original.openBackend({ ...options, lazyTuning });
-      await afterOpening.shift()?.();
-      return backend;
-    },
-  };
-});
+/** Whole files never arrive, so every cold read goes to the store. */
+const staysRemote = () => new HeldArrival().options as Pick<ConsumerOptions, 'lazy' | 'lazyTuning'>;
 
 /** Commits new table files for partition 0, in which `a` counts to `start`, and expires all earlier ones. */
 async function seed(job: { store: string; topic: string }, start: number): Promise<void> {
@@ -47,7 +36,7 @@ async function waitingMember() {
   const { passed, open } = gate();
   const handler: ConsumerOptions['handler'] = (message, backend) =>
     passed.then(() => count(message, backend));
-  const member = job.start({ lazy: true, handler });
+  const member = job.start({ ...staysRemote(), handler });
   await member.until(() => expect([member.handled, member.seen('checkpointed')]).toEqual([['0@0'], [0]]));
   expect(member.backends.get(0)![0]!.stats().shardsRemote).toBe(1);
   return { job, member, open };
@@ -72,7 +61,18 @@ it('reopens, instead of blaming the handler, when a newer job has expired what i
 it('reopens when the first read of its outbox fails', async () => {
   const job = await freshJob(1);
   await seed(job, 100);
-  afterOpening.push(() => seed(job, 200));
-  const member = job.start({ lazy: true });
+  // What the store holds once a job that is newer than the member's has committed.
+  const later = { ...job, store: tempDir() };
+  cpSync(job.store, later.store, { recursive: true });
+  for (const start of [150, 200]) await seed(later, start);
+  const name = `${job.topic}-0`;
+  const overtake = (): void => {
+    unsubscribe('keygroups:restore', overtake);
+    rmSync(join(job.store, name), { recursive: true });
+    renameSync(join(later.store, name), join(job.store, name));
+  };
+  subscribe('keygroups:restore', overtake);
+  onTestFinished(() => void unsubscribe('keygroups:restore', overtake));
+  const member = job.start(staysRemote());
   expect(await member.query('a', (backend) => backend.value('counts').get('a'))).toBe(200);
 });
