@@ -177,13 +177,15 @@ class MemoryJob implements TestConsumer {
         const connection = await memoryClient(this.#cluster).connect();
         return {
           ...connection,
+          describe: ({ topic }) => {
+            this.#cluster.setTopic(topic, this.#partitions);
+            return connection.describe({ topic });
+          },
           producer: async (request) => {
             const producer = await connection.producer(request);
             return {
               progress: producer.progress,
               send: async (records, progress) => {
-                for (const topic of new Set(records.map((record) => record.topic)))
-                  this.#cluster.setTopic(topic, this.#partitions);
                 await producer.send(records, progress);
                 for (const { topic, key, value, headers = {} } of records)
                   this.#output.push({ topic, key, value, headers });

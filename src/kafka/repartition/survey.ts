@@ -6,7 +6,7 @@ import { findCheckpoint } from '../../format/head.js';
 import type { ObjectStore } from '../../store/object-store.js';
 import type { KafkaConnection, KafkaMessage } from '../client/types.js';
 import { retrying } from '../outage.js';
-import { PartitionCounts } from '../runtime/partition-counts.js';
+import { commonCount } from '../partitioners.js';
 import { NO_EPOCH, type Position, storedPosition, storedSource } from '../runtime/source-record.js';
 import type { Settings } from './options.js';
 
@@ -129,7 +129,8 @@ class Broker {
   }
 
   async partitionCount(topics: readonly string[]): Promise<number> {
-    return this.ask(() => new PartitionCounts(this.#connection).common(topics));
+    const counts = topics.map((topic) => this.ask(() => this.#connection.partitionCount({ topic })));
+    return commonCount(topics, await Promise.all(counts));
   }
 
   async start(topic: string, partition: number): Promise<Position> {

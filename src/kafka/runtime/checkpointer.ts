@@ -1,12 +1,11 @@
 import { LocalBackend } from '../../backend/backend.js';
 import { Outage } from '../outage.js';
-import { OffsetReporter } from './offset-reporter.js';
+import { within } from '../waiting.js';
 import type { OpenPartition } from './own-partition.js';
-import type { Outbox } from './outbox.js';
-import { announce, type Ownership, taskOf } from './ownership.js';
+import type { Outbox, Sender } from './outbox.js';
+import { announce, type Ownership, taskOf, tolerate } from './ownership.js';
 import type { Processor } from './processor.js';
-import type { Sender } from './sender.js';
-import { type Progress, sourceRecord } from './source-record.js';
+import { type Progress, sourceRecord, type Position } from './source-record.js';
 
 export interface Checkpointed {
   readonly open: OpenPartition;
@@ -29,7 +28,7 @@ export class Checkpointer {
   #onlyLogged = false;
   #snapshotAt = performance.now();
   #requested = false;
-  #finishing = false;
+  #closed = false;
   #failed = false;
   #saving: Promise<void> | undefined;
 
@@ -49,6 +48,7 @@ export class Checkpointer {
     const intervalMs = Math.min(checkpointIntervalMs, changelog?.commitIntervalMs ?? Infinity);
     this.#timer = setInterval(() => this.request(), intervalMs);
     this.request(); // Records a new partition's source.
+    void this.#releaseHeldOutput();
   }
 
   /** Starts a checkpoint after the running handler, unless one is in progress. */
@@ -57,22 +57,47 @@ export class Checkpointer {
     this.#requested = true;
     this.#parts.processor.between(() => {
       this.#requested = false;
-      if (this.#saving || this.#failed || this.#finishing) return;
+      if (this.#saving || this.#failed || this.#closed) return;
       this.#saving = this.#saveInBackground().finally(() => (this.#saving = undefined));
     });
   }
 
-  /** Takes a snapshot now, if the processor has stopped between two messages, and starts no more by itself. */
+  /** Takes a snapshot now, if the processor has stopped between two messages, and ends the intervals. */
   async finish(): Promise<void> {
-    this.#finishing = true;
     clearInterval(this.#timer);
-    await this.#saving;
-    if (this.#parts.processor.isBetween && !this.#failed) await this.#save(false);
+    while (this.#saving) await this.#saving;
+    if (!this.#canSave) return;
+    const saving = this.#save(false);
+    this.#saving = saving.catch(() => {}).finally(() => (this.#saving = undefined));
+    await saving;
+  }
+
+  /** Resolves once all output that is committed has been sent, but for any that no checkpoint can release. */
+  outputSent(): Promise<void> {
+    const { outbox, sender } = this.#parts;
+    return sender.until(() => outbox.start >= (this.#canSave ? sender.committed : sender.released));
   }
 
   /** Gives the offsets a moment to reach Kafka. */
-  close(): Promise<void> {
-    return this.#offsets.finish();
+  async close(): Promise<void> {
+    this.#closed = true;
+    await this.#saving;
+    await this.#offsets.finish();
+  }
+
+  get #canSave(): boolean {
+    return this.#parts.processor.isBetween && !this.#failed;
+  }
+
+  /** Output that was still held back at its checkpoint should not have to wait for another interval. */
+  async #releaseHeldOutput(): Promise<void> {
+    const { outbox, sender } = this.#parts;
+    while (!this.#closed) {
+      await sender.until(() => sender.released < sender.committed && outbox.heldFrom === undefined);
+      while (this.#saving) await this.#saving;
+      this.request();
+      await outbox.changed.next();
+    }
   }
 
   async #saveInBackground(): Promise<void> {
@@ -94,7 +119,7 @@ export class Checkpointer {
     const { open, processor, outbox, sender } = this.#parts;
     const { progress } = processor;
     outbox.seal();
-    const { end } = outbox;
+    const { end, heldFrom } = outbox;
     if (this.#versionOf(progress) === this.#stored && (light || !this.#onlyLogged))
       return this.#offsets.report();
 
@@ -108,7 +133,7 @@ export class Checkpointer {
     this.#stored = version;
     this.#onlyLogged = snapshotId !== undefined;
     if (!this.#onlyLogged) this.#snapshotAt = start;
-    sender.release(end);
+    sender.release({ end, heldFrom });
     this.#offsets.report(progress.positions);
     for (const { topic, offset } of progress.positions) announce(this.#owned, 'checkpointed', offset, topic);
   }
@@ -120,5 +145,48 @@ export class Checkpointer {
       [offset, leaderEpoch, topicId, partitioning?.keys, partitioning?.ruledOut].join('@'),
     );
     return [...inputs, counts.writes, batches].join();
+  }
+}
+
+const LAST_REPORT_WAIT_MS = 2000;
+
+/** Commits checkpointed offsets to Kafka. That copy is only for lag monitoring, so nothing waits long for it. */
+class OffsetReporter {
+  readonly #owned: Ownership;
+  /** By topic, the offsets that the store has and Kafka has not. */
+  readonly #unreported = new Map<string, bigint>();
+  #reporting: Promise<void> | undefined;
+
+  constructor(owned: Ownership) {
+    this.#owned = owned;
+  }
+
+  /** Also tries again whatever has failed before. */
+  report(positions: readonly Position[] = []): void {
+    for (const { topic, offset } of positions) this.#unreported.set(topic, offset);
+    if (this.#unreported.size > 0) this.#reporting ??= this.#commitAll();
+  }
+
+  async finish(): Promise<void> {
+    this.report();
+    if (this.#reporting) await within(LAST_REPORT_WAIT_MS, this.#reporting);
+    this.#unreported.clear();
+  }
+
+  async #commitAll(): Promise<void> {
+    const { member, partition } = this.#owned;
+    try {
+      for (let next; (next = [...this.#unreported][0]);) {
+        const [topic, offset] = next;
+        await member.assignment.commit(partition, offset, topic);
+        // A newer offset goes to the back, so that a busy topic does not keep the others waiting.
+        const latest = this.#unreported.get(topic) ?? offset;
+        this.#unreported.delete(topic);
+        if (latest !== offset) this.#unreported.set(topic, latest);
+      }
+    } catch (error) {
+      tolerate(taskOf(this.#owned, 'commit the offset of'), error);
+    }
+    this.#reporting = undefined;
   }
 }

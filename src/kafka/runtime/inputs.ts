@@ -4,7 +4,7 @@ import type { KafkaBatch, KafkaBounds, KafkaMessage } from '../client/types.js';
 import { retrying } from '../outage.js';
 import { Bell } from '../waiting.js';
 import { type Ownership, announce, taskOf } from './ownership.js';
-import { partitionCountChanged, type Position, NO_EPOCH } from './source-record.js';
+import { isRecreated, NO_EPOCH, partitionCountChanged, type Position } from './source-record.js';
 
 /** A partition's inputs, one for each topic, merged by timestamp. */
 export class Inputs {
@@ -63,7 +63,10 @@ export class Inputs {
 
   async #assertNotGrown(topic: string): Promise<void> {
     const { settings, member, partitionCount } = this.#owned;
-    const count = settings.onPartitionCountChange === 'fail' ? await member.counts.of(topic) : undefined;
+    const count =
+      settings.onPartitionCountChange === 'fail'
+        ? await member.connection.partitionCount({ topic })
+        : undefined;
     if (count !== undefined && count > partitionCount)
       throw partitionCountChanged(topic, partitionCount, count);
   }
@@ -90,6 +93,7 @@ export class Input {
   /** Of the log, at the least. Undefined until a broker has said. */
   #end: bigint | undefined;
   #endRefreshes = 0;
+  #hasCheckedTopicId = false;
 
   constructor(owned: Ownership, from: Position, signal: AbortSignal) {
     this.topic = from.topic;
@@ -139,7 +143,7 @@ export class Input {
       const from = this.#after;
       const reading = retrying(task, this.#signal, async () => {
         const batch = await this.#read(from);
-        if (batch.nextOffset < from.offset) clearedUpTo = 0n;
+        if (batch.nextOffset < from.offset || batch.topicId !== from.topicId) clearedUpTo = 0n;
         if (batch.messages.length > 0 && batch.nextOffset > clearedUpTo) {
           await untilAborted(listener.beforeOffering(this), this.#signal);
           clearedUpTo = batch.end;
@@ -149,29 +153,38 @@ export class Input {
       // A failure waits too, so that what was read before it is handled.
       await reading.catch(() => {});
       while (this.next) await untilAborted(this.#emptied.next(), this.#signal);
-      const { messages, nextOffset, leaderEpoch } = await reading;
+      const { messages, nextOffset, leaderEpoch, topicId } = await reading;
       this.messages = messages;
       this.#taken = 0;
       this.#before = from;
-      this.#after = { topic: this.topic, offset: nextOffset, leaderEpoch };
+      this.#after = { ...from, offset: nextOffset, leaderEpoch, topicId };
       listener.onChange();
     }
   }
 
-  async #read({ topic, offset, leaderEpoch }: Position): Promise<KafkaBatch> {
+  async #read(from: Position): Promise<KafkaBatch & Pick<Position, 'topicId'>> {
+    const { topic, offset, leaderEpoch } = from;
     const { member, partition } = this.#owned;
     const refreshes = this.#endRefreshes;
     const request = { topic, partition, offset, leaderEpoch };
     const batch = await untilAborted(member.connection.read(request), this.#signal);
-    if (!batch || batch.truncatedAt !== undefined) return this.#reset(offset, batch?.truncatedAt);
+    const isInLog = batch !== undefined && batch.truncatedAt === undefined;
+    // A read names its topic only by name. An id that is asked for after it shows that the topic was the same.
+    const hasNoNews = isInLog && batch.nextOffset === offset && this.#hasCheckedTopicId;
+    const topicId = hasNoNews
+      ? from.topicId
+      : await untilAborted(member.connection.topicId({ topic }), this.#signal);
+    if (isRecreated(from, topicId)) return { ...(await this.#reset(offset, 'recreated')), topicId };
+    if (!isInLog) return { ...(await this.#reset(offset, batch?.truncatedAt)), topicId };
+    this.#hasCheckedTopicId = true;
     const { end } = batch;
     const knowsBetter = refreshes !== this.#endRefreshes && this.#end! > end;
     if (!knowsBetter) this.#end = end;
-    return batch;
+    return { ...batch, topicId };
   }
 
   /** Applies `onOffsetOutOfRange`. */
-  async #reset(missing: bigint, truncatedAt: bigint | undefined): Promise<KafkaBatch> {
+  async #reset(missing: bigint, truncatedAt: bigint | 'recreated' | undefined): Promise<KafkaBatch> {
     const { settings, partition } = this.#owned;
     const name = `${this.topic}-${partition}`;
     const { start, end, highWatermark } = await this.#bounds();
@@ -180,7 +193,9 @@ export class Input {
     if (settings.onOffsetOutOfRange === 'fail') {
       let why =
         missing < start ? 'messages were deleted unread' : 'the log was truncated or the topic recreated';
-      if (truncatedAt !== undefined)
+      if (truncatedAt === 'recreated')
+        why = 'the topic was deleted and created again, so that offset means nothing';
+      else if (truncatedAt !== undefined)
         why = `the log was truncated at offset ${truncatedAt}, after it was read`;
       throw new KeyGroupsError(
         'NOT_FOUND',

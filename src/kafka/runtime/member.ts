@@ -2,7 +2,9 @@ import { onAbort, untilAborted, withLinkedAbort } from '../../base/abort.js';
 import { typed } from '../../base/errors.js';
 import type { KafkaAssignment, KafkaConnection } from '../client/types.js';
 import { retrying } from '../outage.js';
+import { commonCount } from '../partitioners.js';
 import { Bell } from '../waiting.js';
+import { OutputTopics } from './emit.js';
 import { LocalCache } from './local-cache.js';
 import { shareMemory } from './memory-shares.js';
 import {
@@ -14,7 +16,6 @@ import {
 } from './options.js';
 import { type LivePartition, ownPartition } from './own-partition.js';
 import { announce, type Membership } from './ownership.js';
-import { PartitionCounts } from './partition-counts.js';
 import { Turns } from './processor.js';
 import { Directory } from './query.js';
 import { partitionCountChanged } from './source-record.js';
@@ -74,7 +75,7 @@ export class Member implements Membership {
   readonly settings: Settings;
   readonly connection: KafkaConnection;
   readonly turns = new Turns();
-  readonly counts: PartitionCounts;
+  readonly outputs: OutputTopics;
   readonly #cache: LocalCache;
   readonly #directory: Directory;
   readonly #held = new Map<number, Held>();
@@ -87,7 +88,7 @@ export class Member implements Membership {
   constructor(settings: Settings, connection: KafkaConnection, cache: LocalCache, directory: Directory) {
     this.settings = settings;
     this.connection = connection;
-    this.counts = new PartitionCounts(connection);
+    this.outputs = new OutputTopics(connection);
     this.#cache = cache;
     this.#directory = directory;
   }
@@ -124,8 +125,9 @@ export class Member implements Membership {
   async #checkTopics(): Promise<void> {
     const { topics, outputTopics, changelog, stores, topic } = this.settings;
     stores.named(topic, 0);
-    await Promise.all(outputTopics.map((one) => this.counts.of(one)));
-    const partitionCount = await this.counts.common(topics);
+    await Promise.all(outputTopics.map((one) => this.outputs.lookUp(one)));
+    const counts = await Promise.all(topics.map((one) => this.connection.partitionCount({ topic: one })));
+    const partitionCount = commonCount(topics, counts);
     checkAgainstTopic(this.settings, partitionCount);
     await (await changelog?.logOf(partitionCount - 1).connect({}))?.close();
   }

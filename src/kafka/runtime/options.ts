@@ -113,12 +113,16 @@ export interface PartitionContext {
 
 export interface EmittedRecord {
   readonly topic: string;
-  /** It chooses the partition, as it would with Java's producer. */
+  /** It chooses the partition, by the job's `partitioner`. */
   readonly key?: string | Uint8Array | null | undefined;
   /** Null is a tombstone. */
   readonly value: string | Uint8Array | null;
-  /** Each value is a string or bytes. */
+  /** Each value is a string, bytes or null. An array of them repeats the header. */
   readonly headers?: object | undefined;
+  /** Milliseconds since 1970. Default: the message's, or in `onTick` the stream time. */
+  readonly timestamp?: number | undefined;
+  /** Overrides the key's. That of a whole message, as in `{ ...message, topic }`, does not. */
+  readonly partition?: number | undefined;
 }
 
 export interface Consumer {

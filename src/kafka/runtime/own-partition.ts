@@ -8,11 +8,10 @@ import type { ObjectStore } from '../../store/object-store.js';
 import { retrying } from '../outage.js';
 import { within } from '../waiting.js';
 import { Checkpointer } from './checkpointer.js';
-import { Outbox, loadOutboxSpan } from './outbox.js';
+import { loadOutboxSpan, Outbox, Sender } from './outbox.js';
 import { announce, type Ownership, taskOf, tolerate } from './ownership.js';
 import { assertNoStateExpected } from './partition-stores.js';
 import { Processor } from './processor.js';
-import { Sender } from './sender.js';
 import { checkSource, NO_EPOCH, type Progress, storedPosition, storedSource } from './source-record.js';
 
 /** This much output, about 32 MiB, brings the next checkpoint forward. At four times that, processing waits. */
@@ -119,7 +118,7 @@ async function work(
   try {
     await checkpointer.finish();
     if (outbox.start < sender.committed && !failures.some(isFenced)) {
-      if (!(await within(stopTimeoutMs, Promise.race([sender.drained(), senderEnded]))))
+      if (!(await within(stopTimeoutMs, Promise.race([checkpointer.outputSent(), senderEnded]))))
         tolerate(taskOf(owned, 'send the output of'), timedOut(`The output of ${owned.name}`, stopTimeoutMs));
     }
     sending.abort();
@@ -157,6 +156,8 @@ function timedOut(what: string, ms: number): KeyGroupsError {
 
 export interface OpenPartition {
   readonly job: Job;
+  /** Of its store. */
+  readonly location: string;
   readonly backend: Backend;
   /** What the restored state reflects. */
   readonly progress: Progress;
@@ -191,7 +192,7 @@ export async function openPartition(owned: Ownership, signal: AbortSignal): Prom
       if (!hasCode(error, 'INEXACT') || settings.changelog?.onInexact !== 'snapshot') throw error;
       return rewind(owned, store, error as KeyGroupsError, signal);
     });
-    return { job, assertNotFenced, ...restored };
+    return { job, location: store.location, assertNotFenced, ...restored };
   } catch (error) {
     await job.close();
     throw error;

@@ -3,7 +3,7 @@ import { typed } from '../../base/errors.js';
 import type { KafkaAssignment, KafkaConnection } from '../client/types.js';
 import type { Task } from '../outage.js';
 import type { Settings } from './options.js';
-import type { PartitionCounts } from './partition-counts.js';
+import type { OutputTopics } from './emit.js';
 import type { Turns } from './processor.js';
 
 /** What the partitions of one member share. */
@@ -11,7 +11,7 @@ export interface Membership {
   readonly settings: Settings;
   readonly connection: KafkaConnection;
   readonly turns: Turns;
-  readonly counts: PartitionCounts;
+  readonly outputs: OutputTopics;
   /** The latest. A partition may outlive several. */
   readonly assignment: KafkaAssignment;
   /** Whether partitions are closing because the member is, and not because they move. */

@@ -4,6 +4,7 @@ import type { Backend } from '../../index.js';
 import { Bell, within } from '../waiting.js';
 import { type Input, Inputs } from './inputs.js';
 import type { OpenPartition } from './own-partition.js';
+import { Emitter } from './emit.js';
 import type { Outbox } from './outbox.js';
 import type { Ownership } from './ownership.js';
 import type { Progress } from './source-record.js';
@@ -18,7 +19,7 @@ export class Processor {
   readonly ticker: Ticker;
   readonly #owned: Ownership;
   readonly #backend: Backend;
-  readonly #outbox: Outbox;
+  readonly #emitter: Emitter;
   readonly #signal: AbortSignal;
   readonly #inputs: Inputs;
   readonly #context: PartitionContext;
@@ -26,13 +27,15 @@ export class Processor {
   readonly #waiting: (() => void)[] = [];
   #step: 'none' | 'message' | 'tick' | 'abandoned' = 'none';
   #streamTime: number;
+  /** The timestamp of what the running call emits. */
+  #emitTime = 0;
   /** The latest batch of each input that `prefetch` was given. */
   readonly #prefetched = new Map<Input, unknown>();
 
   constructor(owned: Ownership, { backend, progress }: OpenPartition, outbox: Outbox, signal: AbortSignal) {
     this.#owned = owned;
     this.#backend = backend;
-    this.#outbox = outbox;
+    this.#emitter = new Emitter(owned, (record) => outbox.add(record));
     this.#signal = signal;
     this.#inputs = new Inputs(owned, progress.positions, signal);
     this.ticker = new Ticker(this.#inputs);
@@ -110,9 +113,11 @@ export class Processor {
       this.#step = 'message';
       const message = input.take();
       if (message.timestamp > this.#streamTime) this.#streamTime = message.timestamp;
+      this.#emitTime = message.timestamp;
       try {
         const result = handler(message, backend, context);
         if (isThenable(result)) await result;
+        if (this.#emitter.isWaiting) await this.#emitter.settle(signal);
       } catch (cause) {
         const { offset, topic, partition } = message;
         throw this.#failure(`The handler failed at offset ${offset} of ${topic}-${partition}`, cause);
@@ -124,8 +129,10 @@ export class Processor {
 
   async #tick(): Promise<void> {
     this.#step = 'tick';
+    this.#emitTime = this.#streamTime || Date.now(); // Retention would delete a record of 1970 at once.
     try {
       await this.#owned.settings.onTick!(this.#backend, this.#context);
+      await this.#emitter.settle(this.#signal);
     } catch (cause) {
       throw this.#failure(`onTick failed in ${this.#owned.name}`, cause);
     }
@@ -152,7 +159,7 @@ export class Processor {
     // A later call belongs to no message, so no replay would repeat it after a crash.
     if (this.#step !== 'message' && this.#step !== 'tick')
       throw invalid('emit works only while handler or onTick runs; await whatever calls it');
-    this.#outbox.add(record);
+    this.#emitter.emit(record, this.#emitTime);
   }
 
   #failure(what: string, cause: unknown): unknown {

@@ -4,7 +4,7 @@
 //   meta:    { kafka: { group, partitionCount, streamTime, leaderEpochs: [[topic, offset, epoch]],
 //                       inputs: [{ topic, topicId, partitioning }] } }
 //
-// An epoch is stored with the offset that it belongs to, since a tool may set the offset and know of no epoch.
+// An epoch and a topic id hold only for the offset that is stored with them, since a tool may set another.
 import * as v from 'valibot';
 import { describe, invalid, type KeyGroupsError } from '../../base/errors.js';
 import type { CheckpointRecord } from '../../format/checkpoint.js';
@@ -86,7 +86,13 @@ export function storedPosition(
   const source = storedSource(checkpoint);
   const epoch = source?.leaderEpochs.find(([of, at]) => of === topic && at === offset);
   const input = source?.inputs.find((one) => one.topic === topic);
-  return { ...input, topic, offset: BigInt(offset), leaderEpoch: epoch?.[2] ?? NO_EPOCH };
+  const topicId = epoch && input?.topicId;
+  return { ...input, topic, offset: BigInt(offset), leaderEpoch: epoch?.[2] ?? NO_EPOCH, topicId };
+}
+
+/** Brokers before Kafka 2.8 have no ids, and nor has a checkpoint of 5703241. */
+export function isRecreated({ topicId }: Position, presentId: string | undefined): boolean {
+  return topicId !== undefined && presentId !== undefined && topicId !== presentId;
 }
 
 /**
@@ -108,6 +114,6 @@ export function checkSource({ settings, partitionCount }: Ownership, checkpoint:
 
 export function partitionCountChanged(topic: string, before: number, now: number): KeyGroupsError {
   return invalid(
-    `${topic} has ${now} partitions, but had ${before} when its state was written, so keys now reach partitions that lack their state; move the state with repartition(), or set onPartitionCountChange: 'continue'`,
+    `${topic} has ${now} partitions, but had ${before} when its state was written, so keys now reach partitions that lack their state; stop every member and move the state with repartition({ ...options, to }), or set onPartitionCountChange: 'continue'`,
   );
 }

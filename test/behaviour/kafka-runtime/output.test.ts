@@ -27,13 +27,17 @@ async function echoJob() {
   };
 }
 
-/** `around` stands in for each transaction. */
+/** `around` stands in for each transaction that has records. */
 const sendingWith = (around: (send: () => Promise<void>) => Promise<void>, client = clusterClient()) =>
   patchedClient(
     (real) => ({
       async producer(request): Promise<KafkaProducer> {
         const producer = await real.producer(request);
-        return { progress: producer.progress, send: (...args) => around(() => producer.send(...args)) };
+        return {
+          progress: producer.progress,
+          send: (records, note) =>
+            records.length === 0 ? producer.send(records, note) : around(() => producer.send(records, note)),
+        };
       },
     }),
     client,
@@ -58,7 +62,9 @@ it('sends keys, tombstones and headers as they were at the call, once a checkpoi
         { topic, key: 1, value: '' },
         { topic, value: Buffer.alloc(1_000_000) },
         { topic, value: '', headers: { n: 1 } },
-        { topic, value: '', headers: { n: null } },
+        { topic, value: '', timestamp: new Date() },
+        { topic, value: '', partition: -1 },
+        { topic, value: '', partiton: 0 },
         { topic, value: '', headers: new Map() },
       ];
       for (const record of bad) expect(() => emit(record as never)).toThrow(coded('INVALID'));

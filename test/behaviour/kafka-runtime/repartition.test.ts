@@ -144,7 +144,7 @@ it('refuses a job whose output is not all sent', async () => {
   const crashing = job.start({
     client,
     checkpointIntervalMs: 10,
-    handler: (_, __, { emit }) => emit({ topic: 'out', value: '' }),
+    handler: (_, __, { emit }) => emit({ topic: job.topic, value: '' }),
   });
   await expect(crashing.done).rejects.toThrow('crash');
   await eventually(async () => expect(await job.memberCount()).toBe(0));

@@ -3,6 +3,7 @@ import { freshJob, gate, patchedClient } from '../../support/kafka-consumer.js';
 
 it('checkpoints early, sends a MiB at a time, and stops reading while too much output waits', async () => {
   const job = await freshJob(1);
+  const { topic } = await freshJob(1);
   const total = 2500;
   await job.sendKeys(0, 'a'.repeat(total));
   const accepting = gate();
@@ -11,6 +12,7 @@ it('checkpoints early, sends a MiB at a time, and stops reading while too much o
     producer: async () => ({
       progress: undefined,
       async send(records) {
+        if (records.length === 0) return;
         sent.push(records.map(({ key }) => Number(key)));
         await accepting.passed;
       },
@@ -19,7 +21,7 @@ it('checkpoints early, sends a MiB at a time, and stops reading while too much o
   const value = Buffer.alloc(64 * 1024);
   const member = job.start({
     client,
-    handler: ({ offset }, _, { emit }) => emit({ topic: 'out', key: String(offset), value }),
+    handler: ({ offset }, _, { emit }) => emit({ topic, key: String(offset), value }),
   });
   await member.until(() => expect([sent.length, member.handled.length > 2048]).toEqual([1, true]));
   await new Promise((resolve) => setTimeout(resolve, 300));

@@ -1,7 +1,7 @@
 import fc from 'fast-check';
 import { expect, it } from 'vitest';
 import type { KafkaOutput } from '../../../src/kafka/client/types.js';
-import { readRecords, RecordWriter } from '../../../src/kafka/runtime/outbox-records.js';
+import { recordsOf, RecordWriter } from '../../../src/kafka/runtime/outbox.js';
 
 it('reads back whatever was emitted', () => {
   const text = fc.oneof(fc.string({ maxLength: 60, size: 'max' }), fc.string({ unit: 'binary' }));
@@ -27,9 +27,9 @@ it('reads back whatever was emitted', () => {
   const writer = new RecordWriter();
   fc.assert(
     fc.property(fc.array(record), (records) => {
-      for (const one of records) writer.write(one);
-      const read: KafkaOutput[] = [];
-      readRecords(writer.take(), read);
+      for (const one of records)
+        writer.write({ ...one, headers: Object.entries(one.headers), timestamp: 1, partition: undefined });
+      const read = recordsOf(writer.take()) as KafkaOutput[];
       expect(read.map(plain)).toEqual(records.map(plain));
     }),
   );
