@@ -38,7 +38,6 @@ export type {
 export type { Codec, ListState, MapState, StateOptions, Timers, ValueState } from './state/types.js';
 export { directoryStore } from './store/directory-store.js';
 export type {
-  ByteRange,
   GetOptions,
   ObjectStore,
   PutOptions,
@@ -46,4 +45,5 @@ export type {
   StoredObject,
   StoreLocation,
 } from './store/object-store.js';
-export { s3Store, type S3StoreOptions } from './store/s3/s3-store.js';
+export type { S3StoreOptions } from './store/s3/client.js';
+export { s3Store } from './store/s3/s3-store.js';

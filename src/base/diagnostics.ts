@@ -56,7 +56,7 @@ export interface DiagnosticEvents {
     /** Of the next message, for `restored`, `checkpointed`, `reset` and `warmed`. */
     offset: bigint | undefined;
   };
-  /** Work that nobody awaits failed. `where` is a store or a local directory. */
+  /** Work that nobody awaits failed. `where` is a store, a local directory or a channel. */
   'keygroups:background-error': { task: string; where: string; error: unknown };
 }
 
@@ -74,9 +74,22 @@ const channels: Record<keyof DiagnosticEvents, Channel> = {
   'keygroups:background-error': channel('keygroups:background-error'),
 };
 
+type Subscriber = (event: unknown, name: string) => unknown;
+
+/**
+ * A subscriber that throws or rejects is a background error. Node's `publish` would let it end the process, and
+ * has no public way to reach the subscribers, so this reads its list of them.
+ */
 export function publish<Name extends keyof DiagnosticEvents>(
   name: Name,
   event: DiagnosticEvents[Name],
 ): void {
-  channels[name].publish(event);
+  const subscribers = Reflect.get(channels[name], '_subscribers') as Subscriber[] | undefined;
+  if (!subscribers) return channels[name].publish(event);
+  for (const subscriber of subscribers.slice()) {
+    (async () => subscriber(event, name))().catch((error: unknown) => {
+      if (name === 'keygroups:background-error') return; // There is nobody left to tell.
+      publish('keygroups:background-error', { task: 'call a subscriber', where: name, error });
+    });
+  }
 }

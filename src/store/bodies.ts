@@ -1,3 +1,4 @@
+// The bytes of an object as they leave a store and as they enter one. Both are released however the call ends.
 import { Readable } from 'node:stream';
 import { onAbort, untilAborted } from '../base/abort.js';
 import { describe, invalid } from '../base/errors.js';

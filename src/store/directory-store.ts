@@ -1,3 +1,4 @@
+// A store in a local directory: its calls, then the temporary files and the syncs that make a write atomic and durable.
 import { randomUUID } from 'node:crypto';
 import { link, open, readdir, rename, stat, unlink, type FileHandle, mkdir } from 'node:fs/promises';
 import { join, resolve, dirname } from 'node:path';
@@ -5,7 +6,6 @@ import { describe, hasCode, invalid, typed } from '../base/errors.js';
 import { chunksOf, type ChunkSource, withBody } from './bodies.js';
 import {
   markBuiltIn,
-  checkByteRange,
   checkFolderName,
   checkObjectName,
   folderOf,
@@ -105,7 +105,7 @@ export function directoryStore(path: string): ObjectStore {
 
     get: (name, options) => read(name, undefined, options),
 
-    getRange: async (name, range, options) => read(name, checkByteRange(range), options),
+    getRange: read,
 
     async *list(folder, options) {
       const step = <T>(work: () => Promise<T>): Promise<T> => run(`list ${folder}`, options?.signal, work);
@@ -200,7 +200,7 @@ const COPY_BYTES = 2 ** 20;
 type Chunks = AsyncIterable<Uint8Array> | Iterable<Uint8Array>;
 
 /** Writes and syncs a file in `folder`, and has `publish` link or rename it. No temporary file stays. */
-export async function viaTempFile<T>(
+async function viaTempFile<T>(
   folder: string,
   chunks: Chunks,
   signal: AbortSignal | undefined,
@@ -234,7 +234,7 @@ export async function viaTempFile<T>(
 }
 
 /** Removes what crashed writers left. It is only tidying, so a failure is left for the next call. */
-export async function clearTempFiles(folder: string, writtenBeforeMs: number = Infinity): Promise<void> {
+async function clearTempFiles(folder: string, writtenBeforeMs: number = Infinity): Promise<void> {
   const clear = async (path: string): Promise<void> => {
     if ((await stat(path)).mtimeMs < writtenBeforeMs) await unlink(path);
   };

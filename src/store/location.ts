@@ -1,9 +1,11 @@
+// Turns what a user gives as `store` into an ObjectStore: a built-in one for text, and a guarded one for an object.
 import { homedir } from 'node:os';
 import { join } from 'node:path';
 import { Readable } from 'node:stream';
 import { fileURLToPath } from 'node:url';
 import { untilAborted } from '../base/abort.js';
 import { describe, invalid, KeyGroupsError, messageOf, foreign, typed } from '../base/errors.js';
+import { callUser } from '../base/user-code.js';
 import { abandon, chunksOf } from './bodies.js';
 import { directoryStore } from './directory-store.js';
 import { isBuiltIn, type ObjectStore, type StoreLocation, type StoredObject } from './object-store.js';
@@ -64,12 +66,10 @@ function pathOfFileUrl(url: string): string {
   }
 }
 
-type Body = ReturnType<ObjectStore['get']>;
-
 const guards = new WeakMap<ObjectStore, ObjectStore>();
 
 /** Makes a user's store fail only with typed errors, and stop on abort even if it ignores the signal. */
-export function guarded(store: ObjectStore): ObjectStore {
+function guarded(store: ObjectStore): ObjectStore {
   if (isBuiltIn(store)) return store;
   const guard = guards.get(store) ?? newGuard(store);
   guards.set(store, guard).set(guard, guard);
@@ -79,14 +79,8 @@ export function guarded(store: ObjectStore): ObjectStore {
 function newGuard(store: ObjectStore): ObjectStore {
   const location = typeof store.location === 'string' ? store.location : 'the custom store';
 
-  async function run<T>(action: string, signal: AbortSignal | undefined, call: () => T): Promise<Awaited<T>> {
-    try {
-      signal?.throwIfAborted();
-      return await untilAborted(call(), signal);
-    } catch (error) {
-      throw typed(foreign(error), `${action} in ${location}`, signal);
-    }
-  }
+  const run = <T>(action: string, signal: AbortSignal | undefined, call: () => T): Promise<Awaited<T>> =>
+    callUser(`${action} in ${location}`, signal, call);
 
   function wrongResult(call: string, result: unknown, expected: string): Error {
     return invalid(`${call} of ${location} gave ${describe(result)}; make it give ${expected}`);
@@ -117,14 +111,6 @@ function newGuard(store: ObjectStore): ObjectStore {
     );
   }
 
-  /** A body that arrives after an abort is still wrapped, and that releases it. */
-  function read(name: string, signal: AbortSignal | undefined, call: () => Body): Body {
-    return run(`read ${name}`, signal, async () => {
-      const body = await call();
-      return body === undefined ? undefined : guardChunks(name, body, signal);
-    });
-  }
-
   return {
     location,
 
@@ -137,12 +123,12 @@ function newGuard(store: ObjectStore): ObjectStore {
 
     put: (name, body, options) => run(`write ${name}`, options.signal, () => store.put(name, body, options)),
 
-    get: (name, options) => read(name, options?.signal, () => store.get(name, options)),
-
-    ...(typeof store.getRange === 'function' && {
-      getRange: (name, range, options) =>
-        read(name, options?.signal, () => store.getRange!(name, range, options)),
-    }),
+    // A body that arrives after an abort is still wrapped, and that releases it.
+    get: (name, options) =>
+      run(`read ${name}`, options?.signal, async () => {
+        const body = await store.get(name, options);
+        return body === undefined ? undefined : guardChunks(name, body, options?.signal);
+      }),
 
     async *list(folder, options) {
       const step = <T>(call: () => T): Promise<Awaited<T>> => run(`list ${folder}`, options?.signal, call);

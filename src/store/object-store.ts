@@ -1,4 +1,4 @@
-import { checkInteger, checkObject } from '../base/arguments.js';
+// What a store is, the names that it takes, and the few ways in which it is commonly read.
 import { describe, invalid, KeyGroupsError } from '../base/errors.js';
 import type { S3StoreOptions } from './s3/client.js';
 
@@ -36,8 +36,8 @@ export interface ObjectStore {
   get(name: string, options?: GetOptions): Promise<AsyncIterable<Uint8Array> | undefined>;
 
   /**
-   * Optional. Like `get`, for the bytes from `start` up to `end`, which is left out. Where the object ends
-   * sooner, so do they.
+   * @internal Like `get`, for the bytes in the range, or as many of them as the object has. For lazy restores,
+   * which read only the built-in stores.
    */
   getRange?(
     name: string,
@@ -109,14 +109,6 @@ export function checkFolderName(folder: string): void {
 
 export function folderOf(name: string): string {
   return name.slice(0, name.indexOf('/'));
-}
-
-/** S3 answers a malformed range with the whole object, so none may reach it. */
-export function checkByteRange(range: ByteRange): ByteRange {
-  const { start, end } = checkObject('range', range);
-  checkInteger('range.start', start, 0, Number.MAX_SAFE_INTEGER);
-  checkInteger('range.end', end, start + 1, Number.MAX_SAFE_INTEGER);
-  return { start, end };
 }
 
 /** A whole object, or undefined if there is none. One above `maxBytes` is `CORRUPT`, and is not read on. */

@@ -11,14 +11,20 @@ export type Fault =
   | { kind: 'reset' | 'stall'; afterBytes: number }
   /** Changes the first byte of the reply's body. */
   | { kind: 'corrupt' }
+  /** Ends the reply in good order after part of its body, having given no Content-Length. */
+  | { kind: 'shorten'; afterBytes: number }
+  /** Passes the reply on with these headers added or replaced. */
+  | { kind: 'headers'; headers: Record<string, string> }
   /** Answers in the server's place, with an S3 error such as 503 `SlowDown`, or with any body. */
-  | { kind: 'reply'; status: number; code?: string; body?: string };
+  | { kind: 'reply'; status: number; code?: string; body?: string; headers?: Record<string, string> };
 
 export type SeenRequest = Pick<IncomingMessage, 'headers'> & { method: string; url: string };
 
 export interface FaultRule {
   /** Tested against the method and the URL, as in `PUT /bucket/key?partNumber=2`. Default: any request. */
   match?: RegExp;
+  /** Whether it is only for requests with a Range header. */
+  ranged?: boolean;
   /** Default 1. */
   times?: number;
 }
@@ -42,7 +48,7 @@ export async function faultyProxy(target: string, { delayMs = 0 } = {}): Promise
   const { hostname, port } = new URL(target);
   const agent = new Agent();
   const busy = new Set<ServerResponse>();
-  let rules: { fault: Fault; match: RegExp; times: number }[] = [];
+  let rules: { fault: Fault; match: RegExp; ranged: boolean; times: number }[] = [];
 
   function forward({ method, url, headers }: SeenRequest, body: Buffer): Promise<IncomingMessage> {
     return new Promise((resolve, reject) => {
@@ -53,7 +59,10 @@ export async function faultyProxy(target: string, { delayMs = 0 } = {}): Promise
   async function serve(incoming: IncomingMessage, response: ServerResponse): Promise<void> {
     const seen = { method: incoming.method ?? '', url: incoming.url ?? '', headers: incoming.headers };
     proxy.requests.push(seen);
-    const rule = rules.find(({ match, times }) => times > 0 && match.test(`${seen.method} ${seen.url}`));
+    const rule = rules.find(
+      ({ match, ranged, times }) =>
+        times > 0 && (!ranged || 'range' in seen.headers) && match.test(`${seen.method} ${seen.url}`),
+    );
     if (rule) rule.times--;
     const fault = rule?.fault;
     const strike = (): void => {
@@ -63,7 +72,7 @@ export async function faultyProxy(target: string, { delayMs = 0 } = {}): Promise
     const body = await buffer(incoming);
     if (proxy.delayMs > 0) await sleep(proxy.delayMs);
     if (fault?.kind === 'reply') {
-      response.writeHead(fault.status, { 'content-type': 'application/xml' });
+      response.writeHead(fault.status, { 'content-type': 'application/xml', ...fault.headers });
       response.end(fault.body ?? `<Error><Code>${fault.code}</Code><Message>${fault.code}</Message></Error>`);
       return;
     }
@@ -72,9 +81,12 @@ export async function faultyProxy(target: string, { delayMs = 0 } = {}): Promise
     const reply = await forward(seen, body);
     const replyBody = await buffer(reply);
     if (fault && 'when' in fault) return strike();
+    if (fault?.kind === 'shorten') delete reply.headers['content-length'];
+    if (fault?.kind === 'headers') Object.assign(reply.headers, fault.headers);
     response.writeHead(reply.statusCode ?? 502, reply.headers);
     if (fault?.kind === 'corrupt') replyBody[0]! ^= 1;
-    if (!fault || fault.kind === 'corrupt') return void response.end(replyBody);
+    if (!fault || !('afterBytes' in fault)) return void response.end(replyBody);
+    if (fault.kind === 'shorten') return void response.end(replyBody.subarray(0, fault.afterBytes));
     // A TCP reset could overtake the bytes already sent, so a cut in mid-body closes in order.
     response.write(replyBody.subarray(0, fault.afterBytes), () => {
       if (fault.kind === 'reset') response.destroy();
@@ -93,7 +105,8 @@ export async function faultyProxy(target: string, { delayMs = 0 } = {}): Promise
     endpoint: `http://127.0.0.1:${(server.address() as AddressInfo).port}`,
     requests: [],
     delayMs,
-    inject: (fault, { match = /^/, times = 1 } = {}) => void rules.push({ fault, match, times }),
+    inject: (fault, { match = /^/, ranged = false, times = 1 } = {}) =>
+      void rules.push({ fault, match, ranged, times }),
     heal: () => void (rules = []),
     busy: () => busy.size,
     async close() {

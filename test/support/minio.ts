@@ -44,7 +44,11 @@ export async function freshBucket(prefix = 'jobs/test'): Promise<TestBucket> {
   const bucket = `keygroups-${randomUUID()}`;
   const client = minioClient();
   await client.send(new CreateBucketCommand({ Bucket: bucket }));
-  return { bucket, prefix, client, url: `s3://${bucket}/${prefix}` };
+  // `url` is not enumerable, because `s3Store` refuses a field that it does not know.
+  const place = Object.defineProperty({ bucket, prefix, client }, 'url', {
+    value: `s3://${bucket}/${prefix}`,
+  });
+  return place as TestBucket;
 }
 
 /** The variables that point `s3://` locations at the test server: spread them over `process.env`. */

@@ -1,3 +1,4 @@
+// From the options of `s3Store` and the environment to an S3 client.
 import { createRequire } from 'node:module';
 import type { S3Client } from '@aws-sdk/client-s3';
 import type * as S3 from '@aws-sdk/client-s3';
@@ -108,7 +109,7 @@ function checkClientSettings({ endpoint, region, credentials, client }: S3StoreO
   };
 }
 
-export function isEndpoint(value: unknown): boolean {
+function isEndpoint(value: unknown): boolean {
   return typeof value === 'string' && /^https?:\/\//i.test(value) && URL.canParse(value);
 }
 

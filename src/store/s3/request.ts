@@ -1,3 +1,4 @@
+// Sends one request to S3: watches it for stalls, tries it again, and says what a failure means.
 import { Readable } from 'node:stream';
 import type {
   $Command,
@@ -7,7 +8,7 @@ import type {
   ServiceOutputTypes,
 } from '@aws-sdk/client-s3';
 import { onAbort, untilAborted } from '../../base/abort.js';
-import { backoffMs, pause } from '../../base/backoff.js';
+import { backoffMs, retry } from '../../base/backoff.js';
 import { publish } from '../../base/diagnostics.js';
 import { foreign, isBug, typed, KeyGroupsError, messageOf, type ErrorCode } from '../../base/errors.js';
 import type { Sdk } from './client.js';
@@ -20,9 +21,23 @@ export interface S3Call {
   readonly location: string;
   readonly maxAttempts: number;
   readonly stallTimeoutMs: number;
+  /** By key, a ranged read that was signed lately and can be sent again. None are kept for a user's client. */
+  readonly signedReads: Map<string, HttpRequest> | undefined;
   /** Completes "Could not …". */
   readonly action: string;
   readonly signal: AbortSignal | undefined;
+}
+
+/** The parts that are used here of the SDK's request and response, as they are on the wire. */
+export interface HttpRequest {
+  readonly headers: Record<string, string>;
+  body?: unknown;
+}
+
+export interface HttpResponse {
+  readonly statusCode: number;
+  readonly headers: Record<string, string | undefined>;
+  readonly body: unknown;
 }
 
 type Command<Input extends ServiceInputTypes, Output extends ServiceOutputTypes> = $Command<
@@ -36,14 +51,20 @@ type Command<Input extends ServiceInputTypes, Output extends ServiceOutputTypes>
 /** A request body goes out in slices of this size, and each one that the socket takes is progress. */
 const SLICE_BYTES = 256 * 1024;
 
-/** Sends a command once, for a reply without a streamed body. */
+/** The SDK takes any 200 for success, even a page that a gateway sends in S3's place. */
+export const NOT_FROM_S3 = "the reply is not S3's, and may be a gateway's page";
+
+/** Sends a command once, for a reply without a streamed body. `proof` is a field that shows it to be S3's. */
 export async function sendOnce<Input extends ServiceInputTypes, Output extends ServiceOutputTypes>(
   call: S3Call,
   command: Command<Input, Output>,
+  proof?: keyof Output,
 ): Promise<Output> {
   const exchange = new Exchange(call);
   try {
-    return await exchange.send(command);
+    const output = await exchange.send(command);
+    if (proof && output[proof] === undefined && !output.$metadata.requestId) throw new Error(NOT_FROM_S3);
+    return output;
   } finally {
     exchange.close();
   }
@@ -57,7 +78,7 @@ export class Exchange {
   readonly #stopWatching: () => void;
   /** The reply's body, and the stream in which the SDK wraps it to verify a checksum. */
   readonly #bodies = new Set<Readable>();
-  #isWaiting = true;
+  #isWaiting = false;
 
   constructor({ client, stallTimeoutMs, signal }: S3Call) {
     this.#client = client;
@@ -67,11 +88,9 @@ export class Exchange {
     this.#stopWatching = onAbort(signal, () => this.#fail(signal?.reason));
   }
 
-  async send<Input extends ServiceInputTypes, Output extends ServiceOutputTypes>(
+  send<Input extends ServiceInputTypes, Output extends ServiceOutputTypes>(
     command: Command<Input, Output>,
   ): Promise<Output> {
-    const abortSignal = this.#controller.signal;
-    abortSignal.throwIfAborted();
     const stack = command.middlewareStack;
     // Replaces the SDK's retries for this command alone. They would multiply ours, and hide a lost reply.
     stack.add((next) => next, {
@@ -87,7 +106,7 @@ export class Exchange {
     // This runs last, so the body is signed and checksummed as plain bytes before it becomes a stream.
     stack.add(
       (next) => async (args) => {
-        const request = args.request as { body?: unknown };
+        const request = args.request as HttpRequest;
         if (request.body instanceof Uint8Array && request.body.length > SLICE_BYTES) {
           request.body = Readable.from(this.#slices(request.body), { highWaterMark: 1 });
         }
@@ -95,25 +114,38 @@ export class Exchange {
       },
       { step: 'deserialize', priority: 'low' },
     );
+    // Passing options also turns off `cacheMiddleware`, which would reuse an earlier command's middleware.
+    return this.#await((abortSignal) => this.#client.send(command, { abortSignal }));
+  }
+
+  /** Sends a request that is signed already, through the client's sockets but none of its middleware. */
+  sendSigned(request: HttpRequest): Promise<HttpResponse> {
+    return this.#await(async (abortSignal) => {
+      const result = await this.#client.config.requestHandler.handle(request, { abortSignal });
+      return this.#adoptBody(result).response as HttpResponse;
+    });
+  }
+
+  async #await<T>(send: (signal: AbortSignal) => Promise<T>): Promise<T> {
+    const { signal } = this.#controller;
+    signal.throwIfAborted();
     try {
-      // Passing options also turns off `cacheMiddleware`, which would reuse an earlier command's middleware.
-      return await untilAborted(this.#client.send(command, { abortSignal }), abortSignal);
+      return await this.watch(untilAborted(send(signal), signal));
     } catch (error) {
       this.#fail(error); // A server may answer before it has read the whole request.
       throw foreign(error);
-    } finally {
-      this.#isWaiting = false;
     }
   }
 
-  /** Time counts towards a stall only between `startWaiting` and `stopWaiting`: a slow reader is no stall. */
-  startWaiting(): void {
+  /** Time counts towards a stall only while a step is watched: a slow reader is no stall. */
+  async watch<T>(step: Promise<T>): Promise<T> {
     this.#isWaiting = true;
     this.#timer.refresh();
-  }
-
-  stopWaiting(): void {
-    this.#isWaiting = false;
+    try {
+      return await step;
+    } finally {
+      this.#isWaiting = false;
+    }
   }
 
   /** Frees the connection: for reuse if the reply was read to its end, and otherwise by closing it. */
@@ -129,7 +161,7 @@ export class Exchange {
   }
 
   #adoptBody<Result extends { response: unknown }>(result: Result): Result {
-    const { body } = result.response as { body?: unknown };
+    const { body } = result.response as HttpResponse;
     if (body instanceof Readable) {
       body.on('error', foreign); // Without a listener, an error before the first read crashes the process.
       this.#bodies.add(body);
@@ -148,34 +180,24 @@ export class Exchange {
 }
 
 /** Calls `attempt`, which is told its number from 1, until it succeeds. Fails only with a typed error. */
-export async function withRetries<T>(call: S3Call, attempt: (number: number) => Promise<T>): Promise<T> {
-  for (let number = 1; ; number++) {
-    try {
-      return await attempt(number);
-    } catch (error) {
-      await backOff(call, number, error);
-    }
-  }
+export function withRetries<T>(call: S3Call, attempt: (number: number) => Promise<T>): Promise<T> {
+  return retry(attempt, (error, failures) => waitMsAfter(call, error, failures), { signal: call.signal });
 }
 
-/** Waits until the next attempt is due, or throws if there should be none. */
-export async function backOff(call: S3Call, attempt: number, error: unknown): Promise<void> {
-  const { location, action, signal } = call;
-  signal?.throwIfAborted();
+/** Throws if there should be no further attempt. */
+function waitMsAfter({ location, action, maxAttempts }: S3Call, error: unknown, attempt: number): number {
   const doing = `${action} in ${location}`;
-  if (isBug(error)) throw typed(error, doing);
-  const isLast = attempt >= call.maxAttempts;
-  const permanent = permanentFailure(error, doing);
-  if (permanent && (isLast || !mayPass(error))) throw permanent;
+  if (error instanceof KeyGroupsError || isBug(error)) throw typed(error, doing);
+  const isLast = attempt >= maxAttempts;
+  const verdict = verdictOn((error ?? {}) as SdkError);
+  if (verdict && (isLast || !mayPass(error))) throw failure(verdict[0], doing, error, verdict[1]);
   if (isLast) {
     const attempts = attempt === 1 ? '1 attempt' : `${attempt} attempts`;
     throw failure('UNAVAILABLE', doing, error, `${attempts} failed; check the endpoint, or retry later`);
   }
-
   const delayMs = backoffMs(attempt);
   publish('keygroups:retry', { store: location, action, attempt, delayMs, error });
-  await pause(delayMs, signal);
-  signal?.throwIfAborted();
+  return delayMs;
 }
 
 interface SdkError {
@@ -203,17 +225,12 @@ export function isNamed(error: unknown, name: string): boolean {
 
 /**
  * Whether a refusal is worth retrying before the settings are blamed. A session token can expire just before
- * the SDK renews it, and S3 answers 307 while a new bucket's DNS name spreads.
+ * the SDK renews it, S3 answers 307 while a new bucket's DNS name spreads, and the SDK says that there are no
+ * credentials when their provider has only timed out.
  */
-export function mayPass(error: unknown): boolean {
-  return statusOf(error) === 307 || EXPIRED_NAMES.test((error as SdkError | undefined)?.name ?? '');
-}
-
-/** The typed error for a request that the server refused, or undefined for an outage. */
-export function permanentFailure(error: unknown, doing: string): KeyGroupsError | undefined {
-  if (error instanceof KeyGroupsError) return error;
-  const verdict = verdictOn((error ?? {}) as SdkError);
-  return verdict && failure(verdict[0], doing, error, verdict[1]);
+function mayPass(error: unknown): boolean {
+  const { name = '' } = (error ?? {}) as SdkError;
+  return statusOf(error) === 307 || EXPIRED_NAMES.test(name) || name === 'CredentialsProviderError';
 }
 
 export function failure(code: ErrorCode, doing: string, cause: unknown, remedy: string): KeyGroupsError {
@@ -222,6 +239,7 @@ export function failure(code: ErrorCode, doing: string, cause: unknown, remedy: 
   return new KeyGroupsError(code, `Could not ${doing} (${detail}): ${remedy}`, { cause });
 }
 
+/** The code and the remedy for a request that was refused, or undefined for an outage. */
 function verdictOn(error: SdkError): [ErrorCode, string] | undefined {
   const { name = '', code = '' } = error;
   const status = statusOf(error) ?? 0;

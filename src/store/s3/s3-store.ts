@@ -1,9 +1,8 @@
 import { createHash, getFips } from 'node:crypto';
-import type { DeleteObjectsCommand, S3Client } from '@aws-sdk/client-s3';
+import type { DeleteObjectsCommand, ListObjectsV2Output as Page, S3Client } from '@aws-sdk/client-s3';
 import { describe, invalid, typed } from '../../base/errors.js';
 import { ByteBudget, upload, download } from './transfer.js';
 import {
-  checkByteRange,
   checkFolderName,
   checkObjectName,
   isSegment,
@@ -14,26 +13,19 @@ import {
 } from '../object-store.js';
 import { withBody } from '../bodies.js';
 import { awsEnvironment, environmentClient, loadSdk, checkS3Options, type S3StoreOptions } from './client.js';
-import { statusOf, sendOnce, type S3Call, withRetries } from './request.js';
-
-export type { S3StoreOptions };
+import { statusOf, sendOnce, type HttpRequest, type S3Call, withRetries } from './request.js';
 
 const UPLOAD_BUDGET_BYTES = 64 * 2 ** 20;
 const MAX_DELETE_KEYS = 1000;
 
 /** A store under a prefix of an S3 or MinIO bucket. Nothing is loaded or sent until its first call. */
 export function s3Store(options: S3StoreOptions): ObjectStore {
-  const {
-    bucket,
-    prefix,
-    client: givenClient,
-    settings,
-    maxAttempts,
-    stallTimeoutMs,
-  } = checkS3Options(options);
+  const { prefix, client: givenClient, settings, ...shared } = checkS3Options(options);
+  const { bucket } = shared;
   const location = prefix ? `s3://${bucket}/${prefix}` : `s3://${bucket}`;
   const keyPrefix = prefix && `${prefix}/`;
   const budget = new ByteBudget(UPLOAD_BUDGET_BYTES);
+  const signedReads = givenClient ? undefined : new Map<string, HttpRequest>();
   let client: S3Client | undefined = givenClient;
   /** What the client was made from. */
   let env: Record<string, string> | undefined;
@@ -54,10 +46,19 @@ export function s3Store(options: S3StoreOptions): ObjectStore {
       const sdk = await loadSdk();
       env ??= awsEnvironment();
       client ??= await environmentClient(sdk, settings);
-      return await work({ sdk, client, bucket, location, maxAttempts, stallTimeoutMs, action, signal });
+      return await work({ ...shared, sdk, client, location, signedReads, action, signal });
     } catch (error) {
       throw typed(error, `${action} in ${location}`, signal);
     }
+  }
+
+  async function* pagesUnder(key: string, action: string, options?: StoreCallOptions): AsyncGenerator<Page> {
+    let token: string | undefined;
+    do {
+      const page = await run(action, options, (call) => listPage(call, key, token));
+      yield page;
+      token = page.IsTruncated ? page.NextContinuationToken : undefined;
+    } while (token);
   }
 
   const store = markBuiltIn({
@@ -78,30 +79,23 @@ export function s3Store(options: S3StoreOptions): ObjectStore {
     get: (name, options) => run(`read ${name}`, options, (call) => download(call, keyOf(name))),
 
     getRange: (name, range, options) =>
-      run(`read ${name}`, options, (call) => download(call, keyOf(name), checkByteRange(range))),
+      run(`read ${name}`, options, (call) => download(call, keyOf(name), range)),
 
     async *list(folder, options) {
       checkFolderName(folder);
       const folderKey = `${keyPrefix}${folder}/`;
-      let token: string | undefined;
-      do {
-        const page = await run(`list ${folder}`, options, (call) => listPage(call, folderKey, token));
-        for (const { Key = '', Size = 0 } of page.objects) {
+      for await (const { Contents = [] } of pagesUnder(folderKey, `list ${folder}`, options)) {
+        for (const { Key = '', Size = 0 } of Contents) {
           const entry = Key.slice(folderKey.length);
           if (isSegment(entry)) yield { name: `${folder}/${entry}`, size: Size };
         }
-        token = page.nextToken;
-      } while (token);
+      }
     },
 
     async children(options) {
       const names: string[] = [];
-      let token: string | undefined;
-      do {
-        const page = await run('list folders', options, (call) => listPage(call, keyPrefix, token));
-        for (const { Prefix = '' } of page.folders) names.push(Prefix.slice(keyPrefix.length, -1));
-        token = page.nextToken;
-      } while (token);
+      for await (const { CommonPrefixes = [] } of pagesUnder(keyPrefix, 'list folders', options))
+        for (const { Prefix = '' } of CommonPrefixes) names.push(Prefix.slice(keyPrefix.length, -1));
       return names;
     },
 
@@ -113,7 +107,7 @@ export function s3Store(options: S3StoreOptions): ObjectStore {
   });
   // A caller's client is an object of this thread, with credentials and middleware that cannot be copied.
   if (givenClient) return store;
-  const s3 = { bucket, prefix, ...settings, maxAttempts, stallTimeoutMs };
+  const s3 = { ...shared, prefix, ...settings };
   return markReopenable(store, () => ({ s3, env: env ?? awsEnvironment() }));
 }
 
@@ -122,7 +116,7 @@ function create(call: S3Call, key: string, bytes: Uint8Array): Promise<boolean> 
   return withRetries(call, async (attempt) => {
     try {
       const input = { Bucket: call.bucket, Key: key, Body: bytes, IfNoneMatch: '*' };
-      await sendOnce(call, new call.sdk.PutObjectCommand(input));
+      await sendOnce(call, new call.sdk.PutObjectCommand(input), 'ETag');
       return true;
     } catch (error) {
       if (statusOf(error) !== 412) throw error;
@@ -143,12 +137,6 @@ async function holds(call: S3Call, key: string, bytes: Uint8Array): Promise<bool
   return position === bytes.length;
 }
 
-interface Page {
-  objects: { Key?: string | undefined; Size?: number | undefined }[];
-  folders: { Prefix?: string | undefined }[];
-  nextToken: string | undefined;
-}
-
 function listPage(call: S3Call, folderKey: string, token: string | undefined): Promise<Page> {
   return withRetries(call, async () => {
     // The delimiter leaves out the objects of a store that is nested in this folder.
@@ -157,11 +145,7 @@ function listPage(call: S3Call, folderKey: string, token: string | undefined): P
     // The SDK takes any 200, even a gateway's HTML page, for an empty listing. A real one has these fields.
     if (page.IsTruncated !== false && !page.NextContinuationToken)
       throw new Error('the reply is not a whole listing');
-    return {
-      objects: page.Contents ?? [],
-      folders: page.CommonPrefixes ?? [],
-      nextToken: page.IsTruncated ? page.NextContinuationToken : undefined,
-    };
+    return page;
   });
 }
 

@@ -1,6 +1,7 @@
+// Moves an object's bytes: downloads that resume, and then uploads in parts.
 import { randomUUID } from 'node:crypto';
 import { Readable } from 'node:stream';
-import type { GetObjectCommandInput, GetObjectCommandOutput, CompletedPart } from '@aws-sdk/client-s3';
+import type { CompletedPart } from '@aws-sdk/client-s3';
 import { untilAborted, onAbort } from '../../base/abort.js';
 import { publish } from '../../base/diagnostics.js';
 import { invalid, messageOf, typed } from '../../base/errors.js';
@@ -8,25 +9,32 @@ import { inTaskGroup } from '../../base/task-group.js';
 import { chunksOf } from '../bodies.js';
 import type { ByteRange } from '../object-store.js';
 import {
-  failure,
-  isNamed,
-  statusOf,
+  NOT_FROM_S3,
   Exchange,
+  failure,
+  type HttpRequest,
+  type HttpResponse,
+  isNamed,
   type S3Call,
-  backOff,
-  withRetries,
   sendOnce,
+  statusOf,
+  withRetries,
 } from './request.js';
+
+/** S3 accepts a signature for 15 minutes. */
+const SIGNED_READ_LIFE_MS = 60_000;
 
 interface Reply {
   readonly exchange: Exchange;
-  readonly output: GetObjectCommandOutput;
+  readonly version: string | undefined;
+  /** Where in the object the bytes that were asked for end, if the reply says. */
+  readonly end: number | undefined;
   readonly chunks: AsyncIterator<Uint8Array>;
 }
 
 /**
- * An object's bytes, or those in `range`, or undefined if there is no such object. A transfer that breaks
- * resumes where it stopped.
+ * An object's bytes, or those in `range`, or undefined if there is no such object. A transfer that breaks or is cut
+ * short resumes where it stopped, since the caller would take missing bytes for damage.
  */
 export async function download(
   call: S3Call,
@@ -34,22 +42,8 @@ export async function download(
   range?: ByteRange,
 ): Promise<AsyncIterable<Uint8Array> | undefined> {
   const doing = `${call.action} in ${call.location}`;
-
-  /** Asks for all but the first `skipped` of the bytes. */
-  async function requestRest(skipped: number, version?: string): Promise<Reply> {
-    const start = (range?.start ?? 0) + skipped;
-    const Range = range || skipped > 0 ? `bytes=${start}-${range ? range.end - 1 : ''}` : undefined;
-    const reply = await request(call, { Key: key, Range });
-    // If-Match would not do: SeaweedFS answers it alike for a replaced object and a deleted one.
-    const isSame = version === undefined || reply.output.ETag === version;
-    if (isSame && (!Range || reply.output.ContentRange?.startsWith(`bytes ${start}-`))) return reply;
-    reply.exchange.close();
-    if (isSame) throw new Error('the server ignored a request for a range');
-    throw failure('UNAVAILABLE', doing, new Error('its ETag changed'), 'it was replaced meanwhile; retry');
-  }
-
   const first = await withRetries(call, () =>
-    requestRest(0).catch((error: unknown) => {
+    request(call, key, range).catch((error: unknown) => {
       if (isNamed(error, 'NoSuchKey')) return undefined; // Other kinds of 404 say nothing about the object.
       if (statusOf(error) === 416) return 'past the end' as const;
       throw error;
@@ -58,71 +52,149 @@ export async function download(
   if (!first) return undefined;
   if (first === 'past the end') return Readable.from([]);
 
-  const { ContentLength: size, ETag: version } = first.output;
+  const { version } = first;
+  let { end } = first;
   let reply: Reply | undefined = first;
-  let position = 0;
+  let position = range?.start ?? 0;
   let isReleased = false;
 
-  function resume(): Promise<Reply> {
-    return requestRest(position, version).catch((error: unknown) => {
-      if (isNamed(error, 'NoSuchKey')) {
+  /** Resolves to undefined if the first reply gave no length, and has turned out to be whole. */
+  async function resume(): Promise<Reply | undefined> {
+    try {
+      return await request(call, key, { start: position, end: range?.end ?? Infinity });
+    } catch (error) {
+      if (isNamed(error, 'NoSuchKey'))
         throw failure('NOT_FOUND', doing, error, 'it was deleted meanwhile; choose a retained checkpoint');
-      }
-      if (statusOf(error) === 416)
-        throw failure('UNAVAILABLE', doing, error, 'it was replaced by a shorter one; retry');
-      throw error;
-    });
+      if (statusOf(error) !== 416) throw error;
+      if (end === undefined) return undefined;
+      throw failure('UNAVAILABLE', doing, error, 'it was replaced by a shorter one; retry');
+    }
+  }
+
+  async function nextChunk(): Promise<Uint8Array | undefined> {
+    if (!isReleased) reply ??= await resume();
+    if (isReleased || !reply) return dropReply(); // The caller may break off while a reply is on its way.
+    // If-Match would not do: SeaweedFS answers it alike for a replaced object and a deleted one.
+    if (reply.version !== version)
+      throw failure('UNAVAILABLE', doing, new Error('its ETag changed'), 'it was replaced meanwhile; retry');
+    end = reply.end;
+    const next = await reply.exchange.watch(reply.chunks.next());
+    if (next.done) {
+      dropReply();
+      if (end === undefined) return nextChunk(); // Only asking for more shows that there is none.
+      if (position < end) throw new Error('the reply ended early');
+      return undefined;
+    }
+    if (position + next.value.length > (end ?? Infinity)) throw new Error('the reply is too long');
+    position += next.value.length;
+    return next.value;
   }
 
   // Attempts are counted for each chunk, so a transfer that keeps advancing never runs out of them.
-  async function read(): Promise<Uint8Array | undefined> {
-    for (let attempt = 1; !isReleased; attempt++) {
-      try {
-        reply ??= await resume();
-        if (isReleased) break;
-        reply.exchange.startWaiting();
-        const next = await reply.chunks.next();
-        reply.exchange.stopWaiting();
-        if (next.done && position < (size ?? 0)) throw new Error('the reply ended early');
-        if (next.done) break;
-        position += next.value.length;
-        return next.value;
-      } catch (error) {
-        reply?.exchange.close();
-        reply = undefined;
-        if (messageOf(error).startsWith('Checksum mismatch')) {
+  const read = (): Promise<Uint8Array | undefined> =>
+    withRetries(call, () =>
+      nextChunk().catch((error: unknown) => {
+        dropReply();
+        if (messageOf(error).startsWith('Checksum mismatch'))
           throw failure('CORRUPT', doing, error, 'retry, or restore an earlier checkpoint');
-        }
-        if (isReleased || position === size) break;
-        await backOff(call, attempt, error);
-      }
-    }
-    release(); // Also for a reply that arrived after the caller broke off.
-    return undefined;
+        if (isReleased || position === end) return undefined;
+        throw error;
+      }),
+    );
+
+  function dropReply(): undefined {
+    reply?.exchange.close();
+    reply = undefined;
   }
 
   function release(): void {
     isReleased = true;
-    reply?.exchange.close();
+    dropReply();
   }
 
   return chunksOf({ read, release }, call.signal, (error) => typed(error, doing, call.signal));
 }
 
-async function request(call: S3Call, input: Omit<GetObjectCommandInput, 'Bucket'>): Promise<Reply> {
+async function request(call: S3Call, key: string, range: ByteRange | undefined): Promise<Reply> {
   const exchange = new Exchange(call);
   try {
-    const output = await exchange.send(new call.sdk.GetObjectCommand({ Bucket: call.bucket, ...input }));
-    if (!(output.Body instanceof Readable)) {
+    const wanted = range && `bytes=${range.start}-${range.end === Infinity ? '' : range.end - 1}`;
+    const response =
+      (wanted && (await sendAgain(call, exchange, key, wanted))) ||
+      (await sendNew(call, exchange, key, wanted));
+    const { headers, body } = response;
+    if (!(body instanceof Readable))
       throw invalid(
         `The client of ${call.location} gives no Node streams; use the SDK's default requestHandler`,
       );
-    }
-    return { exchange, output, chunks: output.Body[Symbol.asyncIterator]() };
+    if (/^text\/html/i.test(headers['content-type'] ?? '') || !(headers.etag ?? headers['x-amz-request-id']))
+      throw new Error(NOT_FROM_S3);
+    return {
+      exchange,
+      version: headers.etag,
+      end: endOf(response, range),
+      chunks: body[Symbol.asyncIterator](),
+    };
   } catch (error) {
     exchange.close();
     throw error;
   }
+}
+
+function endOf({ headers }: HttpResponse, range: ByteRange | undefined): number | undefined {
+  const length = headers['content-length'] === undefined ? undefined : Number(headers['content-length']);
+  if (!range) return length;
+  const [, first, last, size] = /^bytes (\d+)-(\d+)\/(\d+)?/.exec(headers['content-range'] ?? '') ?? [];
+  const sentEnd = Number(last) + 1;
+  if (Number(first) !== range.start || (length !== undefined && range.start + length !== sentEnd))
+    throw new Error('the reply is not the range that was asked for');
+  return Math.min(range.end, size ? Number(size) : sentEnd);
+}
+
+/** Has the SDK build and sign a read. The range is added after that, so the signature holds for any other range. */
+async function sendNew(call: S3Call, exchange: Exchange, key: string, range?: string): Promise<HttpResponse> {
+  const command = new call.sdk.GetObjectCommand({ Bucket: call.bucket, Key: key });
+  let response: HttpResponse | undefined;
+  command.middlewareStack.add(
+    (next) => async (args) => {
+      const signed = args.request as HttpRequest;
+      if (range) signed.headers.range = range;
+      const result = await next(args);
+      response = result.response as HttpResponse;
+      const { statusCode, headers } = response;
+      // The SDK would hold part of an object to the checksum of all of it. Ceph sends that with a range, and a
+      // reply without a length may be cut short.
+      if (range || !headers['content-length'])
+        for (const name in headers) if (name.startsWith('x-amz-checksum-')) delete headers[name];
+      if (statusCode !== 206) return result;
+      call.signedReads?.set(key, signed);
+      setTimeout(() => call.signedReads?.delete(key), SIGNED_READ_LIFE_MS).unref();
+      return result;
+    },
+    { step: 'deserialize', priority: 'low' },
+  );
+  const { Body } = await exchange.send(command);
+  return { ...response!, body: Body };
+}
+
+/**
+ * Most of what a small read costs goes into building and signing it, and a lazy restore reads many ranges of each
+ * object. Resolves to undefined if there is no request to send again, or if it is refused: the SDK can then renew
+ * the credentials, or say what is wrong.
+ */
+async function sendAgain(
+  { signedReads }: S3Call,
+  exchange: Exchange,
+  key: string,
+  range: string,
+): Promise<HttpResponse | undefined> {
+  const signed = signedReads?.get(key);
+  if (!signed) return undefined;
+  const response = await exchange.sendSigned({ ...signed, headers: { ...signed.headers, range } });
+  if (response.statusCode === 206) return response;
+  signedReads!.delete(key);
+  if (response.statusCode >= 500) throw new Error(`the server answered ${response.statusCode}`);
+  return undefined;
 }
 
 // @aws-sdk/lib-storage is not used: it bounds memory for each upload and not across uploads, and it sends
@@ -135,7 +207,7 @@ const DISCARD_TIMEOUT_MS = 2000;
 /** Object metadata that tells our completed upload from an older object of the same name. */
 const NONCE_FIELD = 'keygroups-upload';
 
-export interface Upload {
+interface Upload {
   readonly key: string;
   readonly size: number;
   /** Throws unless it has exactly `size` bytes. */
@@ -155,7 +227,7 @@ export async function upload(call: S3Call, source: Upload): Promise<void> {
   const giveBack = await source.budget.take(source.size, call.signal);
   try {
     const input = { Bucket: call.bucket, Key: source.key, Body: await partReader(source)(source.size) };
-    await withRetries(call, () => sendOnce(call, new call.sdk.PutObjectCommand({ ...input })));
+    await withRetries(call, () => sendOnce(call, new call.sdk.PutObjectCommand({ ...input }), 'ETag'));
   } finally {
     giveBack();
   }
@@ -175,6 +247,7 @@ async function uploadInParts(call: S3Call, source: Upload): Promise<void> {
         Metadata: { [NONCE_FIELD]: nonce },
         ChecksumAlgorithm: hasChecksums ? 'CRC32' : undefined,
       }),
+      'UploadId',
     ),
   );
   const target = { ...object, UploadId };
@@ -197,7 +270,7 @@ async function sendParts(call: S3Call, target: UploadTarget, source: Upload): Pr
     const partCall = { ...call, signal: group.signal };
     async function send(PartNumber: number, Body: Buffer): Promise<void> {
       const { ETag, ChecksumCRC32 } = await withRetries(partCall, () =>
-        sendOnce(partCall, new call.sdk.UploadPartCommand({ ...target, PartNumber, Body })),
+        sendOnce(partCall, new call.sdk.UploadPartCommand({ ...target, PartNumber, Body }), 'ETag'),
       );
       parts[PartNumber - 1] = { PartNumber, ETag, ChecksumCRC32 };
     }
@@ -216,7 +289,11 @@ function complete(call: S3Call, target: UploadTarget, Parts: CompletedPart[], no
   const { sdk } = call;
   return withRetries(call, async () => {
     try {
-      await sendOnce(call, new sdk.CompleteMultipartUploadCommand({ ...target, MultipartUpload: { Parts } }));
+      await sendOnce(
+        call,
+        new sdk.CompleteMultipartUploadCommand({ ...target, MultipartUpload: { Parts } }),
+        'ETag',
+      );
     } catch (error) {
       // After a lost reply the upload may be gone because an earlier attempt completed it.
       if (!isNamed(error, 'NoSuchUpload')) throw error;

@@ -38,7 +38,6 @@ describe("a user's wrapper", () => conforms(wrapped));
 describe.skipIf(!hasMinio)('an S3 store', () => conforms(s3));
 
 describe('ranges of a directory store', () => readsRanges(directory));
-describe("ranges of a user's wrapper", () => readsRanges(wrapped));
 describe.skipIf(!hasMinio)('ranges of an S3 store', () => readsRanges(s3));
 
 function readsRanges(place: Place): void {
@@ -59,11 +58,9 @@ function readsRanges(place: Place): void {
     expect(await store.getRange!('data/b', { start: 0, end: 1 })).toBeUndefined();
   });
 
-  it('refuses what is no range, and heeds a signal', async () => {
+  it('heeds a signal', async () => {
     const store = (await place())();
     await put(store, 'data/a', Buffer.alloc(10));
-    for (const range of [{ start: 2, end: 2 }, { start: -1, end: 2 }, { start: 0, end: 1.5 }, undefined!])
-      await expect(store.getRange!('data/a', range)).rejects.toMatchObject({ code: 'INVALID' });
     const signal = AbortSignal.abort('stop');
     await expect(store.getRange!('data/a', { start: 0, end: 1 }, { signal })).rejects.toBe('stop');
   });

@@ -4,7 +4,8 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { ListMultipartUploadsCommand } from '@aws-sdk/client-s3';
 import { describe, expect, it, onTestFinished } from 'vitest';
 import type { DiagnosticEvents } from '../../../src/base/diagnostics.js';
-import { s3Store, type S3StoreOptions } from '../../../src/store/s3/s3-store.js';
+import { s3Store } from '../../../src/store/s3/s3-store.js';
+import type { S3StoreOptions } from '../../../src/store/s3/client.js';
 import { faultyProxy, type Fault } from '../../support/faulty-proxy.js';
 import { gather } from '../../support/memory-store.js';
 import { freshBucket, hasMinio, isSeaweedFs, minioClient, minioEndpoint } from '../../support/minio.js';
@@ -150,6 +151,43 @@ describe.skipIf(!hasMinio)('an S3 store', () => {
       const found = await gather((await store.getRange!('data/a', { start: 7, end: 300_000 }))!);
       expect(found.equals(bytes.subarray(7, 300_000))).toBe(true);
       expect(proxy.requests).toHaveLength(3);
+    });
+
+    describe('many ranges of one object', () => {
+      async function withOwnClient(options?: Partial<S3StoreOptions>) {
+        const { proxy, place, direct } = await withObject();
+        const { accessKeyId, secretAccessKey } = await place.client.config.credentials();
+        const settings = { endpoint: proxy.endpoint, credentials: { accessKeyId, secretAccessKey } };
+        const store = s3Store({ ...place, client: undefined, ...settings, ...options });
+        async function readsAt(start: number): Promise<boolean | undefined> {
+          const chunks = await store.getRange!('data/a', { start, end: start + 10 });
+          return chunks && (await gather(chunks)).equals(bytes.subarray(start, start + 10));
+        }
+        expect(await readsAt(0)).toBe(true);
+        return { proxy, direct, readsAt };
+      }
+
+      it('share one signature', async () => {
+        const { proxy, readsAt } = await withOwnClient();
+        expect(await Promise.all([100, 200].map(readsAt))).toEqual([true, true]);
+        expect(proxy.requests).toHaveLength(3);
+        expect(new Set(proxy.requests.map(({ headers }) => headers.authorization)).size).toBe(1);
+      });
+
+      it('are signed again when the signature is refused, and see a deletion', async () => {
+        const { proxy, direct, readsAt } = await withOwnClient({ maxAttempts: 1 });
+        proxy.inject({ kind: 'reply', status: 400, code: 'ExpiredToken' });
+        expect(await readsAt(100)).toBe(true);
+        await direct.delete(['data/a']);
+        expect(await readsAt(100)).toBeUndefined();
+      });
+
+      it.each([slowDown, silence])('heed maxAttempts and stallTimeoutMs after %o', async (fault) => {
+        const { proxy, readsAt } = await withOwnClient({ maxAttempts: 2, stallTimeoutMs: 1000 });
+        proxy.inject(fault, { times: Infinity });
+        await expect(readsAt(100)).rejects.toMatchObject({ code: 'UNAVAILABLE' });
+        expect(proxy.requests).toHaveLength(1 + 2);
+      });
     });
 
     it('does not take a whole object for the range that it asked for', async () => {
