@@ -1,5 +1,5 @@
-import { execFile } from 'node:child_process';
-import { cpSync, mkdirSync, readFileSync, writeFileSync } from 'node:fs';
+import { execFile, type PromiseWithChild } from 'node:child_process';
+import { cpSync, mkdirSync, writeFileSync } from 'node:fs';
 import { basename, delimiter, dirname, join } from 'node:path';
 import { fileURLToPath } from 'node:url';
 import { promisify } from 'node:util';
@@ -12,12 +12,14 @@ export interface RunOptions {
   env?: Record<string, string>;
 }
 
-/** Runs a program as a user would, without the checkout's tools on PATH. It rejects on a non-zero exit. */
-export function run(
+type Output = { stdout: string; stderr: string };
+
+/** Starts a program as a user would, without the checkout's tools on PATH. It rejects on a non-zero exit. */
+export function start(
   cwd: string,
   [command, ...args]: readonly string[],
   { node = process.execPath, env }: RunOptions = {},
-): Promise<{ stdout: string; stderr: string }> {
+): PromiseWithChild<Output> {
   const inherited = Object.entries(process.env).filter(
     ([name]) => !/^(npm_(package|lifecycle|config_local_prefix)|AWS_|GIT_|NODE_(ENV|PATH)$)/.test(name),
   );
@@ -33,7 +35,11 @@ export function run(
       npm_config_audit: 'false',
       ...env,
     },
-  }).catch((error: Error & { stdout: string }) => {
+  });
+}
+
+export function run(cwd: string, command: readonly string[], options?: RunOptions): Promise<Output> {
+  return start(cwd, command, options).catch((error: Error & { stdout: string }) => {
     error.message += error.stdout; // The compiler reports there.
     throw error;
   });
@@ -71,14 +77,4 @@ export async function project(folder: string, specs: string[], options?: RunOpti
   writeFileSync(join(folder, 'package.json'), '{ "private": true, "type": "module" }');
   await run(folder, ['npm', 'install', ...specs], options);
   return folder;
-}
-
-/** The README's programs and its `npx keygroups` lines, in order. */
-export function readmeSteps(): { kind: 'js' | 'sh'; code: string }[] {
-  const blocks = readFileSync(join(ROOT, 'README.md'), 'utf8').matchAll(/^```(js|sh)\n(.*?)^```$/gms);
-  return [...blocks].flatMap(([, kind, code]): { kind: 'js' | 'sh'; code: string }[] =>
-    kind === 'js'
-      ? [{ kind, code: code! }]
-      : (code!.match(/^npx keygroups .*/gm) ?? []).map((line) => ({ kind: 'sh', code: line })),
-  );
 }

@@ -5,14 +5,18 @@ import { dirname, join } from 'node:path';
 import { pathToFileURL } from 'node:url';
 import { afterAll, beforeAll, describe, expect, it } from 'vitest';
 import manifest from '../../package.json' with { type: 'json' };
-import { freshClone, project, readmeSteps, ROOT, run } from './install.js';
+import { freshClone, project, ROOT, run } from './install.js';
 import { brokenLinks } from './links.js';
+import { checkExample, readmeExamples } from './readme.js';
 
 const node24 = process.env.KEYGROUPS_TEST_NODE_24;
 if (!node24) throw new Error('There is no Node 24; run `npm run test:package`');
 
 /** `npx` must run what is installed, and never look for a package of that name. */
 const OFFLINE = { npm_config_offline: 'true', npm_config_yes: 'false' };
+
+/** Only the project that installs from git has them, so the other shows that they are optional. */
+const KAFKA_CLIENTS = Object.entries(manifest.peerDependencies).map(([name, range]) => `${name}@${range}`);
 
 let scratch: string;
 let tarball: { path: string; files: string[] };
@@ -36,7 +40,7 @@ beforeAll(async () => {
   };
   const installs = [
     fromTarball(),
-    project(join(scratch, 'git'), [`git+${pathToFileURL(clone).href}`]),
+    project(join(scratch, 'git'), [`git+${pathToFileURL(clone).href}`, ...KAFKA_CLIENTS]),
   ] as const;
   await Promise.allSettled(installs);
   await rm(clone, { recursive: true }); // Nothing may lean on it.
@@ -95,15 +99,14 @@ describe.each([
     },
   );
 
-  it("runs the README's code", async () => {
-    const cwd = mkdtempSync(join(projects.tarball, 'readme-'));
-    const steps = readmeSteps();
-    expect(new Set(steps.map(({ kind }) => kind))).toEqual(new Set(['js', 'sh']));
-    for (const [index, { kind, code }] of steps.entries()) {
-      const program = `${cwd}-${index}.js`;
-      if (kind === 'js') writeFileSync(program, code);
-      const command = kind === 'js' ? ['node', program] : ['bash', '-o', 'pipefail', '-c', code];
-      expect((await run(cwd, command, options)).stdout, code).not.toMatch(/undefined|NaN/);
+  it("runs the README's examples, which print what it says", async () => {
+    const cwd = mkdtempSync(join(projects.git, 'readme-'));
+    const examples = readmeExamples();
+    expect(new Set(examples.map(({ kind }) => kind))).toEqual(new Set(['js', 'sh']));
+    expect(examples.some(({ topics }) => topics)).toBe(true);
+    for (const example of examples) {
+      const needsNode24 = example.code.includes('platformaticClient');
+      await checkExample(example, cwd, needsNode24 ? { ...options, node: node24 } : options);
     }
   });
 });
