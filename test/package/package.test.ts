@@ -12,8 +12,8 @@ import { checkExample, readmeExamples } from './readme.js';
 const node24 = process.env.KEYGROUPS_TEST_NODE_24;
 if (!node24) throw new Error('There is no Node 24; run `npm run test:package`');
 
-/** `npx` must run what is installed, and never look for a package of that name. */
-const OFFLINE = { npm_config_offline: 'true', npm_config_yes: 'false' };
+/** `npx` must run what is installed, and never look for a package of that name. Its warnings are not ours. */
+const OFFLINE = { npm_config_offline: 'true', npm_config_yes: 'false', npm_config_loglevel: 'error' };
 
 /** Only the project that installs from git has them, so the other shows that they are optional. */
 const KAFKA_CLIENTS = Object.entries(manifest.peerDependencies).map(([name, range]) => `${name}@${range}`);

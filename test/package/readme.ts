@@ -69,7 +69,10 @@ async function onTestBroker(code: string, topics: NonNullable<Example['topics']>
   for (const [name, messages] of Object.entries(topics)) {
     const { topic, send } = await freshTopic(1);
     if (messages.length > 0) await send(messages.map((message) => ({ value: '', ...message })));
-    code = code.replaceAll(new RegExp(`(?<=[tT]opics?(?::| ===) (?:\\[[^\\]]*)?)'${name}'`, 'g'), `'${topic}'`);
+    code = code.replaceAll(
+      new RegExp(`(?<=[tT]opics?(?::| ===) (?:\\[[^\\]]*)?)'${name}'`, 'g'),
+      `'${topic}'`,
+    );
   }
   return code
     .replaceAll("group: '", `group: '${randomUUID()}-`)

@@ -175,12 +175,13 @@ describe('local files', () => {
       keepLocalMs: 0,
     });
     await other.until(() => expect([owner.open(), other.open()]).toEqual([[0, 2], [1]]));
+    const whileJoining = other.seen('warmed').length; // It may warm a partition that is on its way to it.
     for (const offset of [1n, 2n]) {
       for (const partition of [0, 2]) await job.sendKeys(partition, 'a');
       const warmed = expect.objectContaining({ event: 'warmed', partition: 2, offset });
       await other.until(() => expect(events).toContainEqual(warmed));
     }
-    expect(new Set(other.seen('warmed'))).toEqual(new Set([2]));
+    expect(new Set(other.seen('warmed').slice(whileJoining))).toEqual(new Set([2]));
 
     await owner.stop();
     for (const partition of [0, 2]) await job.sendKeys(partition, 'a');
