@@ -12,6 +12,7 @@
 // One file: `npx tsc && npx vitest run --project behaviour test/behaviour/job/commit.test.ts`.
 import { fileURLToPath } from 'node:url';
 import { defineConfig } from 'vitest/config';
+import { BaseSequencer } from 'vitest/node';
 
 const source = (path) => fileURLToPath(new URL(`src/${path}`, import.meta.url));
 const alias = [
@@ -19,10 +20,18 @@ const alias = [
   { find: /^keygroups\/kafka$/, replacement: source('kafka/index.ts') },
 ];
 const env = { AWS_EC2_METADATA_DISABLED: 'true', AWS_SDK_JS_NODE_VERSION_SUPPORT_WARNING_DISABLED: 'true' };
-const project = (name, test) => ({
-  resolve: { alias },
-  test: { name, env, testTimeout: 120_000, hookTimeout: 120_000, ...test },
-});
+/** Files share their modules, since loading the source again takes a second each. So no test may mock one. */
+const shared = { isolate: false, unstubEnvs: true, env, testTimeout: 120_000, hookTimeout: 120_000 };
+const project = (name, test) => ({ resolve: { alias }, test: { name, ...shared, ...test } });
+
+/** Vitest starts with the largest files. These are small but slow, and one that began last would run on alone. */
+const SLOW = /(orders|chaos|kill|kill-loop|simulation|sessions|word-count)\.test\.ts$/;
+class SlowFirst extends BaseSequencer {
+  async sort(files) {
+    const isSlow = (file) => SLOW.test(file.moduleId);
+    return (await super.sort(files)).sort((a, b) => isSlow(b) - isSlow(a));
+  }
+}
 
 const testsIn = (...folders) => folders.map((folder) => `test/${folder}/**/*.test.ts`);
 const needsMinio = { globalSetup: ['test/support/minio-setup.ts'] };
@@ -34,14 +43,11 @@ const onBroker = {
 export default defineConfig({
   test: {
     maxWorkers: 2,
+    sequence: { sequencer: SlowFirst },
     projects: [
-      project('unit', { include: testsIn('unit'), isolate: false, ...needsMinio }),
-      project('behaviour', {
-        include: testsIn('behaviour'),
-        isolate: false,
-        ...needsMinio,
-      }),
-      project('model', { include: testsIn('model'), isolate: false, ...needsMinio }),
+      project('unit', { include: testsIn('unit'), ...needsMinio }),
+      project('behaviour', { include: testsIn('behaviour'), ...needsMinio }),
+      project('model', { include: testsIn('model'), ...needsMinio }),
       project('broker', {
         include: testsIn('broker', 'behaviour/kafka-runtime'),
         exclude: testsIn('broker/clients'),
