@@ -7,6 +7,7 @@ import { addImport } from './commands/import.js';
 import { addInspect, addList } from './commands/inspect.js';
 import { addPlan } from './commands/plan.js';
 import { addRecover, addVerify } from './commands/verify.js';
+import { addOutput } from './commands/output.js';
 import { addDelete, addSet } from './commands/set.js';
 import { type Context, examples } from './define.js';
 import { reportFailure } from './terminal.js';
@@ -19,6 +20,7 @@ const COMMANDS = [
   addGet,
   addSet,
   addDelete,
+  addOutput,
   addExport,
   addImport,
   addCopy,

@@ -43,6 +43,12 @@ export async function brokerTopic(partitionCount: number): Promise<ClusterTopic>
       onTestFinished(() => producer.disconnect());
       send = (messages) => producer.send({ topic, messages }).then(() => {});
     },
+    async recreate() {
+      await admin.deleteTopics({ topics: [topic] });
+      const topics = [{ topic, numPartitions: partitionCount }];
+      await eventually(async () => expect(await admin.createTopics({ topics, waitForLeaders: false })).toBe(true));
+      await eventually(() => admin.fetchTopicOffsets(topic));
+    },
     setOffsets: (offsets) =>
       admin.setOffsets({
         groupId: group,

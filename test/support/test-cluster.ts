@@ -20,6 +20,8 @@ export interface ClusterTopic {
   /** Moves the log's start, as retention does. */
   deleteBefore(partition: number, offset: number): Promise<void>;
   grow(partitionCount: number): Promise<void>;
+  /** Deletes the topic, and creates it again. */
+  recreate(): Promise<void>;
   /** A group that nobody has used. */
   readonly group: string;
   /** That group's, by partition; -1 where it has committed nothing. */
@@ -79,6 +81,10 @@ export async function clusterTopic(partitionCount: number): Promise<ClusterTopic
     },
     deleteBefore: async (partition, offset) => cluster.log({ topic, partition }).deleteBefore(offset),
     grow: async (to) => cluster.setTopic(topic, to),
+    async recreate() {
+      cluster.deleteTopic(topic);
+      cluster.setTopic(topic, partitionCount);
+    },
     committedOffsets: async () =>
       Array.from({ length: count() }, (_, partition) => Number(offsets.get(`${topic}/${partition}`) ?? -1)),
     async setOffsets(all) {

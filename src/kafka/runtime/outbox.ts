@@ -274,7 +274,7 @@ export class Sender {
       throw new KeyGroupsError(
         'INEXACT',
         `Kafka has forgotten the group ${id}, which noted how much of the output in ${this.#location} was sent; ` +
-          'list that with `keygroups output <store>`, and add `--assume unsent` to send it, perhaps again, or `--assume sent` to skip it',
+          'list that with `keygroups output <store>`, and add `--force` and `--assume unsent` to send it, perhaps again, or `--assume sent` to skip it',
       );
     }
     const [writer, number] = note?.split(' ') ?? [];
@@ -333,7 +333,7 @@ export class Sender {
     const { outputs } = this.#owned.member;
     const limits = new Map<string, Limits>();
     const refusal = (why: unknown, id: string): KeyGroupsError => {
-      const message = `${messageOf(why)}. The output waits in ${this.#location}; to go on without a record, list it with \`keygroups output <store>\`, and add \`--set-aside ${id}\``;
+      const message = `${messageOf(why)}. The output waits in ${this.#location}; to go on without a record, list it with \`keygroups output <store>\`, and add \`--set-aside ${id} --force\``;
       return new KeyGroupsError(cause.code, message, { cause });
     };
     for (const [at, chunk] of batch.entries()) {

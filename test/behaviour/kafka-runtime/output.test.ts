@@ -3,10 +3,11 @@ import { join } from 'node:path';
 import { KeyGroupsError, openJob, readCheckpoint } from 'keygroups';
 import type { ConsumerOptions, KafkaProducer, PartitionContext } from 'keygroups/kafka';
 import { expect, it } from 'vitest';
+import { checkPartitioner } from '../../../src/kafka/partitioners.js';
 import { coded } from '../../support/coded.js';
 import { freshJob, gate, listenTo, patchedClient, type TestMember } from '../../support/kafka-consumer.js';
 import { tempDir } from '../../support/temp-dir.js';
-import { clusterClient, clusterTopic, readTopic } from '../../support/test-cluster.js';
+import { clusterClient, clusterTopic, readTopic, type SentMessage } from '../../support/test-cluster.js';
 
 /** A job that emits each message's key. */
 async function echoJob() {
@@ -84,6 +85,90 @@ it('sends keys, tombstones and headers as they were at the call, once a checkpoi
       },
       { key: Buffer.alloc(0), value: null, headers: {} },
     ]);
+});
+
+/** What a job sends to a topic of six partitions, for these messages. */
+async function outputOf(
+  messages: SentMessage[],
+  optionsFor: (topic: string) => Partial<ConsumerOptions>,
+  length = messages.length,
+) {
+  const [job, { topic }] = await Promise.all([freshJob(1), clusterTopic(6)]);
+  await job.send(messages);
+  const member = job.start({ checkpointIntervalMs: 10, ...optionsFor(topic) });
+  await member.until(async () => expect(await readTopic(topic)).toHaveLength(length));
+  await member.stop();
+  return (await readTopic(topic)).toSorted((a, b) => a.key!.compare(b.key!));
+}
+
+it.each(['librdkafka', (key: Buffer, count: number) => key[0]! % count] as const)(
+  'sends a key where the partitioner %s does, unless the record names a partition',
+  async (partitioner) => {
+    const messages = 'abcdefghz'.split('').map((key) => ({ key }));
+    const output = await outputOf(messages, (topic) => ({
+      partitioner,
+      handler: ({ key }, _, { emit }) => emit({ topic, key, value: '', partition: String(key) === 'z' ? 1 : undefined }),
+    }));
+    const partitionOf = checkPartitioner(partitioner);
+    expect(output.map(({ partition }) => partition)).toEqual(
+      messages.map(({ key }) => (key === 'z' ? 1 : partitionOf(Buffer.from(key), 6))),
+    );
+  },
+);
+
+it("gives a record its message's timestamp, or in onTick the stream time, unless it has its own", async () => {
+  const time = Date.now() - 3_600_000;
+  const messages = [
+    { key: 'a', timestamp: time },
+    { key: 'b', timestamp: time - 5 },
+    { key: 'c', timestamp: time - 9 },
+  ];
+  let handled = 0;
+  const options = (topic: string): Partial<ConsumerOptions> => ({
+    tickIntervalMs: 10,
+    handler: ({ key }, _, { emit }) => emit({ topic, key, value: '', ...(++handled === 3 && { timestamp: time - 77 }) }),
+    onTick(_, { emit }) {
+      if (handled === 3) emit({ topic, key: 'tick', value: String(handled++) });
+    },
+  });
+  const output = await outputOf(messages, options, 4);
+  expect(output.map(({ timestamp }) => time - timestamp)).toEqual([0, 5, 77, 0]);
+});
+
+it('takes a whole message, with repeated and null headers, and sends it where its new key goes', async () => {
+  const headers = { trace: [Buffer.from('1'), null, Buffer.from('2')], empty: null };
+  const output = await outputOf([{ key: 'a' }], (topic) => ({
+    handler(message, _, { emit }) {
+      expect(() => emit({ ...message, topic, partition: 3 })).toThrow(coded('INVALID', /leave out `offset`/));
+      emit({ ...message, topic, key: 'new', headers });
+    },
+  }));
+  expect(output).toMatchObject([{ partition: checkPartitioner()(Buffer.from('new'), 6), headers }]);
+  expect(output[0]!.partition).not.toBe(0);
+});
+
+it('fails the handler that emits to a missing topic or partition, and loses nothing once it is fixed', async () => {
+  const job = await echoJob();
+  await job.sendKeys(0, 'abcde');
+  for (const [mistake, message] of [
+    [{ topic: 'misspelt' }, /offset 2.*misspelt/],
+    [{ partition: 1 }, /offset 2.*no partition 1/],
+  ] as const) {
+    const handler: ConsumerOptions['handler'] = ({ key, offset }, _, { emit }) =>
+      emit({ topic: job.outputTopic, value: key, ...(offset === 2n && mistake) });
+    await expect(job.start({ handler }).done).rejects.toThrow(coded('HANDLER', message));
+  }
+  await job.expectOutput(job.start(), 'abcde');
+});
+
+it('goes on checkpointing while it cannot leave a note, and then sends without waiting for an interval', async () => {
+  const job = await echoJob();
+  await job.sendKeys(0, 'ab');
+  const client = patchedClient(() => ({ producer: () => new Promise(() => {}) }));
+  const cutOff = job.start({ client, stopTimeoutMs: 500 });
+  await cutOff.until(async () => expect(await job.committedOffsets()).toEqual([2]));
+  await cutOff.stop();
+  await job.expectOutput(job.start({ checkpointIntervalMs: 3_600_000 }), 'ab');
 });
 
 it('is INVALID after the handler has finished', async () => {

@@ -102,6 +102,59 @@ describe.skipIf(onBroker)('a log that an unclean election cut off, and that has 
   });
 });
 
+describe('a topic that was deleted and created again', () => {
+  const refusal = failure('NOT_FOUND', /created again.*new store.*onOffsetOutOfRange/);
+
+  it('is refused however long it grows, until one of the remedies is taken', async () => {
+    const job = await jobAtOffsetOne();
+    await job.recreate();
+    for (const keys of ['', 'b', 'cd']) {
+      if (keys) await job.sendKeys(0, keys);
+      const member = job.start();
+      await expect(member.done).rejects.toMatchObject(refusal);
+      expect(member.handled).toEqual([]);
+    }
+    for (const remedy of [{ store: tempDir() }, { onOffsetOutOfRange: 'earliest' } as const]) {
+      const member = job.start(remedy);
+      await member.until(() => expect(member.handled).toEqual(['0@0', '0@1', '0@2']));
+      await member.stop();
+    }
+    await job.sendKeys(0, 'e');
+    const strict = job.start();
+    await strict.until(() => expect(strict.handled).toEqual(['0@3']));
+    await strict.stop();
+    expect((await job.stored(0)).counts).toEqual({ a: 1, b: 1, c: 1, d: 1, e: 1 });
+  });
+
+  it('is refused by a job that is running through a backlog', async () => {
+    const job = await freshJob(1);
+    for (const key of 'abc') await job.sendKeys(0, key);
+    const recreated = gate();
+    const client = patchedClient(
+      (real) => ({
+        async read(request) {
+          if (request.offset > 0n) await recreated.passed;
+          return real.read(request);
+        },
+        // The group must not be what notices.
+        async join(request) {
+          const { signal } = new AbortController();
+          return { ...(await real.join(request)), revoked: signal, lost: signal };
+        },
+      }),
+      clusterClient({ tinyReads: true }),
+    );
+    const member = job.start({ client });
+    await member.until(() => expect(member.handled).toEqual(['0@0']));
+    await job.recreate();
+    for (const key of 'xyz') await job.sendKeys(0, key);
+    recreated.open();
+    await expect(member.done).rejects.toMatchObject(refusal);
+    await expect(job.start().done).rejects.toMatchObject(refusal);
+    expect(await job.stored(0)).toEqual({ offset: 1, counts: { a: 1 } });
+  });
+});
+
 describe('a changed partition count', () => {
   const refusal = failure('INVALID', /has 2 partitions, but had 1.*onPartitionCountChange/);
 
