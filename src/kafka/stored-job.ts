@@ -6,7 +6,16 @@ import { type Key, keyGroupOf } from '../format/key-groups.js';
 import { NEVER } from '../rows/stored-value.js';
 import { pack } from '../state/msgpack.js';
 import type { KafkaOutput } from './client/types.js';
-import { type Chunk, OUTBOX_STATE, outboxSpan, recordId, recordsOf, type Span, SPAN_KEY, StoredChunks } from './runtime/outbox.js';
+import {
+  type Chunk,
+  OUTBOX_STATE,
+  outboxSpan,
+  recordId,
+  recordsOf,
+  type Span,
+  SPAN_KEY,
+  StoredChunks,
+} from './runtime/outbox.js';
 
 export { copyPointer, expectState } from './runtime/partition-stores.js';
 export { storedSource } from './runtime/source-record.js';
@@ -47,7 +56,9 @@ export async function reviewOutput(
   });
   if (changes.size === 0) return undefined;
   const changesIn = ({ start, end }: { start: number; end: number }): [Key, unknown][] =>
-    [...changes].filter(([key]) => keyGroupOf(key, handle.keyGroups) >= start && keyGroupOf(key, handle.keyGroups) < end);
+    [...changes].filter(
+      ([key]) => keyGroupOf(key, handle.keyGroups) >= start && keyGroupOf(key, handle.keyGroups) < end,
+    );
   return amend(stored, {
     touches: (_, range) => changesIn(range).length > 0,
     async apply(writer) {

@@ -46,7 +46,9 @@ export async function brokerTopic(partitionCount: number): Promise<ClusterTopic>
     async recreate() {
       await admin.deleteTopics({ topics: [topic] });
       const topics = [{ topic, numPartitions: partitionCount }];
-      await eventually(async () => expect(await admin.createTopics({ topics, waitForLeaders: false })).toBe(true));
+      await eventually(async () =>
+        expect(await admin.createTopics({ topics, waitForLeaders: false })).toBe(true),
+      );
       await eventually(() => admin.fetchTopicOffsets(topic));
     },
     setOffsets: (offsets) =>

@@ -30,7 +30,10 @@ export function addOutput(program: Command, context: Context): void {
     .option('--set-aside <id>', 'this record; it can be repeated', append)
     .option('--set-aside-topic <name>', 'every record for this topic; it can be repeated', append)
     .addOption(
-      new Option('--assume <what>', 'if Kafka has forgotten what was sent: skip the records that may have been, or send them').choices(['sent', 'unsent']),
+      new Option(
+        '--assume <what>',
+        'if Kafka has forgotten what was sent: skip the records that may have been, or send them',
+      ).choices(['sent', 'unsent']),
     )
     .addOption(forceOption())
     .addOption(changelogOption())
@@ -53,7 +56,8 @@ async function output(location: string, options: Options, context: Context): Pro
     // A record is printed before the commit that takes it out, so that a failure cannot lose it.
     const review = async (record: WaitingRecord): Promise<boolean> => {
       const { id, topic, maybeSent } = record;
-      const isPicked = setAside.includes(id) || setAsideTopic.includes(topic) || (assume === 'sent' && maybeSent);
+      const isPicked =
+        setAside.includes(id) || setAsideTopic.includes(topic) || (assume === 'sent' && maybeSent);
       if (isPicked) for (const name of [id, topic]) unmatched.delete(name);
       if (isPicked || !isChange) await terminal.write(`${lineOf(record, stored.partition)}\n`);
       return isPicked;
@@ -65,13 +69,28 @@ async function output(location: string, options: Options, context: Context): Pro
   }
   if (unmatched.size === 0) return;
   const names = [...unmatched].map(describe).join(', ');
-  throw new KeyGroupsError('NOT_FOUND', `No waiting record matches ${names}; list them with \`keygroups output\``);
+  throw new KeyGroupsError(
+    'NOT_FOUND',
+    `No waiting record matches ${names}; list them with \`keygroups output\``,
+  );
 }
 
 function lineOf(record: WaitingRecord, from: number | undefined): string {
   const { id, maybeSent, topic, partition, timestamp, key, value, headers = {} } = record;
   const text = (bytes: Buffer | null): unknown => (bytes && isUtf8(bytes) ? bytes.toString() : bytes);
-  const pairs = Object.entries(headers).flatMap(([name, all]) => [all].flat().map((one) => [name, text(one)]));
-  const line = { from, id, maybeSent, topic, partition, timestamp, key: text(key), value: text(value), headers: pairs };
+  const pairs = Object.entries(headers).flatMap(([name, all]) =>
+    [all].flat().map((one) => [name, text(one)]),
+  );
+  const line = {
+    from,
+    id,
+    maybeSent,
+    topic,
+    partition,
+    timestamp,
+    key: text(key),
+    value: text(value),
+    headers: pairs,
+  };
   return taggedJson(Object.fromEntries(Object.entries(line).filter(([, field]) => field !== undefined)));
 }

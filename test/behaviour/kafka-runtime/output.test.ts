@@ -107,7 +107,8 @@ it.each(['librdkafka', (key: Buffer, count: number) => key[0]! % count] as const
     const messages = 'abcdefghz'.split('').map((key) => ({ key }));
     const output = await outputOf(messages, (topic) => ({
       partitioner,
-      handler: ({ key }, _, { emit }) => emit({ topic, key, value: '', partition: String(key) === 'z' ? 1 : undefined }),
+      handler: ({ key }, _, { emit }) =>
+        emit({ topic, key, value: '', partition: String(key) === 'z' ? 1 : undefined }),
     }));
     const partitionOf = checkPartitioner(partitioner);
     expect(output.map(({ partition }) => partition)).toEqual(
@@ -126,7 +127,8 @@ it("gives a record its message's timestamp, or in onTick the stream time, unless
   let handled = 0;
   const options = (topic: string): Partial<ConsumerOptions> => ({
     tickIntervalMs: 10,
-    handler: ({ key }, _, { emit }) => emit({ topic, key, value: '', ...(++handled === 3 && { timestamp: time - 77 }) }),
+    handler: ({ key }, _, { emit }) =>
+      emit({ topic, key, value: '', ...(++handled === 3 && { timestamp: time - 77 }) }),
     onTick(_, { emit }) {
       if (handled === 3) emit({ topic, key: 'tick', value: String(handled++) });
     },

@@ -1,12 +1,12 @@
 import { readdirSync } from 'node:fs';
-import { type Backend, KeyGroupsError, readCheckpoint } from 'keygroups';
+import { type Backend, readCheckpoint } from 'keygroups';
 import { type ConsumerOptions, repartition, type RepartitionOptions } from 'keygroups/kafka';
 import { expect, it } from 'vitest';
 import { javaPartition } from '../../../src/kafka/partitioners.js';
 import { coded } from '../../support/coded.js';
-import { count, freshJob, patchedClient } from '../../support/kafka-consumer.js';
+import { count, freshJob, NEVER_MS, patchedClient } from '../../support/kafka-consumer.js';
 import { tempDir } from '../../support/temp-dir.js';
-import { clusterClient, clusterTopic, eventually } from '../../support/test-cluster.js';
+import { clusterClient, clusterTopic, eventually, readTopic } from '../../support/test-cluster.js';
 
 const KEYS = 'abcdefghijkl'.split('');
 const partitionOf = (key: string, partitionCount: number) => javaPartition(Buffer.from(key), partitionCount);
@@ -135,19 +135,116 @@ it("needs messageKeyOf for state that is not keyed by the message's key", async 
   expect(await job.start({ store: to }).query(MOVER, read)).toEqual([true, undefined]);
 });
 
-it('refuses a job whose output is not all sent', async () => {
-  const { job, move } = await stoppedJob();
-  await job.send(messages([STAYER]));
-  const client = patchedClient(() => ({
-    producer: () => Promise.reject(new KeyGroupsError('INVALID', 'crash')),
-  }));
-  const crashing = job.start({
-    client,
-    checkpointIntervalMs: 10,
-    handler: (_, __, { emit }) => emit({ topic: job.topic, value: '' }),
-  });
-  await expect(crashing.done).rejects.toThrow('crash');
-  await eventually(async () => expect(await job.memberCount()).toBe(0));
+it('lets a job that was behind catch up, on the very error that it gave', async () => {
+  const [job, { topic: output }] = await Promise.all([freshJob(2), clusterTopic(1)]);
+  const caughtUp: boolean[] = [];
+  const handler: ConsumerOptions['handler'] = (message, backend, context) => {
+    count(message, backend);
+    caughtUp.push(context.caughtUp);
+    const counted = backend.value<number>('counts').get(String(message.key));
+    context.emit({ topic: output, value: `${String(message.key)} ${String(message.value)} ${counted}` });
+  };
+  await job.send(messages(KEYS, '1'));
+  const first = job.start({ handler });
+  await first.until(() => expect(first.handled).toHaveLength(KEYS.length));
+  await first.stop();
+  await job.send(messages(KEYS, '2'));
   await job.grow(3);
-  await expect(move()).rejects.toThrow(coded('INEXACT', /output/));
+  await job.send(messages(KEYS, '3'));
+  await expect(job.start({ handler }).done).rejects.toThrow(coded('INVALID', /repartition\(/));
+
+  const { group, topic, store } = job;
+  const options = { client: clusterClient(), group, topic, store, to: { store: tempDir() } };
+  await expect(repartition(options)).rejects.toThrow(coded('INEXACT', /with handler and dir/));
+  caughtUp.length = 0;
+  const onTick = () => expect.unreachable();
+  await repartition({ ...options, handler, dir: tempDir(), onTick, tickIntervalMs: 1 });
+  expect(new Set(caughtUp)).toEqual(new Set([false]));
+  const member = job.start({ handler, ...options.to });
+  await member.until(() => expect(caughtUp).toHaveLength(2 * KEYS.length));
+  await member.stop();
+  expect((await readTopic(output)).map(({ value }) => String(value)).toSorted()).toEqual(
+    KEYS.flatMap((key) => [1, 2, 3].map((round) => `${key} ${round} ${round}`)),
+  );
+});
+
+it.each(['output that is not sent', 'state that is only in its changelog'])(
+  'finishes a job that crashed with %s',
+  async (what) => {
+    const [{ job, move, to }, output, log] = await Promise.all([
+      stoppedJob(),
+      clusterTopic(1),
+      clusterTopic(2),
+    ]);
+    const handler: ConsumerOptions['handler'] = (message, backend, { emit }) => {
+      count(message, backend);
+      emit({ topic: output.topic, value: message.value });
+    };
+    const options = what.startsWith('state')
+      ? { changelog: { topic: log.topic, commitIntervalMs: 10 }, checkpointIntervalMs: NEVER_MS }
+      : { checkpointIntervalMs: 10 };
+    const crashing = job.start({
+      ...options,
+      client: patchedClient(() => ({ producer: () => new Promise(() => {}) })),
+      stopTimeoutMs: 500,
+      handler: (message, ...rest) =>
+        String(message.value) === 'two' ? expect.unreachable() : handler(message, ...rest),
+    });
+    await crashing.until(() => expect(crashing.open()).toEqual([0, 1]));
+    const before = (await job.committedOffsets()).join();
+    await job.send(messages([STAYER], 'one'));
+    await crashing.until(async () => expect((await job.committedOffsets()).join()).not.toBe(before));
+    await job.send(messages([STAYER], 'two'));
+    await expect(crashing.done).rejects.toThrow(coded('HANDLER'));
+    await eventually(async () => expect(await job.memberCount()).toBe(0));
+    await job.grow(3);
+
+    await expect(move()).rejects.toThrow(coded('INEXACT', /(output|changelog).*with handler and dir/));
+    await move({ ...options, handler, dir: tempDir() });
+    const member = job.start({ handler, store: to });
+    await member.until(() => expect(member.handled).toHaveLength(1));
+    expect(await member.query(STAYER, (backend) => backend.value('counts').get(STAYER))).toBe(3);
+    await member.stop();
+    expect((await readTopic(output.topic)).map(({ value }) => String(value))).toEqual(['one', 'two']);
+  },
+);
+
+it('refuses messages that were placed by the old count after others were by the new', async () => {
+  const { job, move } = await stoppedJob();
+  const arriving = KEYS.find(
+    (key) => partitionOf(key, 3) < 2 && partitionOf(key, 2) !== partitionOf(key, 3),
+  )!;
+  const partition = partitionOf(arriving, 3);
+  const leaving = KEYS.find((key) => partitionOf(key, 2) === partition && partitionOf(key, 3) !== partition)!;
+  await job.grow(3);
+  await job.send([arriving, leaving].map((key) => ({ key, partition })));
+  await expect(move({ handler: count, dir: tempDir() })).rejects.toThrow(
+    coded('INEXACT', /old partition count/),
+  );
+});
+
+it("takes no key's stream time back, and moves none past a message that waited", async () => {
+  const { job, to, move } = await stoppedJob();
+  const busy = KEYS.find((key) => partitionOf(key, 2) !== partitionOf(STAYER, 2))!;
+  await job.send([{ key: busy, timestamp: 9000 }]);
+  const member = job.start();
+  await member.until(() => expect(member.handled).toHaveLength(1));
+  await member.stop();
+  await job.send([{ key: STAYER, timestamp: 2000 }]);
+  await job.grow(3);
+
+  const times: number[] = [];
+  const handler: ConsumerOptions['handler'] = (_, __, { streamTime }) => times.push(streamTime);
+  await expect(move()).rejects.toThrow(coded('INEXACT', /stream time/));
+  await move({ handler, dir: tempDir() });
+  await job.send(messages(KEYS, 'late'));
+  const moved = job.start({ handler, store: to });
+  await moved.until(() => expect(times).toEqual([2000, ...KEYS.map(() => 9000)]));
+});
+
+it('refuses a topic that was created again', async () => {
+  const { job, move } = await stoppedJob();
+  await job.recreate();
+  await job.grow(3);
+  await expect(move()).rejects.toThrow(coded('INEXACT', /created again/));
 });

@@ -27,7 +27,12 @@ const dying = (when: 'before' | 'after') =>
   }));
 
 /** Leaves a checkpoint with one record for each key in its outbox. */
-async function crashedJob(keys: string, when: 'before' | 'after', recordOf: (key: string) => EmittedRecord, shards = 1) {
+async function crashedJob(
+  keys: string,
+  when: 'before' | 'after',
+  recordOf: (key: string) => EmittedRecord,
+  shards = 1,
+) {
   const job = await freshJob(1);
   await job.sendKeys(0, keys);
   const handler: ConsumerOptions['handler'] = ({ key }, _, { emit }) => emit(recordOf(String(key)));
@@ -47,7 +52,12 @@ it('refuses in the handler exactly what the broker would', async () => {
       'message.timestamp.after.max.ms': '3600000',
     }),
   ]);
-  const record = { topic, key: Buffer.from('a'), value: Buffer.from('é'.repeat(462)), headers: { h: Buffer.from('12') } };
+  const record = {
+    topic,
+    key: Buffer.from('a'),
+    value: Buffer.from('é'.repeat(462)),
+    headers: { h: Buffer.from('12') },
+  };
   const refused = [
     [{ value: Buffer.alloc(925) }, /needs 1001.*max.message.bytes/],
     [{ key: null }, /compacted/],
@@ -64,7 +74,8 @@ it('refuses in the handler exactly what the broker would', async () => {
   const member = job.start({
     outputTopics: [topic],
     handler(_, __, { emit }) {
-      for (const [change, message] of refused) expect(() => emit({ ...record, ...change })).toThrow(coded('INVALID', message));
+      for (const [change, message] of refused)
+        expect(() => emit({ ...record, ...change })).toThrow(coded('INVALID', message));
       for (const key of 'ab') emit({ ...record, key, value: String(record.value) });
     },
   });
@@ -95,7 +106,11 @@ it('names a record that is stuck all the same, and sends the others once it is s
 
   const output = (...args: string[]) => keygroups(['output', job.store, ...args]);
   await expect(start().done).rejects.toThrow(/max.message.bytes.*--set-aside 0\.2 --force/);
-  expect(parseLines((await output()).stdout).map(({ key }) => key).join('')).toBe('abLcxdye');
+  expect(
+    parseLines((await output()).stdout)
+      .map(({ key }) => key)
+      .join(''),
+  ).toBe('abLcxdye');
   expectFailure(await output('--set-aside', '0.2'), 2, /--force/);
   expect((await output('--set-aside', '0.9', '--force')).stderr).toMatch(/No waiting record matches "0.9"/);
   expect(parseLines((await output('--set-aside', '0.2', '--force')).stdout)).toMatchObject([recordOf('L')]);
