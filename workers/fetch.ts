@@ -1,4 +1,4 @@
 import { parentPort, workerData } from 'node:worker_threads';
-import { serve } from '../src/shards/remote/thread/serve.js';
+import { serve } from '../src/shards/remote/fetch-thread.js';
 
 serve(parentPort!, workerData);

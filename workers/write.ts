@@ -4,8 +4,8 @@ import { workerData } from 'node:worker_threads';
 import { workerFailure } from '../src/base/worker-pool.js';
 import { loadBinding } from '../src/rocksdb/binding.js';
 import { Database, NO_GATE } from '../src/rocksdb/database.js';
-import { unpackRows } from '../src/shards/packed-rows.js';
 import {
+  unpackRows,
   bytesOf,
   DONE,
   SENT,

@@ -72,9 +72,7 @@ export async function withRange<T>(
   const { store, checkpoint: from, signal } = stored;
   const place = { store, from, operator: handle.operator, range, shards: handle.cells, signal };
   // A replay may have to wait for whole files, so they are only held back when there is none.
-  const more = isLight(handle)
-    ? { fromChangelog: await changelogOf(stored, handle) }
-    : { lazyTuning: { beforeArrival: () => new Promise(() => {}) } };
+  const more = isLight(handle) ? { fromChangelog: await changelogOf(stored, handle) } : { onDemand: true };
   return withScratchBackend({ ...place, ...reading, ...more }, use);
 }
 

@@ -2,7 +2,7 @@ import pLimit from 'p-limit';
 import { hasCode, KeyGroupsError, messageOf, invalid } from '../base/errors.js';
 import { inTaskGroup } from '../base/task-group.js';
 import type { Changelog } from '../changelog/types.js';
-import { decompress } from '../files/compression.js';
+import { decompress } from '../files/local-files.js';
 import { type CheckpointRecord, isSnapshot } from '../format/checkpoint.js';
 import { objectsOf, type StoredPart, sumOfSizes, contentOf, type StoredShard } from '../format/handle.js';
 import {

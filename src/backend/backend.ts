@@ -10,9 +10,8 @@ import { type HandleRecord, kafkaMetaOf, objectsOf, sumOfSizes } from '../format
 import { split, type Key, type KeyGroupRange } from '../format/key-groups.js';
 import { FORMAT } from '../format/objects.js';
 import type { Handle, Json, StateKind } from '../format/types.js';
-import { lazinessOf, type LazyRestore, NOTHING_REMOTE } from '../shards/remote/lazy-restore.js';
-import type { RestoreReport } from '../shards/report.js';
-import { Upkeep } from '../shards/upkeep/upkeep.js';
+import type { Laziness, RestoreReport } from '../shards/report.js';
+import { Maintenance } from '../shards/maintenance.js';
 import { Snapshotter, type UploadedShards } from '../files/snapshot.js';
 import { StateRegistry } from '../state/registry.js';
 import type { ListState, MapState, StateOptions, Timers, ValueState } from '../state/types.js';
@@ -34,12 +33,11 @@ export class LocalBackend implements Backend {
   readonly #cells: number;
   readonly #cleanup: Cleanup;
   readonly #keyspace: Keyspace;
-  readonly #lazy: LazyRestore | undefined;
   readonly #registry: StateRegistry;
   readonly #snapshotter: Snapshotter;
   readonly #offsets: OffsetBook;
   readonly #kafkaMeta: Json | undefined;
-  readonly #upkeep: Upkeep;
+  readonly #maintenance: Maintenance;
   readonly #changelog: ChangelogWriter | undefined;
   readonly #backPressure: BackPressure;
   readonly #snapshots = new InFlight();
@@ -64,7 +62,6 @@ export class LocalBackend implements Backend {
     const cacheBytes = rowCacheBytes(opening.memoryBytes);
     const keyspace = new Keyspace(layout, { ...opening, cacheBytes, log: this.#changelog });
     this.#keyspace = keyspace;
-    this.#lazy = lazy;
     this.#offsets = new OffsetBook(checkpoint);
     this.#backPressure = new BackPressure(keyspace, [
       keyspace.shards,
@@ -78,14 +75,12 @@ export class LocalBackend implements Backend {
       if (this.#foundDamage) local.cache.distrust();
     });
 
-    this.#upkeep = new Upkeep(keyspace.shards, {
-      dir,
+    this.#maintenance = new Maintenance(keyspace.shards, {
       grid: split({ start: 0, end: this.keyGroups }, this.#cells),
       limits: opening.upkeep,
       meter,
-      pruneCache: () => this.#snapshotter.prune(),
     });
-    cleanup.defer(() => this.#upkeep.stop()); // A worker that outlived its database would crash the process.
+    cleanup.defer(() => this.#maintenance.stop()); // A worker that outlived its database would crash the process.
 
     this.#registry = new StateRegistry(
       keyspace,
@@ -160,12 +155,12 @@ export class LocalBackend implements Backend {
     this.#keyspace.assertUsable();
     this.#keyspace.supervisor?.assertMayManage();
     await this.#registry.expireAll(signal);
-    await this.#upkeep.compact(signal);
+    await this.#maintenance.compact(signal);
   }
 
   async idle(): Promise<void> {
     this.#keyspace.flush();
-    await this.#upkeep.idle();
+    await this.#maintenance.idle();
   }
 
   stats(): BackendStats {
@@ -175,11 +170,10 @@ export class LocalBackend implements Backend {
     return {
       ...shardStats,
       openIterators: shardStats.openIterators + watchedScans,
-      ...(this.#lazy?.stats() ?? NOTHING_REMOTE),
       ...counts,
       ...this.#counts,
       keysExpired: this.#registry.keysExpired,
-      ...this.#upkeep.stats(),
+      ...this.#maintenance.stats(),
       changelogPendingBytes: this.#changelog?.pendingBytes ?? 0,
       changelogBytesSinceSnapshot: this.#changelog?.bytesSinceSnapshot ?? 0,
     };
@@ -255,4 +249,12 @@ export class LocalBackend implements Backend {
 
 function checkId(checkpointId: number): number {
   return checkInteger('checkpointId', checkpointId, 1, Number.MAX_SAFE_INTEGER);
+}
+
+/** For the report. `asked` is what was decided before the checkpoint was read. */
+function lazinessOf(asked: Laziness, lazy: boolean): Laziness {
+  const noShard =
+    asked.lazy && !lazy ? 'no stored shard is opened as it is, with logs that fit in memory' : undefined;
+  const eagerBecause = asked.eagerBecause ?? noShard;
+  return { lazy, ...(eagerBecause && { eagerBecause }) };
 }

@@ -4,6 +4,7 @@ import { typed } from '../base/errors.js';
 import { openWithChangelog } from '../changelog/plug-in.js';
 import { claimDirectory } from '../files/local-directory.js';
 import type { CheckpointRecord } from '../format/checkpoint.js';
+import { Layout } from '../shards/layout.js';
 import { prepareForLazy } from '../shards/remote/lazy-restore.js';
 import { Meter } from '../shards/report.js';
 import { LocalBackend } from './backend.js';
@@ -39,9 +40,12 @@ export async function openBackend(options: BackendOptions): Promise<Backend> {
     // 2. Lock the directory.
     const local = await claimDirectory(dir);
     cleanup.defer(() => local.release());
+    if (settings.cleanStart) await local.cache.prune();
+    const layout = new Layout({ ...settings, ...target, local });
+    cleanup.defer(() => layout.close());
 
     // 3. Open the checkpoint's shards. A changelog picks the snapshot to open instead, and replays the rest.
-    const opening: Opening = { ...settings, ...target, local, meter, cleanup };
+    const opening: Opening = { ...settings, ...target, local, layout, meter, cleanup };
     const open = (snapshot: CheckpointRecord | undefined): Promise<OpenShards> =>
       openShards(opening, snapshot);
     const { shards, changelog } = changelogs

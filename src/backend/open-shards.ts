@@ -1,19 +1,16 @@
 import type { Cleanup } from '../base/task-group.js';
-import { hasCode } from '../base/errors.js';
 import type { LocalDirectory } from '../files/local-directory.js';
 import type { CheckpointRecord } from '../format/checkpoint.js';
 import type { Layout } from '../shards/layout.js';
-import type { Site } from '../shards/local-engine.js';
-import { restoreShards } from '../shards/move.js';
-import { LazyRestore } from '../shards/remote/lazy-restore.js';
+import { restore } from '../shards/move.js';
 import type { Meter, RestorePlan } from '../shards/report.js';
-import { shardBudget } from './memory.js';
 import type { Settings } from './settings.js';
 import { fromSource, planFor, type Target } from './target.js';
 
 /** All that is known about a backend once its directory is locked. */
 export interface Opening extends Settings, Target {
   readonly local: LocalDirectory;
+  readonly layout: Layout;
   readonly meter: Meter;
   readonly cleanup: Cleanup;
 }
@@ -21,7 +18,7 @@ export interface Opening extends Settings, Target {
 export interface OpenShards {
   readonly plan: RestorePlan;
   readonly layout: Layout;
-  readonly lazy: LazyRestore | undefined;
+  readonly lazy: boolean;
   /** Closes them ahead of the clean-up stack, so that another snapshot can be opened in their place. */
   close(): Promise<void>;
 }
@@ -31,27 +28,19 @@ export async function openShards(
   opening: Opening,
   snapshot: CheckpointRecord | undefined,
 ): Promise<OpenShards> {
-  const { local, keyGroups, memoryBytes, cleanup } = opening;
+  const { layout, source: store } = opening;
   const plan = planFor(opening, snapshot);
-  await local.emptyWork(); // An attempt with another snapshot may have left databases there.
-  const site: Site = {
-    ...local,
-    budgetOf: (range) => shardBudget(memoryBytes, range, plan.range, keyGroups),
+  const request = {
+    ...opening,
+    store,
+    checkpoint: snapshot,
+    plan,
+    lazy: opening.lazy ? opening.lazyOptions : undefined,
   };
-  const request = { ...opening, store: opening.source, checkpoint: snapshot, plan, site };
-  const lazy = opening.lazy ? await LazyRestore.open(request) : undefined;
-  const shards = await fromSource(opening, snapshot, () => restoreShards({ ...request, lazy })).catch(
-    async (error: unknown) => {
-      await lazy?.arrival.stop();
-      if (hasCode(error, 'CORRUPT')) local.cache.distrust();
-      throw error;
-    },
-  );
-  lazy?.start(shards, opening.signal);
-  const close = cleanup.defer(async () => {
-    await lazy?.arrival.stop();
-    await shards.close();
-    if (shards.damaged || lazy?.foundDamage) local.cache.distrust();
-  });
-  return { plan, layout: shards, lazy, close };
+  const lazy = await fromSource(opening, snapshot, () => restore(layout, request));
+  const close = (): Promise<void> => {
+    layout.install(layout.all, []);
+    return layout.retired();
+  };
+  return { plan, layout, lazy, close };
 }

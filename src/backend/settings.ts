@@ -15,8 +15,8 @@ import {
 import { CHANGELOG_OPTIONS, type ChangelogSettings, checkChangelogOptions } from '../changelog/options.js';
 import { MAX_KEY_GROUPS } from '../format/key-groups.js';
 import { PLAN_OPTIONS, type PlanSettings, planSettings } from '../shards/plan.js';
-import { type LazyTuning, obstacleToLazy } from '../shards/remote/lazy-restore.js';
-import { DEFAULT_LIMITS, type UpkeepLimits } from '../shards/upkeep/policy.js';
+import { type LazyOptions, obstacleToLazy } from '../shards/remote/lazy-restore.js';
+import { DEFAULT_LIMITS, type MaintenanceLimits } from '../shards/policy.js';
 import { resolveStore } from '../store/location.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { DEFAULT_MEMORY_BYTES, MAX_WRITE_BACK_ROWS, MIN_MEMORY_BYTES } from './memory.js';
@@ -34,13 +34,13 @@ export interface Settings extends PlanSettings {
   readonly changelogs: ChangelogSettings | undefined;
   readonly workers: number;
   readonly writeBackRows: number;
-  readonly upkeep: UpkeepLimits;
+  readonly upkeep: MaintenanceLimits;
   /** Undefined stands for the wall clock. */
   readonly now: (() => number) | undefined;
   readonly signal: AbortSignal | undefined;
   /** If `lazy` was asked for but is false here, why. */
   readonly eagerBecause: string | undefined;
-  readonly lazyTuning: LazyTuning;
+  readonly lazyOptions: LazyOptions;
 }
 
 const BACKEND_OPTIONS = {
@@ -60,6 +60,7 @@ const BACKEND_OPTIONS = {
   signal: Signal,
   onProgress: v.optional(callback()),
   upkeep: CheckedLater,
+  onDemand: Flag,
   lazyTuning: CheckedLater,
 } satisfies Schemas<BackendOptions>;
 
@@ -77,7 +78,7 @@ export function checkOptions(options: BackendOptions): Settings {
     ...planned,
     lazy: planned.lazy && eagerBecause === undefined,
     eagerBecause,
-    lazyTuning: options.lazyTuning ?? {},
+    lazyOptions: { ...options.lazyTuning, onDemand: given.onDemand, signal },
     store,
     source,
     dir: resolve(dir),

@@ -3,7 +3,7 @@ import type { Key, KeyGroupRange } from '../format/key-groups.js';
 import type { Checkpoint, Handle, Json, Offsets, StateKind } from '../format/types.js';
 import type { LazyTuning } from '../shards/remote/lazy-restore.js';
 import type { PlanOptions, Progress, RestoreReport } from '../shards/report.js';
-import type { UpkeepLimits } from '../shards/upkeep/policy.js';
+import type { MaintenanceLimits } from '../shards/policy.js';
 import type { ListState, MapState, StateOptions, Timers, ValueState } from '../state/types.js';
 import type { StoreLocation } from '../store/object-store.js';
 
@@ -36,7 +36,9 @@ export interface BackendOptions extends PlanOptions, ChangelogOptions {
   signal?: AbortSignal | undefined;
   onProgress?: ((progress: Progress) => void) | undefined;
   /** @internal For tests, which need rebuilds sooner. */
-  upkeep?: Partial<UpkeepLimits> | undefined;
+  upkeep?: Partial<MaintenanceLimits> | undefined;
+  /** @internal With `lazy`, fetch only what is read. For tools that look at a few keys. */
+  onDemand?: boolean | undefined;
   /** @internal */
   lazyTuning?: LazyTuning | undefined;
 }

@@ -1,9 +1,7 @@
 import { typed } from '../base/errors.js';
-import { inTaskGroup } from '../base/task-group.js';
 import { claimDirectory } from '../files/local-directory.js';
 import { findCheckpoint } from '../format/head.js';
-import { Fetch } from '../shards/fetch.js';
-import { filesToFetch } from '../shards/plan.js';
+import { prefetch } from '../shards/move.js';
 import { Meter } from '../shards/report.js';
 import { checkOptions } from './settings.js';
 import { findTarget, fromSource, planFor } from './target.js';
@@ -20,15 +18,12 @@ export async function warm(options: BackendOptions): Promise<void> {
     const { checkpoint } =
       snapshotId === undefined ? target : await findCheckpoint(source, snapshotId, signal);
     const plan = planFor({ ...settings, ...target }, checkpoint);
-    const files = checkpoint ? filesToFetch(checkpoint, plan.shards) : [];
     const meter = new Meter(options.onProgress);
     const local = await claimDirectory(dir);
     try {
-      await fromSource(settings, checkpoint, () =>
-        inTaskGroup(signal, (group) => new Fetch(source, local.cache, group, meter).start(files, cleanStart)),
-      );
-      // Opening a database syncs, and would wait behind gigabytes that the system is still writing back.
-      await local.cache.sync(signal);
+      if (cleanStart) await local.cache.prune();
+      const request = { checkpoint, plan, store: source, meter, signal };
+      await fromSource(settings, checkpoint, () => prefetch(local.cache, request));
     } finally {
       await local.release();
     }

@@ -42,7 +42,7 @@ export interface DiagnosticEvents {
   'keygroups:rebuild': {
     dir: string;
     range: { readonly start: number; readonly end: number };
-    reason: 'garbage' | 'pieces' | 'compression' | 'requested';
+    reason: 'garbage' | 'pieces' | 'requested';
     bytesReclaimed: number;
     durationMs: number;
   };

@@ -15,7 +15,7 @@ export const SHARED_OPTIONS: readonly string[] = [
   ['store', 'keyGroups', 'signal', 'retain', 'operators', 'onOperatorRemoved'],
   ['dir', 'from', 'fromStore', 'range', 'memoryBytes', 'writeBackRows', 'cleanStart', 'workers', 'now'],
   ['onProgress', 'operator', 'strategy', 'clip', 'overlapThreshold', 'shards', 'lazy'],
-  ['changelog', 'fromChangelog', 'adoptChangelog', 'bestEffort', 'upkeep', 'lazyTuning'],
+  ['changelog', 'fromChangelog', 'adoptChangelog', 'bestEffort', 'upkeep', 'onDemand', 'lazyTuning'],
 ].flat();
 
 /**

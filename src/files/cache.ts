@@ -1,3 +1,4 @@
+// The local cache of stored files: what is in it, what is known to be whole, and what may go.
 import { linkSync, mkdirSync, readdirSync, readFileSync, rmSync, statSync } from 'node:fs';
 import { open, rm, stat, writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
@@ -5,7 +6,21 @@ import { setTimeout } from 'node:timers/promises';
 import { publish } from '../base/diagnostics.js';
 import { typed } from '../base/errors.js';
 import { InFlight } from '../base/task-group.js';
-import { CACHE_NAME } from './cache-plan.js';
+import { kindOf, type StoredFile } from '../format/handle.js';
+
+const SEAL = 'seal';
+const CACHE_NAME = /^[0-9a-f]{24}\.(sst|log)$/;
+
+export function cacheNameOf(file: StoredFile): string {
+  return `${file.id}.${kindOf(file)}`;
+}
+
+/** Each file once, in order. Shards may share a file; of a shared log, the longest cut serves them all. */
+export function distinctFiles(files: readonly StoredFile[]): StoredFile[] {
+  const byId = new Map<string, StoredFile>();
+  for (const file of files) if (file.size > (byId.get(file.id)?.size ?? -1)) byId.set(file.id, file);
+  return [...byId.values()];
+}
 
 /**
  * The folder of files that recent snapshots consist of, whether they were downloaded or hard-linked from
@@ -16,8 +31,9 @@ export class FileCache {
   readonly #present = new Set<string>();
   /** Table files known to be whole, with their modification time then. */
   readonly #whole = new Map<string, bigint>();
-  readonly #pins = new Set<readonly string[]>();
+  readonly #pins = new Set<() => Iterable<string>>();
   readonly #deletions = new InFlight();
+  #isDistrusted = false;
 
   constructor(dir: string) {
     this.#dir = dir;
@@ -34,6 +50,10 @@ export class FileCache {
 
   get names(): string[] {
     return [...this.#present];
+  }
+
+  has(name: string): boolean {
+    return this.#present.has(name);
   }
 
   pathOf(name: string): string {
@@ -62,10 +82,44 @@ export class FileCache {
 
   /** Call when damage was found in any file, so that the next restore checks them all. */
   distrust(): void {
+    this.#isDistrusted = true;
     this.#whole.clear();
   }
 
-  async delete(names: readonly string[]): Promise<void> {
+  /** Resolves when these files are on disk. */
+  async sync(files: readonly StoredFile[], signal: AbortSignal | undefined): Promise<void> {
+    for (const name of new Set(files.map(cacheNameOf))) {
+      signal?.throwIfAborted();
+      const file = await open(this.pathOf(name), 'r');
+      await file.datasync().finally(() => file.close());
+    }
+  }
+
+  /** Shields the files that `names` gives at the time from `prune`, until the returned function is called. */
+  pin(names: () => Iterable<string>): () => void {
+    this.#pins.add(names);
+    return () => void this.#pins.delete(names);
+  }
+
+  /** Deletes every file that is not pinned, and resolves when all deletions are over. Nothing else deletes any. */
+  prune(): Promise<void> {
+    const pinned = new Set([...this.#pins].flatMap((names) => [...names()]));
+    this.#deletions
+      .track(this.#delete(this.names.filter((name) => !pinned.has(name))))
+      .catch((cause: unknown) => {
+        const error = typed(cause, `delete from ${this.#dir}`);
+        publish('keygroups:background-error', { task: 'prune', where: this.#dir, error });
+      });
+    return this.#deletions.settled();
+  }
+
+  /** Call once no database links to the files. */
+  async close(): Promise<void> {
+    await this.#deletions.settled();
+    await writeSeal(this.#dir, this.#isDistrusted ? new Map() : this.#whole);
+  }
+
+  async #delete(names: readonly string[]): Promise<void> {
     for (const name of names) {
       this.#present.delete(name);
       this.#whole.delete(name);
@@ -73,48 +127,11 @@ export class FileCache {
     // One at a time: unlinking a large file is slow, and would keep the thread pool from other work.
     for (const name of names) await rm(this.pathOf(name), { force: true, recursive: true });
   }
-
-  /** Resolves when the files are on disk. */
-  async sync(signal: AbortSignal | undefined): Promise<void> {
-    for (const name of this.names) {
-      signal?.throwIfAborted();
-      const file = await open(this.pathOf(name), 'r');
-      await file.datasync().finally(() => file.close());
-    }
-  }
-
-  /** Shields these files from `keepOnly` until the returned function is called. */
-  pin(names: readonly string[]): () => void {
-    this.#pins.add(names);
-    return () => void this.#pins.delete(names);
-  }
-
-  /** Deletes every other file, in the background. */
-  keepOnly(wanted: Iterable<string>): void {
-    const names = new Set([...wanted, ...[...this.#pins].flat()]);
-    const deletion = this.delete(this.names.filter((name) => !names.has(name)));
-    this.#deletions.track(deletion).catch((cause: unknown) => {
-      const error = typed(cause, `delete from ${this.#dir}`);
-      publish('keygroups:background-error', { task: 'prune', where: this.#dir, error });
-    });
-  }
-
-  pruned(): Promise<void> {
-    return this.#deletions.settled();
-  }
-
-  /** Call once no database links to the files. */
-  async close(): Promise<void> {
-    await this.pruned();
-    await writeSeal(this.#dir, this.#whole);
-  }
 }
 
 // Checking every cached byte makes a warm restore as slow as reading the state. So a clean close notes
 // the inode, size and times of each table file that it knows to be whole. A file that still has them,
 // with no reboot in between to lose unsynced pages, has not been touched, and is not read again.
-
-export const SEAL = 'seal';
 
 interface Stamp {
   readonly text: string;

@@ -2,7 +2,7 @@ import { KeyGroupsError } from '../base/errors.js';
 import type { StoredFile, StoredPart, StoredShard } from '../format/handle.js';
 import type { KeyGroupRange } from '../format/key-groups.js';
 import type { Writes } from '../rocksdb/write-log.js';
-import { cacheNameOf } from './cache-plan.js';
+import { cacheNameOf } from './cache.js';
 
 /** A file as one cut sees it: a log grows, and a table can change level. */
 type InCut<T extends StoredFile> = Omit<T, 'id' | 'parts'> & { readonly file: LocalFile };
@@ -17,7 +17,7 @@ export function emptyCut(range: KeyGroupRange): Cut {
   return { range, sequence: 0, tableSequence: 0, tables: [], logs: [] };
 }
 
-/** A stored shard's files, as the cut of a shard that owns `range`. */
+/** A stored shard's files, as the cut of a piece that has the key groups of `range`. */
 export function cutOf(stored: StoredShard, range: KeyGroupRange): Cut {
   const local = <T extends StoredFile>(file: T): InCut<T> => {
     const { id, parts, ...rest } = file;
@@ -33,6 +33,10 @@ export function cutOf(stored: StoredShard, range: KeyGroupRange): Cut {
 export function filesIn(cuts: readonly Cut[]): Map<string, number> {
   const files = cuts.flatMap((cut) => [...cut.tables, ...cut.logs]);
   return new Map(files.map(({ file, size }) => [file.cacheName, size]));
+}
+
+export function fileIdsOf({ logs, tables }: Cut): string[] {
+  return [...logs, ...tables].map(({ file }) => file.id);
 }
 
 /** A table or log in the local cache. */

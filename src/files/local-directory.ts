@@ -14,8 +14,7 @@ export interface LocalDirectory {
   readonly cache: FileCache;
   /** Empty at first. */
   readonly work: string;
-  /** Call both with every database closed. */
-  emptyWork(): Promise<void>;
+  /** Call with every database closed. */
   release(): Promise<void>;
 }
 
@@ -25,7 +24,6 @@ export async function claimDirectory(dir: string): Promise<LocalDirectory> {
   const root = realpathSync(folder);
   const work = join(root, 'work');
   const removeWork = (): Promise<void> => rm(work, { recursive: true, force: true });
-  const emptyWork = (): Promise<void> => removeWork().then(() => mkdirSync(work));
 
   const unlock = await lockDirectory(pathForFolder(root, 'lock')).catch((cause: unknown) => {
     if (!hasCode(cause, 'BUSY')) throw cause;
@@ -34,7 +32,8 @@ export async function claimDirectory(dir: string): Promise<LocalDirectory> {
     });
   });
   try {
-    await emptyWork(); // What a crash left here holds writes made after the checkpoint.
+    await removeWork(); // What a crash left here holds writes made after the checkpoint.
+    mkdirSync(work);
     const cache = new FileCache(pathForFolder(root, 'cache'));
     const release = async (): Promise<void> => {
       try {
@@ -44,7 +43,7 @@ export async function claimDirectory(dir: string): Promise<LocalDirectory> {
         await unlock();
       }
     };
-    return { cache, work, emptyWork, release };
+    return { cache, work, release };
   } catch (error) {
     await unlock();
     throw error;

@@ -7,8 +7,7 @@ import { formatRange } from '../format/key-groups.js';
 import { Liveness } from '../format/liveness.js';
 import { gapIn } from '../rocksdb/write-log.js';
 import type { ObjectStore } from '../store/object-store.js';
-import { type CachedSnapshot, snapshotsToKeep } from './cache-plan.js';
-import type { FileCache } from './cache.js';
+import { type FileCache } from './cache.js';
 import { type Cut, filesIn, localDamage, writesIn, type LocalFile } from './cut.js';
 import { Upload } from './upload.js';
 
@@ -21,7 +20,6 @@ interface Snapshot {
 /** What a snapshot needs of a shard. */
 export interface Cuttable {
   cut(): Cut;
-  readonly lastCut: Cut;
 }
 
 export interface UploadedShards {
@@ -46,6 +44,7 @@ export class Snapshotter {
     this.#cache = cache;
     this.#shards = shards;
     this.#restored = this.#cache.names;
+    cache.pin(() => [...this.#restored, ...filesIn(this.#recent.flatMap(({ cuts }) => cuts)).keys()]);
   }
 
   /** Makes the cuts before it returns. All the rest happens after the barrier. */
@@ -67,12 +66,6 @@ export class Snapshotter {
   confirm(checkpointId: number): void {
     this.#markCommitted((id) => id === checkpointId);
     this.#prune();
-  }
-
-  /** Resolves when the cached files that no snapshot and no shard needs are gone. */
-  prune(): Promise<void> {
-    this.#prune();
-    return this.#cache.pruned();
   }
 
   async #upload(snapshot: Snapshot, signal: AbortSignal | undefined): Promise<UploadedShards> {
@@ -101,11 +94,7 @@ export class Snapshotter {
 
   #prune(): void {
     this.#recent = snapshotsToKeep(this.#recent);
-    const cuts = [
-      ...this.#recent.flatMap((snapshot) => snapshot.cuts),
-      ...this.#shards().map((shard) => shard.lastCut),
-    ];
-    this.#cache.keepOnly([...this.#restored, ...filesIn(cuts).keys()]);
+    void this.#cache.prune();
   }
 }
 
@@ -206,4 +195,25 @@ function keepTooMuch(waiting: readonly Waiting[]): boolean {
     [...filesIn(snapshots.flatMap(({ cuts }) => cuts)).values()].reduce((sum, size) => sum + size, 0);
   const newest = bytesOf(waiting.slice(-1));
   return bytesOf(waiting) - newest > Math.max(newest, MIN_OUTDATED_BYTES);
+}
+
+export interface CachedSnapshot {
+  readonly checkpointId: number;
+  readonly status: 'uploading' | 'uploaded' | 'committed';
+}
+
+/** How many uploaded snapshots are kept in case a commit of theirs is on its way. */
+const UNCOMMITTED_KEPT = 2;
+
+/** Of snapshots in the order they were taken, those that a restart or an upload may still need. */
+export function snapshotsToKeep<T extends CachedSnapshot>(snapshots: readonly T[]): T[] {
+  const committed = snapshots.findLast((snapshot) => snapshot.status === 'committed');
+  const candidates = snapshots
+    .filter(
+      ({ status, checkpointId }) => status === 'uploaded' && checkpointId > (committed?.checkpointId ?? -1),
+    )
+    .slice(-UNCOMMITTED_KEPT);
+  return snapshots.filter(
+    (snapshot) => snapshot.status === 'uploading' || snapshot === committed || candidates.includes(snapshot),
+  );
 }

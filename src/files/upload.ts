@@ -8,9 +8,8 @@ import type { Liveness } from '../format/liveness.js';
 import { idInName, newDataName } from '../format/objects.js';
 import { isBuiltIn, type ObjectStore } from '../store/object-store.js';
 import type { FileCache } from './cache.js';
-import { compress } from './compression.js';
-import { localDamage, type LocalFile, writesIn } from './cut.js';
 import {
+  compress,
   checkTable,
   damaged,
   fillFromLocal,
@@ -18,7 +17,8 @@ import {
   readLocal,
   withChunk,
   writesInLog,
-} from './read-local.js';
+} from './local-files.js';
+import { localDamage, type LocalFile, writesIn } from './cut.js';
 
 const CONCURRENT_UPLOADS = 16;
 const MAX_LOG_PARTS = 8;

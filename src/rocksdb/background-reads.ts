@@ -33,32 +33,40 @@ type ReadResult = Packed | (WorkerFailure & { readonly database: number });
 
 const pool = new WorkerPool<Reads, ReadResult>('read', THREADS, TASKS_PER_THREAD);
 
-/** Calls `use` as results arrive. Values past about `maxBytes` in all are left out, as nulls. */
-export async function readInBackground(
-  keysOf: ReadonlyMap<Database, readonly Buffer[]>,
-  maxBytes: number,
-  use: (keys: readonly Buffer[], found: readonly Found[]) => void,
-): Promise<void> {
-  const all = [...keysOf];
-  const keyCount = all.reduce((sum, [, keys]) => sum + keys.length, 0);
-  const threads = Math.min(THREADS, all.length, Math.ceil(keyCount / KEYS_PER_THREAD));
-  const bytesEach = Math.ceil(maxBytes / all.length);
+/** The keys to read, of any databases. */
+export class BackgroundReads {
+  readonly #all: (readonly [Database, readonly Buffer[]])[] = [];
 
-  async function readShare(thread: number): Promise<void> {
-    const share = all.filter((_, at) => at % threads === thread);
-    const databases = share.map(([db, { length: count }]) => {
-      const { path, handle } = db.lend();
-      return { path, handle, count };
-    });
-    const keys = ([] as Buffer[]).concat(...share.map(([, keys]) => keys));
-    const work = pool.run({ databases, keys: pack(keys), maxBytes: bytesEach });
-    for (const [db] of share) db.keepOpenFor(work);
-    const result = await work;
-    if (!('code' in result)) return use(keys, unpack(result));
-    share[result.database]![0].damaged ||= result.code === 'CORRUPT';
-    throw new KeyGroupsError(result.code, result.message);
+  add(db: Database, keys: readonly Buffer[]): void {
+    this.#all.push([db, keys]);
   }
-  await Promise.all(Array.from({ length: threads }, (_, thread) => readShare(thread)));
+
+  /** Calls `use` as results arrive. Values past about `maxBytes` in all are left out, as nulls. */
+  async run(
+    maxBytes: number,
+    use: (keys: readonly Buffer[], found: readonly Found[]) => void,
+  ): Promise<void> {
+    const all = this.#all;
+    const keyCount = all.reduce((sum, [, keys]) => sum + keys.length, 0);
+    const threads = Math.min(THREADS, all.length, Math.ceil(keyCount / KEYS_PER_THREAD));
+    const bytesEach = Math.ceil(maxBytes / all.length);
+
+    async function readShare(thread: number): Promise<void> {
+      const share = all.filter((_, at) => at % threads === thread);
+      const databases = share.map(([db, { length: count }]) => {
+        const { path, handle } = db.lend();
+        return { path, handle, count };
+      });
+      const keys = ([] as Buffer[]).concat(...share.map(([, keys]) => keys));
+      const work = pool.run({ databases, keys: pack(keys), maxBytes: bytesEach });
+      for (const [db] of share) db.keepOpenFor(work);
+      const result = await work;
+      if (!('code' in result)) return use(keys, unpack(result));
+      share[result.database]![0].damaged ||= result.code === 'CORRUPT';
+      throw new KeyGroupsError(result.code, result.message);
+    }
+    await Promise.all(Array.from({ length: threads }, (_, thread) => readShare(thread)));
+  }
 }
 
 /** Runs on a worker thread. */

@@ -1,3 +1,4 @@
+// One open RocksDB database. Every native call is guarded here, and every failure gets a code.
 import { readdirSync, readFileSync, statSync, truncateSync } from 'node:fs';
 import { truncate } from 'node:fs/promises';
 import { join } from 'node:path';
@@ -40,7 +41,6 @@ export interface DatabaseIterator {
 /** One read returns little more than this, however many rows were asked for. */
 export const READ_BYTES = 2 ** 20;
 
-/** One open RocksDB database. Every native call is guarded here, and every failure gets a code. */
 export class Database {
   readonly path: string;
   readonly gate: WriteGate;
@@ -266,7 +266,7 @@ export const NO_GATE = new Int32Array(1);
  * A lock between threads on one database's log. A worker that clips or merges holds it for each batch
  * and a cut holds it throughout, so that a cut never falls inside a log record that is being written.
  */
-export class WriteGate {
+class WriteGate {
   readonly shared: Int32Array;
 
   constructor(shared: Int32Array = new Int32Array(new SharedArrayBuffer(4))) {
@@ -312,7 +312,7 @@ export async function trimManifest(dir: string, property: (name: string) => numb
 }
 
 /** Gives back the write buffer's worth that each log has. Call it with the write gate held. */
-export function trimLogs(dir: string): void {
+function trimLogs(dir: string): void {
   try {
     for (const name of readdirSync(dir).filter((name) => name.endsWith('.log'))) {
       const { size, blocks, blksize } = statSync(join(dir, name));

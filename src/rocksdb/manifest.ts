@@ -1,17 +1,11 @@
+// The files of a database directory: listing those of an open one, and describing those of a new one.
 import { randomUUID } from 'node:crypto';
 import { closeSync, fstatSync, openSync, readdirSync, readFileSync, readSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { internal, KeyGroupsError } from '../base/errors.js';
 import { rangeBetween } from '../format/key-encoding.js';
 import type { KeyGroupRange } from '../format/key-groups.js';
-import { frameRecord, readRecords } from './record-log.js';
-import { VarintReader, varints } from './varint.js';
-
-// The files of a database directory: listing those of an open one, and describing those of a new one.
-
-const LAST_LEVEL = 6;
-/** A table's properties are within this many bytes of its end. */
-const PROPERTIES_BYTES = 4096;
+import { frameRecord, readRecords, VarintReader, varints } from './record-log.js';
 
 export function databaseFile(dir: string, number: number, kind: 'sst' | 'log'): string {
   return `${dir}/${String(number).padStart(6, '0')}.${kind}`;
@@ -77,21 +71,6 @@ export class LiveFileTracker {
     }
     this.#offset += consumed;
   }
-}
-
-/**
- * Whether the oldest of these tables was written without compression. Only newer ones are left so by choice, and
- * they are never at the last level.
- */
-export function lacksCompression<T extends TableEntry>(
-  tables: readonly T[],
-  pathOf: (table: T) => string,
-): boolean {
-  const oldest = tables.find(({ level }) => level === LAST_LEVEL);
-  if (!oldest) return false;
-  const properties = readFrom(pathOf(oldest), Math.max(0, oldest.size - PROPERTIES_BYTES));
-  // The property is rocksdb.compression. It shares its first letters with the one before, so they are left out.
-  return properties.includes('ressionNoCompression');
 }
 
 function recordsFrom(path: string, offset: number): ReturnType<typeof readRecords> {

@@ -1,7 +1,7 @@
 import { createRequire } from 'node:module';
 import { decompress } from 'fzstd';
 import { hasCode, messageOf } from '../base/errors.js';
-import { VarintReader } from './varint.js';
+import { VarintReader } from './record-log.js';
 
 // Checks a table file against the checksums that RocksDB wrote into it (table/format.cc, version 6).
 //
@@ -109,9 +109,6 @@ function dataBlocks(index: Buffer): Block[] {
 // Reading tables that are not all there. RocksDB opens a table from its tail, which holds the index and
 // the filter. Any other block is read when a key needs it, and a block of zeros fails its checksum.
 
-/** After each block come its kind of compression and its checksum. */
-const BLOCK_TRAILER_BYTES = 5;
-
 /** A block that failed its checksum: bytes `[start, end)` of the table with this number. */
 export interface Hole {
   readonly table: number;
@@ -126,5 +123,5 @@ export function holeOf(error: unknown): Hole | undefined {
   const match = /block checksum mismatch.*\/(\d+)\.sst offset (\d+) size (\d+)$/s.exec(said);
   if (!match) return undefined;
   const [table, start, size] = match.slice(1).map(Number) as [number, number, number];
-  return { table, start, end: start + size + BLOCK_TRAILER_BYTES };
+  return { table, start, end: start + size + TRAILER_BYTES };
 }

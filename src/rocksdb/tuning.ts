@@ -1,17 +1,33 @@
 // RocksDB's options. docs/architecture.md gives the reasons; `npm run bench:flink` is the check.
 import { readdirSync, readFileSync } from 'node:fs';
 import { availableParallelism, getPriority, setPriority } from 'node:os';
+import { type KeyGroupRange, widthOf } from '../format/key-groups.js';
+
+const MiB = 2 ** 20;
 
 export interface DatabaseBudget {
   /** Half of this is gathered for each flush. Up to 1.5 times it is held while flushes lag. */
   readonly memtableBytes: number;
   readonly blockCacheBytes: number;
-  /** Spares compactions zstd, which is two thirds of their work. */
-  readonly uncompressed?: boolean;
+}
+
+/**
+ * Of a shard's share of `memoryBytes`, up to 0.3 goes to memtables and 0.15 to the block cache. The row cache and the
+ * indexes of runs take the rest.
+ */
+export function shardBudget(shareBytes: number, shard: KeyGroupRange, keyGroups: number): DatabaseBudget {
+  // What a memtable holds at a barrier is replayed by a restore, so more memory must not mean more of it.
+  const replayLimit = Math.min(16 * MiB, Math.max(4 * MiB, (64 * MiB * widthOf(shard)) / keyGroups));
+  // Keys spread evenly, so equal shards would all flush, compact and be uploaded at the same moment.
+  const stagger = 0.7 + 0.6 * ((shard.start * Math.SQRT1_2) % 1);
+  return {
+    memtableBytes: Math.round(Math.min(0.3 * shareBytes, replayLimit) * stagger),
+    blockCacheBytes: Math.round(Math.min(0.15 * shareBytes, 2 ** 31)),
+  };
 }
 
 /** For a database that is opened briefly and not written. */
-export const SMALL_BUDGET: DatabaseBudget = { memtableBytes: 16 * 2 ** 20, blockCacheBytes: 0 };
+export const SMALL_BUDGET: DatabaseBudget = { memtableBytes: 16 * MiB, blockCacheBytes: 0 };
 
 const BLOCK_BYTES = 8192;
 /** A smaller cache holds no block, and one of 64 to 255 bytes aborts the process. Such a shard gets none. */
@@ -19,7 +35,7 @@ const MIN_BLOCK_CACHE_BYTES = BLOCK_BYTES;
 /** Four of RocksDB's smallest write buffers. */
 const MIN_MEMTABLE_BYTES = 4 * 64 * 1024;
 
-const MAX_REPLAY_MEMTABLE_BYTES = 128 * 2 ** 20;
+const MAX_REPLAY_MEMTABLE_BYTES = 128 * MiB;
 
 /** Whether replaying logs of this size would make about as many tables as slow writes down. */
 export function overflows({ memtableBytes }: DatabaseBudget, logBytes: number): boolean {
@@ -43,7 +59,7 @@ export function openOptions(budget: DatabaseBudget, createIfMissing: boolean): o
   return {
     createIfMissing,
     compaction: 'universal',
-    compression: !budget.uncompressed,
+    compression: true,
     memtableMemoryBudget: 4 * writeBufferBytes(budget),
     cacheSize: budget.blockCacheBytes < MIN_BLOCK_CACHE_BYTES ? 0 : budget.blockCacheBytes,
     optimize: 'point-lookup',

@@ -1,13 +1,13 @@
-import { internal } from '../base/errors.js';
-import type { Bounds } from './database.js';
-import { readFragments } from './record-log.js';
-import { VarintReader } from './varint.js';
-
-// The record of a write-ahead log (db/write_batch.cc). Keys and values are each led by a varint length:
+// Writes and reads write-ahead logs in RocksDB's format (db/write_batch.cc). RocksDB numbers writes one by one, and
+// each record is a batch of them. Keys and values are each led by a varint length:
 //
 //   | number of its first write: u64 LE | count of writes: u32 LE | the writes |
 //
 //   put: | 1 | key | value |      delete: | 0 | key |      delete a range: | 15 | first key | end |
+import { closeSync, openSync, readSync, writeSync } from 'node:fs';
+import { internal } from '../base/errors.js';
+import type { Bounds } from './database.js';
+import { frameRecord, readFragments, readRecords, VarintReader } from './record-log.js';
 
 const HEADER_BYTES = 12;
 const DELETE = 0;
@@ -16,11 +16,26 @@ const DELETE_RANGE = 15;
 const MAX_VARINT_BYTES = 5;
 const INITIAL_BYTES = 16 * 1024;
 
-/** Builds one record after another. A deleted range counts as one write. */
-export class BatchEncoder {
-  count = 0;
+/** A log that we write ourselves. RocksDB replays it like one of its own. A deleted range counts as one write. */
+export class LogFile {
+  readonly path: string;
+  /** The number of the last write that is in the file. */
+  sequence: number;
+  size = 0;
+  #fd: number | undefined;
   #bytes = Buffer.allocUnsafeSlow(INITIAL_BYTES);
   #end = HEADER_BYTES;
+  #count = 0;
+
+  /** The first write makes the file. */
+  constructor(path: string, sequence: number) {
+    this.path = path;
+    this.sequence = sequence;
+  }
+
+  get unwrittenBytes(): number {
+    return this.#end - HEADER_BYTES;
+  }
 
   /** Without a value, a delete. */
   add(key: Uint8Array, value: Uint8Array | undefined): void {
@@ -31,15 +46,40 @@ export class BatchEncoder {
     this.#add(DELETE_RANGE, gte, lt);
   }
 
-  /** The record so far, which is valid until the next write. The encoder is empty again. */
-  take(firstSequence: number): Buffer {
+  /** Hands what was added to the system, as one record. Returns false if there was nothing. */
+  write(): boolean {
+    const count = this.#count;
+    if (count === 0) return false;
     const record = this.#bytes.subarray(0, this.#end);
-    record.writeBigUInt64LE(BigInt(firstSequence), 0);
-    record.writeUInt32LE(this.count, 8);
-    this.count = 0;
+    record.writeBigUInt64LE(BigInt(this.sequence + 1), 0);
+    record.writeUInt32LE(count, 8);
+    this.#count = 0;
     this.#end = HEADER_BYTES;
     if (record.length > 2 ** 20) this.#bytes = Buffer.allocUnsafeSlow(INITIAL_BYTES);
+
+    const framed = frameRecord(record, this.size);
+    this.#fd ??= openSync(this.path, 'wx+');
+    for (let done = 0; done < framed.length;)
+      done += writeSync(this.#fd, framed, done, undefined, this.size + done);
+    this.size += framed.length;
+    this.sequence += count;
+    return true;
+  }
+
+  /** The record that one `write` put at `[start, end)` of the file. */
+  read(start: number, end: number): Buffer {
+    const framed = Buffer.allocUnsafe(end - start);
+    const [record] = readRecords(
+      framed.subarray(0, readSync(this.#fd!, framed, 0, framed.length, start)),
+      start,
+    ).records;
+    if (!record) throw new Error(`${this.path} was cut short`);
     return record;
+  }
+
+  close(): void {
+    if (this.#fd !== undefined) closeSync(this.#fd);
+    this.#fd = undefined;
   }
 
   #add(type: number, first: Uint8Array, second: Uint8Array | undefined): void {
@@ -52,7 +92,7 @@ export class BatchEncoder {
     this.#bytes[this.#end++] = type;
     this.#addSlice(first);
     if (second) this.#addSlice(second);
-    this.count++;
+    this.#count++;
   }
 
   #addSlice(slice: Uint8Array): void {
@@ -102,13 +142,7 @@ export class WriteCursor {
   }
 }
 
-// Which writes a write-ahead log holds. RocksDB numbers writes one by one, and each record is a batch:
-//
-//   | number of its first write: u64 LE | count of writes: u32 LE | the writes |
-//
-// RocksDB replays whatever logs it is given, and says nothing of writes that are missing between them.
-
-const BATCH_HEADER_BYTES = 12;
+// RocksDB replays whatever logs it is given, and says nothing of writes that are missing between them. So we check.
 
 /** Writes by their sequence numbers, both included. */
 export interface Writes {
@@ -143,9 +177,9 @@ export class LogReader {
     const view = Buffer.from(piece.buffer, piece.byteOffset, piece.length);
     const bytes = this.#unread.length > 0 ? Buffer.concat([this.#unread, view]) : view;
     const { end, damaged } = readFragments(bytes, this.#offset, (payload, endsRecord, after) => {
-      let batch = payload.subarray(0, BATCH_HEADER_BYTES);
+      let batch = payload.subarray(0, HEADER_BYTES);
       if (this.#batch || !endsRecord)
-        batch = Buffer.concat([this.#batch ?? Buffer.alloc(0), batch]).subarray(0, BATCH_HEADER_BYTES);
+        batch = Buffer.concat([this.#batch ?? Buffer.alloc(0), batch]).subarray(0, HEADER_BYTES);
       this.#batch = endsRecord ? undefined : batch;
       if (!endsRecord) return;
       this.wholeUntil = this.#offset + after;
@@ -164,7 +198,7 @@ export class LogReader {
 
 /** The writes of the batch that starts with these bytes. An empty batch has none. */
 export function writesOf(batch: Buffer): [Writes] | [] {
-  if (batch.length < BATCH_HEADER_BYTES) return [];
+  if (batch.length < HEADER_BYTES) return [];
   const first = batch.readUIntLE(0, 6) + batch.readUInt16LE(6) * 2 ** 48;
   const count = batch.readUInt32LE(8);
   return count > 0 ? [{ first, last: first + count - 1 }] : [];

@@ -6,8 +6,6 @@ import type { Database } from './database.js';
 /** RocksDB slows writes at 5 unflushed memtables, and at 20 sorted runs. Up to 6 runs are below level 0. */
 const CROWDED_MEMTABLES = 4;
 const CROWDED_LEVEL_0 = 11;
-/** A compaction is due at 4 sorted runs, so one more at level 0 alone means that it has had to wait. */
-const BEHIND_LEVEL_0 = 5;
 /** Ordinary batches are smaller than this, whatever the budget. */
 const MIN_LARGE_BATCH_BYTES = 384 * 1024;
 
@@ -45,10 +43,6 @@ export class WritePressure {
     if (db.property('num-running-flushes') + db.property('num-running-compactions') > 0) return true;
     const remedy = 'check the local disk, then reopen the backend from its last checkpoint';
     throw new KeyGroupsError('UNAVAILABLE', `RocksDB cannot flush or compact in ${db.path}; ${remedy}`);
-  }
-
-  get isBehind(): boolean {
-    return this.#db.property('num-files-at-level0') >= BEHIND_LEVEL_0;
   }
 
   /** Call after each batch. */

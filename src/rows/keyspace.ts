@@ -3,7 +3,7 @@ import { backendClosed, KeyGroupsError } from '../base/errors.js';
 import { readKeyGroup } from '../format/key-encoding.js';
 import type { KeyGroupRange } from '../format/key-groups.js';
 import type { Shard, Layout } from '../shards/layout.js';
-import type { RowSink } from '../shards/packed-rows.js';
+import type { RowSink } from '../shards/write-behind.js';
 import { type Located, RowCache } from './row-cache.js';
 import { ABSENT, UNKNOWN } from './row-table.js';
 import { RunIndexes } from './run-indexes.js';

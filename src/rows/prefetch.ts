@@ -1,6 +1,5 @@
 import type { Found } from '../shards/engine.js';
 import type { Shard } from '../shards/layout.js';
-import { readMany } from '../shards/read-many.js';
 import type { Keyspace } from './keyspace.js';
 
 /** Keys per round of reads. It bounds the memory in flight and each turn of the event loop. */
@@ -47,6 +46,6 @@ async function readRound(keyspace: Keyspace, storedKeys: readonly Buffer[]): Pro
       else if (!cache.has(key, key.length)) cache.remember(key, key.length, value);
     }
   };
-  await readMany(missing, ROUND_BYTES, remember).catch(keyspace.failed);
+  await keyspace.shards.readMany(missing, ROUND_BYTES, remember).catch(keyspace.failed);
   return unread;
 }

@@ -4,7 +4,7 @@
 //   slot:  | hash: i32 | row offset: i32, 0 if the slot is free |
 //
 // But for the flags in its key length, a row is laid out as in `PackedRows`.
-import { packedRowBytes, ROW_HEADER_BYTES } from '../shards/packed-rows.js';
+import { packedRowBytes, ROW_HEADER_BYTES } from '../shards/write-behind.js';
 
 /** In place of a value's length: the key is known to have no value. */
 export const ABSENT = -1;

@@ -1,6 +1,6 @@
 import { type KeyGroupRange, widthOf } from '../format/key-groups.js';
 import type { Shard, Layout } from '../shards/layout.js';
-import { type RowSink, unpackRows } from '../shards/packed-rows.js';
+import { type RowSink, unpackRows } from '../shards/write-behind.js';
 import type { RowCache } from './row-cache.js';
 import { RowQueue } from './row-queue.js';
 import { ABSENT } from './row-table.js';

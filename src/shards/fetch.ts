@@ -1,75 +1,109 @@
-import pLimit from 'p-limit';
-import type { TaskGroup } from '../base/task-group.js';
-import { cacheNameOf, distinctFiles, planCache } from '../files/cache-plan.js';
-import type { FileCache } from '../files/cache.js';
-import { fetchFile, laneOf, LANES } from '../files/fetch-file.js';
+// The fetch step of a move: which files the cache lacks, a pin on them all, and how far their download has come.
+import { cacheNameOf, distinctFiles, type FileCache } from '../files/cache.js';
+import { BYTES, Downloader, type DownloadList, type WantedFile } from '../files/download.js';
 import { kindOf, storedBytesOf, type StoredFile } from '../format/handle.js';
 import type { ObjectStore } from '../store/object-store.js';
 import type { Meter } from './report.js';
 
-/** Brings files into the local cache, and verifies every byte that it downloads or reuses. */
-export class Fetch {
-  readonly #bytes = { bytesDownloaded: 0, bytesReused: 0 };
-  readonly #store: ObjectStore;
+/** A `Downloader`, on this thread or another. */
+export interface Downloads {
+  download(fileIds: readonly string[]): Promise<void>;
+  close(): Promise<void>;
+}
+
+export class Fetch<D extends Downloads = Downloads> {
+  readonly downloads: D;
+  /** What all the files take in the store. */
+  readonly bytesTotal: number;
   readonly #cache: FileCache;
-  readonly #group: TaskGroup;
-  readonly #meter: Meter;
-  readonly #limits = { large: pLimit(LANES.large), small: pLimit(LANES.small) };
-  readonly #files = new Map<string, Promise<void>>();
-  #advance: (bytes: number) => void = () => {};
+  readonly #files: ReadonlyMap<string, StoredFile>;
+  readonly #bytes = new Float64Array(new SharedArrayBuffer(8 * Object.keys(BYTES).length));
+  readonly #advance: (bytes: number) => void;
+  readonly #unpin: () => void;
+  #bytesReported = 0;
 
-  constructor(store: ObjectStore, cache: FileCache, group: TaskGroup, meter: Meter) {
-    this.#store = store;
-    this.#cache = cache;
-    this.#group = group;
-    this.#meter = meter;
-    meter.include(this.#bytes);
-  }
-
-  /** Empties the cache of everything else, and starts on these files in order. */
-  async start(wanted: readonly StoredFile[], cleanStart: boolean): Promise<void> {
-    const plan = planCache(this.#cache.names, wanted, cleanStart);
-    await this.#cache.delete(plan.delete);
-    const kept = new Set(plan.keep);
-    const files = distinctFiles(wanted);
-    this.#advance = this.#meter.progress('fetch', storedBytesOf(files));
-    for (const file of files) {
-      const fetch = (): Promise<void> => this.#meter.time('fetch', () => this.#file(file, kept.has(file)));
-      this.#files.set(file.id, this.#group.run(fetch));
-    }
-  }
-
-  /** Resolves when these files, which were among those wanted, are in the cache. */
-  async arrived(files: readonly StoredFile[]): Promise<void> {
-    await Promise.all(files.map((file) => this.#files.get(file.id)!));
-  }
-
-  async #file(file: StoredFile, cached: boolean): Promise<void> {
-    const name = cacheNameOf(file);
-    if (this.#cache.isWhole(name)) return this.#reused(storedBytesOf([file]));
-    await fetchFile({
-      store: this.#store,
-      file,
-      path: this.#cache.add(name),
-      cached,
-      signal: this.#group.signal,
-      inTurn: (part, work) => this.#group.run(() => this.#limits[laneOf(part)](work)),
-      onDownloaded: (bytes) => this.#downloaded(bytes),
-      onReused: (bytes) => this.#reused(bytes),
-    }).catch(async (error: unknown) => {
-      if (!cached) await this.#cache.delete([name]);
-      throw error;
+  private constructor(
+    cache: FileCache,
+    wanted: readonly StoredFile[],
+    meter: Meter,
+    unpin: () => void,
+    connect: (list: DownloadList) => D,
+  ) {
+    const files = wanted.map((file): WantedFile => {
+      const name = cacheNameOf(file);
+      const local = cache.isWhole(name) ? 'whole' : cache.has(name) ? 'unchecked' : 'missing';
+      this.#bytes[local === 'whole' ? BYTES.reused : BYTES.remaining]! += storedBytesOf([file]);
+      return { file, path: cache.add(name), local };
     });
-    if (kindOf(file) === 'sst') this.#cache.markWhole(name);
+    this.bytesTotal = storedBytesOf(wanted);
+    this.#cache = cache;
+    this.#files = new Map(wanted.map((file) => [file.id, file]));
+    this.#advance = meter.progress('fetch', this.bytesTotal);
+    this.#unpin = unpin;
+    this.downloads = connect({ files, bytes: this.#bytes });
+    meter.include(this);
   }
 
-  #downloaded(bytes: number): void {
-    this.#bytes.bytesDownloaded += bytes;
-    this.#advance(bytes);
+  /** Pins the files, and rids the cache of all that is not pinned. Nothing is downloaded before `arrived` asks. */
+  static async begin<D extends Downloads>(
+    cache: FileCache,
+    files: readonly StoredFile[],
+    meter: Meter,
+    connect: (list: DownloadList) => D,
+  ): Promise<Fetch<D>> {
+    const wanted = distinctFiles(files);
+    const unpin = cache.pin(() => wanted.map(cacheNameOf));
+    await cache.prune(); // It also outwaits the deletion of a file that is about to be written again.
+    return new Fetch(cache, wanted, meter, unpin, connect);
   }
 
-  #reused(bytes: number): void {
-    this.#bytes.bytesReused += bytes;
-    this.#advance(bytes);
+  /** It reports its own progress. */
+  static async onThisThread(
+    cache: FileCache,
+    files: readonly StoredFile[],
+    meter: Meter,
+    store: ObjectStore,
+  ): Promise<Fetch> {
+    const fetch: Fetch = await Fetch.begin(
+      cache,
+      files,
+      meter,
+      (list) => new Downloader(store, list, () => fetch.report()),
+    );
+    return fetch;
+  }
+
+  get bytesDownloaded(): number {
+    return this.#bytes[BYTES.downloaded]!;
+  }
+
+  get bytesReused(): number {
+    return this.#bytes[BYTES.reused]!;
+  }
+
+  get bytesRemaining(): number {
+    return this.#bytes[BYTES.remaining]!;
+  }
+
+  /** Resolves when these files are in the cache, verified. After a failure it can be called again. */
+  async arrived(fileIds: readonly string[]): Promise<void> {
+    await this.downloads.download(fileIds);
+    const tables = fileIds.map((id) => this.#files.get(id)!).filter((file) => kindOf(file) === 'sst');
+    for (const name of tables.map(cacheNameOf)) if (!this.#cache.isWhole(name)) this.#cache.markWhole(name);
+  }
+
+  /** Tells `onProgress` of what has arrived since the last call, and returns whether anything has. */
+  report(): boolean {
+    const advanced = this.bytesTotal - this.bytesRemaining - this.#bytesReported;
+    if (advanced <= 0) return false; // A retry starts a part again.
+    this.#bytesReported += advanced;
+    this.#advance(advanced);
+    return true;
+  }
+
+  /** Ends the downloads, and gives up the pin. */
+  async close(): Promise<void> {
+    await this.downloads.close();
+    this.#unpin();
   }
 }

@@ -1,43 +1,35 @@
+// What a backend owns: which shard, if any, answers for each key group. `install` is the only thing that changes it.
+import { backendClosed } from '../base/errors.js';
 import { InFlight } from '../base/task-group.js';
-import type { Cut } from '../files/cut.js';
+import { type Cut, filesIn } from '../files/cut.js';
+import type { LocalDirectory } from '../files/local-directory.js';
 import { readKeyGroup } from '../format/key-encoding.js';
-import { hull, type KeyGroupRange } from '../format/key-groups.js';
-import type { Bounds, Engine, EngineStats, Reads, Remote, RowIterator, Rows } from './engine.js';
+import { type KeyGroupRange, widthOf } from '../format/key-groups.js';
+import { BackgroundReads } from '../rocksdb/background-reads.js';
+import { type DatabaseBudget, shardBudget } from '../rocksdb/tuning.js';
+import type { Bounds, Engine, EngineStats, Found, Reads, RowIterator, Rows } from './engine.js';
 import type { Journal } from './journal.js';
-import type { Site } from './local-engine.js';
-import { type PackedRows, unpackRows } from './packed-rows.js';
+import { type PackedRows, unpackRows } from './write-behind.js';
 
 /**
- * Answers for a contiguous part of a backend's key groups. State, snapshots, restores and replay read, write
- * and cut through it, so its engine can be replaced between two calls. `Engine` describes the methods.
+ * A contiguous part of a backend's key groups, and the engine that holds its rows. `Engine` describes the methods.
+ * A move replaces shards, so look one up again after the event loop has turned.
  */
 export class Shard {
-  /** For src/shard alone. */
-  engine: Engine;
-  /** For src/shard alone. While a successor is being built, this notes the writes that it will need. */
+  readonly range: KeyGroupRange;
+  /** For src/shards alone. */
+  readonly engine: Engine;
+  /** While a successor is being built, this notes the writes that it will need. */
   journal: Journal | undefined;
   /** Key groups of others that its files hold, and that are yet to be clipped. */
-  strays: readonly KeyGroupRange[] = [];
+  strays: readonly KeyGroupRange[];
+  /** Aborted when it leaves the layout, which ends the background work on it. */
+  readonly removed = new AbortController();
 
-  constructor(engine: Engine) {
+  constructor(range: KeyGroupRange, engine: Engine, strays: readonly KeyGroupRange[]) {
+    this.range = range;
     this.engine = engine;
-  }
-
-  get range(): KeyGroupRange {
-    return this.engine.lastCut.range;
-  }
-
-  get lastCut(): Cut {
-    return this.engine.lastCut;
-  }
-
-  get needsDrain(): boolean {
-    return this.engine.needsDrain;
-  }
-
-  /** Undefined if all its files are local. */
-  get remote(): Remote | undefined {
-    return this.engine.remote;
+    this.strays = strays;
   }
 
   get(key: Uint8Array): Buffer | undefined {
@@ -64,13 +56,13 @@ export class Shard {
   /** Writes the rows as one batch. With `behind`, another thread may do so after this returns. */
   writePacked(rows: PackedRows, behind: boolean): void {
     if (this.journal) unpackRows(rows, this.journal);
-    if (behind && this.engine.writeBehind?.(rows)) return;
+    if (behind && this.engine.writeBehind(rows)) return;
     unpackRows(rows, this.engine);
     this.engine.write();
   }
 
   settle(): void {
-    this.engine.settle?.();
+    this.engine.settle();
   }
 
   deleteRange(bounds: Bounds): void {
@@ -79,34 +71,47 @@ export class Shard {
   }
 
   cut(): Cut {
-    return this.engine.cut();
+    return { ...this.engine.cut(), range: this.range };
   }
+}
 
-  close(): Promise<void> {
-    return this.engine.close();
-  }
+export interface LayoutOptions {
+  readonly dir: string;
+  readonly local: LocalDirectory;
+  readonly keyGroups: number;
+  readonly memoryBytes: number;
+  readonly range: KeyGroupRange;
 }
 
 const RETIRE_POLL_MS = 1000;
 
-/** A backend's shards. Two may become one, so look a shard up again after the event loop has turned. */
 export class Layout {
-  readonly site: Site;
+  readonly dir: string;
+  readonly local: LocalDirectory;
   readonly range: KeyGroupRange;
-  #all: readonly Shard[];
-  /** By key group, from the start of the range. */
-  readonly #owners: Shard[] = [];
-  /** Engines that were replaced, but still serve open iterators. */
+  /** Moves that have databases open beside those of the shards. */
+  readonly moves = new InFlight();
+  /** Reads of remote shards that held the event loop. */
+  readonly blocked = { blockingReads: 0, blockingReadMs: 0 };
+  readonly #memoryBytes: number;
+  #all: readonly Shard[] = [];
+  /** By key group. */
+  readonly #owners: (Shard | undefined)[];
+  /** Engines that no shard uses, but that still serve open iterators. */
   readonly #retired = new Set<Engine>();
   readonly #closing = new InFlight();
   #retireTimer: NodeJS.Timeout | undefined;
   #damaged = false;
+  #isClosed = false;
 
-  constructor(site: Site, shards: readonly Shard[]) {
-    this.site = site;
-    this.range = Object.freeze(hull(shards.map((shard) => shard.range)));
-    this.#all = shards;
-    for (const shard of shards) this.#enter(shard);
+  /** It is empty until a move installs shards. */
+  constructor({ dir, local, keyGroups, memoryBytes, range }: LayoutOptions) {
+    this.dir = dir;
+    this.local = local;
+    this.range = range;
+    this.#memoryBytes = memoryBytes;
+    this.#owners = Array.from({ length: keyGroups });
+    local.cache.pin(() => filesIn(this.#all.map(({ engine }) => engine.lastCut)).keys());
   }
 
   /** In key-group order. */
@@ -120,19 +125,42 @@ export class Layout {
   }
 
   get needsDrain(): boolean {
-    return this.#all.some((shard) => shard.needsDrain);
+    return this.#all.some(({ engine }) => engine.needsDrain);
   }
 
-  /** Whether any shard has files yet to arrive. */
-  get isRemote(): boolean {
-    return this.#all.some((shard) => shard.remote);
+  assertOpen(): void {
+    if (this.#isClosed) throw backendClosed(this.dir);
   }
 
   of(keyGroup: number): Shard {
-    return this.#owners[keyGroup - this.range.start]!;
+    return this.#owners[keyGroup]!;
   }
 
-  /** Writes rows of any owned key groups, in order. A row without a value is a delete. */
+  /** Whether this key group, or else every one, can be read without waiting for the store. */
+  isLocal(keyGroup?: number): boolean {
+    return (keyGroup === undefined ? this.#all : [this.of(keyGroup)]).every(({ engine }) => engine.isLocal);
+  }
+
+  /** The memory that is due to a shard of this range. */
+  budgetOf(range: KeyGroupRange): DatabaseBudget {
+    const shareBytes = (this.#memoryBytes * widthOf(range)) / widthOf(this.range);
+    return shardBudget(shareBytes, range, this.#owners.length);
+  }
+
+  /** Takes one turn of the event loop. Open iterators finish on the engines that they began on. */
+  install(removed: readonly Shard[], added: readonly Shard[]): void {
+    for (const { range } of removed) this.#owners.fill(undefined, range.start, range.end);
+    for (const shard of added) this.#owners.fill(shard, shard.range.start, shard.range.end);
+    const kept = this.#all.filter((shard) => !removed.includes(shard));
+    this.#all = [...kept, ...added].sort((a, b) => a.range.start - b.range.start);
+    for (const shard of removed) {
+      shard.removed.abort(backendClosed(this.dir));
+      if (!this.#all.some(({ engine }) => engine === shard.engine)) this.#retired.add(shard.engine);
+    }
+    this.#closeRetired();
+  }
+
+  /** Writes rows of any key groups that have a shard, in order. A row without a value is a delete. */
   write(rows: Iterable<{ readonly key: Uint8Array; readonly value?: Uint8Array | null | undefined }>): void {
     const written = new Set<Shard>();
     for (const { key, value } of rows) {
@@ -143,66 +171,63 @@ export class Layout {
     for (const shard of written) shard.write();
   }
 
-  /** Throws if the files that `needsDrain` waits for have failed to download since then. */
-  assertDraining(since: number): void {
-    for (const { remote, needsDrain } of this.#all) if (needsDrain) remote?.assertDraining(since);
-  }
-
-  /** Resolves when every shard has all its files. */
-  async arrived(): Promise<void> {
-    await Promise.all(this.#all.flatMap((shard) => shard.remote?.arrived() ?? []));
+  /** Reads off the event loop, and calls `use` as results arrive. Values past about `maxBytes` are nulls. */
+  async readMany(
+    keysOf: ReadonlyMap<Shard, readonly Buffer[]>,
+    maxBytes: number,
+    use: (keys: readonly Buffer[], found: readonly Found[]) => void,
+  ): Promise<void> {
+    const reads = new BackgroundReads();
+    const loads = Array.from(keysOf, ([{ engine }, keys]) => engine.readAhead(keys, reads));
+    await Promise.all([reads.run(maxBytes, use), ...loads]);
   }
 
   /** Fetches what these reads need of remote shards, off the event loop. Each run is within one key group. */
   async load(reads: Reads): Promise<void> {
-    await Promise.all(this.#byRemote(reads).map(([remote, share]) => remote.load(share)));
+    await Promise.all(this.#byRemoteEngine(reads).map(([engine, share]) => engine.load(share)));
   }
 
   loadBlocking(reads: Reads): void {
-    for (const [remote, share] of this.#byRemote(reads)) remote.loadBlocking(share);
+    for (const [engine, share] of this.#byRemoteEngine(reads)) engine.loadBlocking(share);
   }
 
-  stats(): EngineStats & { shards: number } {
-    const sum = {
-      shards: this.#all.length,
-      tableBytes: 0,
-      memtableBytes: 0,
-      indexBytes: 0,
-      openIterators: 0,
-    };
-    for (const engine of this.#engines()) {
-      for (const [name, count] of Object.entries(engine.stats())) sum[name as keyof EngineStats] += count;
-    }
-    return sum;
+  /** Resolves when every shard has all its files. */
+  async arrived(): Promise<void> {
+    while (!this.isLocal()) await Promise.all(this.#all.map(({ engine }) => engine.arrived()));
   }
 
-  /** The last step of `replaceEngine`. The first of these neighbours takes over the key groups of all. */
-  swap(shards: readonly Shard[], successor: Engine): void {
-    const [first, ...others] = shards;
-    for (const shard of shards) this.#retired.add(shard.engine);
-    first!.engine = successor;
-    this.#all = this.#all.filter((shard) => !others.includes(shard));
-    this.#enter(first!);
-    this.#closeRetired();
+  /** Throws if the files that `needsDrain` waits for have failed to download since then. */
+  assertDraining(since: number): void {
+    for (const { engine } of this.#all) if (engine.needsDrain) engine.assertDraining(since);
   }
 
-  /** Resolves when the replaced engines that no iterator uses have given their files back. */
+  stats(): EngineStats & Layout['blocked'] & { shards: number; shardsRemote: number } {
+    const sum = { tableBytes: 0, memtableBytes: 0, indexBytes: 0, openIterators: 0, bytesRemote: 0 };
+    const stats = this.#engines().map((engine) => engine.stats());
+    for (const name of Object.keys(sum) as (keyof EngineStats)[])
+      sum[name] = Math.round(stats.reduce((total, counts) => total + counts[name], 0));
+    const shardsRemote = this.#all.filter(({ engine }) => !engine.isLocal).length;
+    return { shards: this.#all.length, shardsRemote, ...sum, ...this.blocked };
+  }
+
+  /** Resolves when the engines that no shard and no iterator uses have given their files back. */
   retired(): Promise<void> {
     this.#closeRetired();
     return this.#closing.settled();
   }
 
   async close(): Promise<void> {
-    clearTimeout(this.#retireTimer);
-    await Promise.all([this.#closing.settled(), ...this.#engines().map((engine) => engine.close())]);
+    this.#isClosed = true;
+    this.install(this.#all, []);
+    await Promise.all([this.#closing.settled(), this.moves.settled()]);
   }
 
-  #byRemote({ keys, runs }: Reads): [Remote, Reads][] {
-    const shares = new Map<Remote, { keys: Uint8Array[]; runs: Reads['runs'][number][] }>();
+  #byRemoteEngine({ keys, runs }: Reads): [Engine, Reads][] {
+    const shares = new Map<Engine, { keys: Uint8Array[]; runs: Reads['runs'][number][] }>();
     const shareOf = (key: Uint8Array) => {
-      const { remote } = this.of(readKeyGroup(key));
-      if (remote && !shares.has(remote)) shares.set(remote, { keys: [], runs: [] });
-      return remote && shares.get(remote);
+      const { engine } = this.of(readKeyGroup(key));
+      if (!engine.isLocal && !shares.has(engine)) shares.set(engine, { keys: [], runs: [] });
+      return shares.get(engine);
     };
     for (const key of keys) shareOf(key)?.keys.push(key);
     for (const run of runs) shareOf(run.gte)?.runs.push(run);
@@ -210,21 +235,18 @@ export class Layout {
   }
 
   #engines(): Engine[] {
-    return [...this.#all.map((shard) => shard.engine), ...this.#retired];
-  }
-
-  #enter(shard: Shard): void {
-    const { start, end } = shard.range;
-    for (let group = start; group < end; group++) this.#owners[group - this.range.start] = shard;
+    return [...new Set(this.#all.map(({ engine }) => engine)), ...this.#retired];
   }
 
   #closeRetired(): void {
     clearTimeout(this.#retireTimer);
     for (const engine of this.#retired) {
-      if (engine.stats().openIterators > 0) continue;
+      if (!this.#isClosed && engine.stats().openIterators > 0) continue;
       this.#retired.delete(engine);
       void this.#closing.track(engine.close());
-      this.#damaged ||= engine.damaged; // Closing waits for its last writes, which may find damage too.
+      if (!engine.damaged) continue; // Closing has waited for its last writes, which may find damage too.
+      this.#damaged = true;
+      this.local.cache.distrust();
     }
     if (this.#retired.size > 0)
       this.#retireTimer = setTimeout(() => this.#closeRetired(), RETIRE_POLL_MS).unref();

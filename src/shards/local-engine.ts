@@ -1,29 +1,27 @@
-import assert from 'node:assert';
-import { rm } from 'node:fs/promises';
+// The engine of a shard whose files are all on the local disk: a RocksDB database, and how one is opened from a cut.
+import { linkSync, mkdirSync } from 'node:fs';
+import { rm, truncate, writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import { setTimeout } from 'node:timers/promises';
 import { KeyGroupsError } from '../base/errors.js';
 import type { FileCache } from '../files/cache.js';
 import type { Cut } from '../files/cut.js';
+import { damaged, readLocal, withChunk, writesInLog } from '../files/local-files.js';
+import { sumOfSizes } from '../format/handle.js';
 import { keyGroupPrefix, rangeBetween } from '../format/key-encoding.js';
-import { intersect, type KeyGroupRange } from '../format/key-groups.js';
-import type { Database } from '../rocksdb/database.js';
-import { lacksCompression, madeAncient } from '../rocksdb/manifest.js';
-import { type DatabaseBudget, writeBufferBytes } from '../rocksdb/tuning.js';
+import { intersect, type KeyGroupRange, formatRange } from '../format/key-groups.js';
+import { Database } from '../rocksdb/database.js';
+import { madeAncient, databaseFile, writeManifest } from '../rocksdb/manifest.js';
+import { paddingAfter } from '../rocksdb/record-log.js';
+import { type DatabaseBudget, writeBufferBytes, overflows, replayBudget } from '../rocksdb/tuning.js';
+import { gapIn, LogReader, type Writes } from '../rocksdb/write-log.js';
 import { WritePressure } from '../rocksdb/write-pressure.js';
+import type { LocalDirectory } from '../files/local-directory.js';
+import type { BackgroundReads } from '../rocksdb/background-reads.js';
+import { type Loop, loopOverRows } from './workers.js';
 import { Cutter } from './cutter.js';
 import type { Bounds, Engine, EngineStats, RowIterator, Rows } from './engine.js';
-import { openDatabase } from './open-database.js';
-import { bytesIn, type PackedRows } from './packed-rows.js';
-import { WriteBehind } from './write-behind.js';
-
-/** Where a backend's engines live. */
-export interface Site {
-  /** The folder that holds a folder for each database. */
-  readonly work: string;
-  readonly cache: FileCache;
-  budgetOf(range: KeyGroupRange): DatabaseBudget;
-}
+import { bytesIn, type PackedRows, WriteBehind } from './write-behind.js';
 
 /** An open holds one of libuv's four threads while it replays its logs; downloads need the others. */
 export const CONCURRENT_OPENS = 3;
@@ -31,12 +29,10 @@ const COMPACTION_POLL_MS = 10;
 
 let opened = 0;
 
-/** A RocksDB database whose files are all on the local disk. */
 export class LocalEngine implements Engine {
+  readonly isLocal = true;
   readonly budget: DatabaseBudget;
-  /** Whether it, or an engine before it, left the bulk of the rows uncompressed. */
-  readonly isUncompressed: boolean;
-  readonly #db: Database;
+  readonly #unsettled: Database;
   readonly #behind: WriteBehind;
   /** Whether what it owns was written since the last cut. */
   #changed = false;
@@ -45,22 +41,20 @@ export class LocalEngine implements Engine {
   #batchBytes = 0;
 
   private constructor(db: Database, cache: FileCache, cut: Cut, budget: DatabaseBudget) {
-    this.#db = db;
+    this.#unsettled = db;
     this.#behind = new WriteBehind(db);
     this.budget = budget;
-    this.isUncompressed =
-      budget.uncompressed ?? lacksCompression(cut.tables, ({ file }) => cache.pathOf(file.cacheName));
     this.#cutter = new Cutter(db, cache, cut);
     this.#pressure = new WritePressure(db, writeBufferBytes(budget), keyGroupPrefix(cut.range.start));
   }
 
   /** The cut's files must be in the cache until this settles. */
-  static async open(site: Site, cut: Cut, budget = site.budgetOf(cut.range)): Promise<LocalEngine> {
-    const dir = join(site.work, `shard-${cut.range.start}-${opened++}`);
+  static async open(local: LocalDirectory, cut: Cut, budget: DatabaseBudget): Promise<LocalEngine> {
+    const dir = join(local.work, `shard-${cut.range.start}-${opened++}`);
     let db: Database | undefined;
     try {
-      db = await openDatabase(dir, cut, site.cache, budget);
-      return new LocalEngine(db, site.cache, cut, budget);
+      db = await openDatabase(dir, cut, local.cache, budget);
+      return new LocalEngine(db, local.cache, cut, budget);
     } catch (error) {
       await db?.close();
       await removeFolder(dir);
@@ -68,11 +62,16 @@ export class LocalEngine implements Engine {
     }
   }
 
-  /** Resolves once RocksDB has compacted the cut's files into one sorted run, which is then `lastCut`. */
-  static async openCompacted(site: Site, cut: Cut, signal: AbortSignal): Promise<LocalEngine> {
-    const budget = { ...site.budgetOf(cut.range), uncompressed: false };
-    const engine = await LocalEngine.open(site, { ...cut, tables: cut.tables.map(madeAncient) }, budget);
-    const { db } = engine;
+  /** Resolves once RocksDB has compacted the cut's files into one sorted run. That is then its last cut, and pinned. */
+  static async openCompacted(
+    local: LocalDirectory,
+    cut: Cut,
+    budget: DatabaseBudget,
+    signal: AbortSignal,
+    pinned: Cut[],
+  ): Promise<LocalEngine> {
+    const engine = await LocalEngine.open(local, { ...cut, tables: cut.tables.map(madeAncient) }, budget);
+    const db = engine.#db;
     try {
       // In this order, since a compaction stops being pending only once it runs.
       while (db.property('compaction-pending') > 0 || db.property('num-running-compactions') > 0) {
@@ -84,7 +83,7 @@ export class LocalEngine implements Engine {
         throw new KeyGroupsError('UNAVAILABLE', `A compaction failed in ${db.path}; check the local disk`);
       }
       await db.trimManifest();
-      engine.cutLiveFiles();
+      pinned.push(engine.cutLiveFiles());
       return engine;
     } catch (error) {
       await engine.close();
@@ -93,9 +92,9 @@ export class LocalEngine implements Engine {
   }
 
   /** With every write so far in it. */
-  get db(): Database {
+  get #db(): Database {
     this.#behind.settle();
-    return this.#db;
+    return this.#unsettled;
   }
 
   get lastCut(): Cut {
@@ -103,42 +102,39 @@ export class LocalEngine implements Engine {
   }
 
   get damaged(): boolean {
-    return this.#db.damaged;
+    return this.#unsettled.damaged;
   }
 
   get needsDrain(): boolean {
     return this.#behind.isHeldUp || this.#pressure.needsDrain;
   }
 
-  /** Whether compactions lag, though perhaps not yet enough to hold writes up. */
-  get isBehind(): boolean {
-    return this.#pressure.isBehind;
-  }
-
-  /** Keys and values written since it was opened. */
   get bytesWritten(): number {
     return this.#pressure.bytesWritten;
   }
 
-  /** The bytes of rows, live or not and before compression, in its files or in those of its last cut. */
   storedBytes(): number {
     return this.#cutter.storedBytes();
   }
 
   get(key: Uint8Array): Buffer | undefined {
-    return this.db.get(key);
+    return this.#db.get(key);
   }
 
   query(bounds: Bounds, limit: number, values?: boolean): Rows {
-    return this.db.query(bounds, limit, values);
+    return this.#db.query(bounds, limit, values);
   }
 
   iterator(bounds: Bounds, values?: boolean): RowIterator {
-    return this.db.iterator(bounds, values);
+    return this.#db.iterator(bounds, values);
+  }
+
+  async readAhead(keys: readonly Buffer[], reads: BackgroundReads): Promise<void> {
+    reads.add(this.#db, keys);
   }
 
   add(key: Uint8Array, value: Uint8Array | undefined): void {
-    this.#db.add(key, value);
+    this.#unsettled.add(key, value);
     this.#batchBytes += key.length + (value?.length ?? 0);
   }
 
@@ -146,7 +142,7 @@ export class LocalEngine implements Engine {
     const bytes = this.#batchBytes;
     this.#batchBytes = 0;
     this.#changed = true;
-    this.db.write();
+    this.#db.write();
     this.#pressure.wrote(bytes);
   }
 
@@ -163,14 +159,9 @@ export class LocalEngine implements Engine {
   }
 
   deleteRange(bounds: Bounds): void {
-    this.willWrite(rangeBetween(bounds.gte, bounds.lt));
-    this.db.deleteRange(bounds);
+    this.#willWrite(rangeBetween(bounds.gte, bounds.lt));
+    this.#db.deleteRange(bounds);
     this.#pressure.wrote(bounds.gte.length + bounds.lt.length);
-  }
-
-  /** Announces writes to these key groups. Those to strays call for no new cut. */
-  willWrite(range: KeyGroupRange): void {
-    if (intersect(range, this.lastCut.range)) this.#changed = true;
   }
 
   cut(): Cut {
@@ -187,18 +178,40 @@ export class LocalEngine implements Engine {
     return this.cut();
   }
 
-  /** Gives back the disk that is reserved for coming writes, which a quiet shard can do without. */
+  // It has nothing to wait for in the store.
+  async load(): Promise<void> {}
+  loadBlocking(): void {}
+  async arrived(): Promise<void> {}
+  assertDraining(): void {}
+
+  clip(range: KeyGroupRange, loop: Loop): Promise<number> {
+    this.#willWrite(range);
+    return loopOverRows('clip', this.#db, this.#db, range, loop);
+  }
+
+  /** Copies in the rows that the source was opened for. Resolves to their number. */
+  merge(source: LocalEngine, loop: Loop): Promise<number> {
+    const { range } = source.lastCut;
+    this.#willWrite(range);
+    return loopOverRows('merge', source.#db, this.#db, range, loop);
+  }
+
+  liveBytes(range: KeyGroupRange, loop: Loop): Promise<number> {
+    return loopOverRows('measure', this.#db, this.#db, range, loop);
+  }
+
   trim(): void {
-    this.db.trimLogs();
+    this.#db.trimLogs();
   }
 
   stats(): EngineStats {
-    const db = this.#db;
+    const db = this.#unsettled;
     return {
       tableBytes: db.property('live-sst-files-size'),
       memtableBytes: db.property('size-all-mem-tables'),
       indexBytes: db.property('estimate-table-readers-mem'),
       openIterators: db.openIterators,
+      bytesRemote: 0,
     };
   }
 
@@ -208,17 +221,102 @@ export class LocalEngine implements Engine {
     } catch {
       return; // Closing it under a stuck write would crash the process.
     }
-    await this.#db.close();
-    await removeFolder(this.#db.path);
+    await this.#unsettled.close();
+    await removeFolder(this.#unsettled.path);
+  }
+
+  /** Announces writes to these key groups. Those to strays call for no new cut. */
+  #willWrite(range: KeyGroupRange): void {
+    if (intersect(range, this.lastCut.range)) this.#changed = true;
   }
 }
 
-export function localEngineOf({ engine }: { readonly engine: Engine }): LocalEngine {
-  assert(engine instanceof LocalEngine, 'the shard has all its files');
-  return engine;
+/** What stays is removed with the whole working folder, which reports a failure. */
+export function removeFolder(dir: string): Promise<void> {
+  return rm(dir, { recursive: true, force: true }).catch(() => {});
 }
 
-/** What stays is removed with the whole working folder, which reports a failure. */
-function removeFolder(dir: string): Promise<void> {
-  return rm(dir, { recursive: true, force: true }).catch(() => {});
+/** Opens, in a new folder, a database made of a cut's files. It refuses a cut that lacks writes. */
+export async function openDatabase(
+  dir: string,
+  cut: Cut,
+  cache: FileCache,
+  budget: DatabaseBudget,
+): Promise<Database> {
+  mkdirSync(dir);
+  for (const table of cut.tables) {
+    linkSync(cache.pathOf(table.file.cacheName), databaseFile(dir, table.number, 'sst'));
+  }
+  const log = await joinLogs(dir, cut, cache);
+  writeManifest(dir, cut);
+  // A replay flushes each time the memtable is full, and dozens of small tables would stop all writes.
+  const logBytes = sumOfSizes(cut.logs);
+  if (overflows(budget, logBytes)) await (await Database.open(dir, replayBudget(logBytes), false)).close();
+  const db = await Database.open(dir, budget, false);
+  try {
+    await log.checkReplay(db.sequence);
+    return db;
+  } catch (error) {
+    await db.close();
+    throw error;
+  }
+}
+
+// The copy of a cut's logs that RocksDB replays. It must be a copy: RocksDB truncates it, and a cached log may run
+// on past its cut. It is one file, since RocksDB would not notice that one of several had gone.
+
+interface JoinedLog {
+  /** Call once RocksDB has replayed it, and says that this was the last write. Throws if it may have missed any. */
+  checkReplay(sequence: number): Promise<void>;
+}
+
+/** Puts the cut's logs into the folder of a database that is yet to be opened. It refuses a cut that lacks writes. */
+async function joinLogs(dir: string, cut: Cut, cache: FileCache): Promise<JoinedLog> {
+  // RocksDB deletes the name that it knows the file by.
+  const path = join(dir, 'joined-logs');
+  const logged: Writes[] = [];
+  const spans: { start: number; size: number }[] = [];
+  let length = 0;
+  for (const { file, size } of cut.logs) {
+    const padding = paddingAfter(length);
+    const reader = await appendLog(path, padding, cache.pathOf(file.cacheName), size);
+    logged.push(...reader.writes);
+    spans.push({ start: length + padding.length, size: reader.wholeUntil });
+    length += padding.length + reader.wholeUntil;
+    // A write that failed can leave half a batch, at which the replay would end.
+    if (!reader.isWhole) await truncate(path, length);
+  }
+  const gap = gapIn(cut, logged);
+  if (gap) throw lacking(cut, gap);
+  if (cut.logs[0]) linkSync(path, databaseFile(dir, cut.logs[0].number, 'log'));
+
+  return {
+    // Without complaint, RocksDB stops at a damaged record, and skips a zeroed one.
+    async checkReplay(sequence) {
+      const intact: Writes[] = [];
+      for (const { start, size } of spans) intact.push(...(await writesInLog(path, start, size)));
+      if (sequence < cut.sequence || gapIn(cut, intact)) throw damaged(path);
+      await rm(path, { force: true });
+    },
+  };
+}
+
+async function appendLog(to: string, padding: Buffer, from: string, size: number): Promise<LogReader> {
+  const reader = new LogReader(0);
+  async function* pieces(buffer: Buffer): AsyncGenerator<Uint8Array> {
+    yield padding;
+    for await (const piece of readLocal(from, 0, size, buffer)) {
+      reader.read(piece);
+      yield piece;
+    }
+  }
+  await withChunk((buffer) => writeFile(to, pieces(buffer), { flag: 'a' }));
+  return reader;
+}
+
+export function lacking(cut: Pick<Cut, 'range'>, { first, last }: Writes): KeyGroupsError {
+  return new KeyGroupsError(
+    'CORRUPT',
+    `The logs of shard ${formatRange(cut.range)} lack writes ${first} to ${last}; restore an earlier checkpoint`,
+  );
 }

@@ -1,8 +1,9 @@
-// Decides what a restore does, and restore.ts carries it out. Nothing here does I/O.
+// The plan step of a move: which pieces each new shard opens, clips and merges. Nothing here does I/O.
 import * as v from 'valibot';
 import { describe, invalid } from '../base/errors.js';
 import { choice, Flag, integer, Name, parseOptions, type Schemas, SHARED_OPTIONS } from '../base/options.js';
-import { distinctFiles } from '../files/cache-plan.js';
+import { distinctFiles } from '../files/cache.js';
+import { type Cut, cutOf } from '../files/cut.js';
 import { assertSnapshot, type CheckpointRecord, operatorsOf, parseCheckpoint } from '../format/checkpoint.js';
 import { filesOf, MAX_SHARDS, type StoredFile, type StoredShard, storedBytesOf } from '../format/handle.js';
 import {
@@ -120,7 +121,7 @@ export function makePlan(
 }
 
 /** The source's shard with only the files that reach into the key groups taken from it. */
-export function neededOf(
+function neededOf(
   checkpoint: CheckpointRecord,
   source: Pick<PlannedSource, 'handle' | 'shard' | 'overlap'>,
 ): StoredShard {
@@ -129,9 +130,37 @@ export function neededOf(
 }
 
 /** In the order that the shards need them. */
-export function filesToFetch(checkpoint: CheckpointRecord, shards: readonly ShardPlan[]): StoredFile[] {
+export function filesToFetch(
+  checkpoint: CheckpointRecord | undefined,
+  shards: readonly ShardPlan[],
+): StoredFile[] {
   const sources = shards.flatMap((shard) => (shard.open ? [shard.open, ...shard.merge] : shard.merge));
-  return filesOf(sources.map((source) => neededOf(checkpoint, source)));
+  return filesOf(sources.map((source) => neededOf(checkpoint!, source)));
+}
+
+/** A `ShardPlan` whose pieces are cuts. Each piece's range is what is taken from it. */
+export interface Recipe {
+  readonly range: KeyGroupRange;
+  readonly open: Cut | undefined;
+  readonly clip: readonly KeyGroupRange[];
+  readonly merge: readonly Cut[];
+}
+
+export function recipeFor(checkpoint: CheckpointRecord | undefined, shard: ShardPlan): Recipe {
+  const pieceOf = (source: PlannedSource): Cut => cutOf(neededOf(checkpoint!, source), source.overlap);
+  return { ...shard, open: shard.open && pieceOf(shard.open), merge: shard.merge.map(pieceOf) };
+}
+
+/** One shard for the key groups of neighbouring ones. All of each is wanted, so the widest is the best to open. */
+export function planJoin(pieces: readonly Cut[]): Recipe {
+  const [open, ...merge] = pieces.toSorted((a, b) => widthOf(b.range) - widthOf(a.range));
+  const range = hull(pieces.map((piece) => piece.range));
+  return { range, open, clip: straysOf(open!, range), merge };
+}
+
+/** The key groups beyond `range` that a piece's files reach into. */
+function straysOf({ tables, logs }: StoredShard | Cut, range: KeyGroupRange): KeyGroupRange[] {
+  return subtract(hull([range, ...[...tables, ...logs].map((file) => file.range)]), range);
 }
 
 function emptyShard(range: KeyGroupRange): ShardPlan {
@@ -185,8 +214,7 @@ function shardsOf(
       start: index === 0 ? cell.start : open.overlap.start,
       end: bases[index + 1]?.overlap.start ?? cell.end,
     };
-    const reach = hull([range, ...filesOf([neededOf(checkpoint, open)]).map((file) => file.range)]);
     const merge = pieces.filter((piece) => piece !== open && intersect(piece.overlap, range));
-    return { range, open, clip: subtract(reach, range), merge };
+    return { range, open, clip: straysOf(neededOf(checkpoint, open), range), merge };
   });
 }

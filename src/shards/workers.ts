@@ -1,72 +1,100 @@
+// Loops over the rows of databases on worker threads, which borrow the open databases. What each kind of loop does
+// with its rows is in workers/.
 import { onAbort } from '../base/abort.js';
 import { KeyGroupsError } from '../base/errors.js';
-import { WorkerPool } from '../base/worker-pool.js';
+import { type WorkerFailure, workerFailure, WorkerPool } from '../base/worker-pool.js';
+import { boundsOf } from '../format/key-encoding.js';
 import { type KeyGroupRange, split } from '../format/key-groups.js';
-import type { LoopResult, RowLoop } from './borrowed.js';
-import type { Shard } from './layout.js';
-import { localEngineOf } from './local-engine.js';
+import { Database, type DatabaseLoan } from '../rocksdb/database.js';
+
+/** Small enough that a cut which waits for one batch is not held up. */
+const BATCH_ROWS = 512;
+
+/** The threads that run loops, and how many of them share each one. */
+export interface Workers {
+  readonly pool: WorkerPool<LoopTask, LoopResult>;
+  readonly perLoop: number;
+}
+
+export function workersOf(threads: number, perLoop: number = threads): Workers {
+  return { pool: new WorkerPool('clip', threads), perLoop };
+}
+
+/** However many backends a thread has, two do background work at once, each with one worker. */
+export const BACKGROUND_THREADS = 2;
+export const backgroundWorkers: Workers = workersOf(BACKGROUND_THREADS, 1);
+
+/** How a loop runs. It is stopped by a flag, and never by ending its thread. */
+export interface Loop {
+  readonly workers: Workers;
+  readonly signal: AbortSignal;
+}
+
+/** One thread's share of a loop. */
+export interface LoopTask {
+  readonly source: DatabaseLoan;
+  readonly target: DatabaseLoan;
+  readonly range: KeyGroupRange;
+  /** Not zero once the loop should stop. */
+  readonly stop: Int32Array;
+}
+
+export type LoopResult = number | WorkerFailure;
+
+/** Resolves to the sum of what the threads count. It settles only when no thread uses the databases any more. */
+export async function loopOverRows(
+  worker: 'clip' | 'merge' | 'measure',
+  source: Database,
+  target: Database,
+  whole: KeyGroupRange,
+  { workers, signal }: Loop,
+): Promise<number> {
+  signal.throwIfAborted();
+  const stop = new Int32Array(new SharedArrayBuffer(4));
+  const task = { source: source.lend(), target: target.lend(), stop };
+  const unlink = onAbort(signal, () => Atomics.store(stop, 0, 1));
+  const shares = split(whole, workers.perLoop).map((range) => workers.pool.run({ ...task, range }, worker));
+  const settled = Promise.allSettled(shares);
+  for (const db of [source, target]) db.keepOpenFor(settled);
+  await settled;
+  unlink();
+  signal.throwIfAborted();
+  let sum = 0;
+  for (const result of await Promise.all(shares)) {
+    if (typeof result !== 'number') {
+      source.damaged ||= result.code === 'CORRUPT';
+      throw new KeyGroupsError(result.code, result.message);
+    }
+    sum += result;
+  }
+  return sum;
+}
 
 /**
- * Threads that loop over the rows of shards, started when first needed. A loop is stopped by a flag and never
- * by ending its thread, and a call settles only when no thread uses its shards any more.
+ * Runs on a worker thread. Visits the source's rows within the range, and adds up what the visits return. `rows`
+ * holds a key, its value, the next key, and so on.
  */
-export class ShardWorkers {
-  readonly #threads: number;
-  readonly #pool: WorkerPool<RowLoop, LoopResult>;
-
-  constructor(threads: number) {
-    this.#threads = threads;
-    this.#pool = new WorkerPool('clip', threads);
-  }
-
-  /** Deletes every key in the range, one by one. Resolves to their number. */
-  clip(shard: Shard, range: KeyGroupRange, signal: AbortSignal): Promise<number> {
-    localEngineOf(shard).willWrite(range);
-    return this.#run('clip', shard, shard, range, signal);
-  }
-
-  /** Copies the source's rows in the range. Resolves to their number. */
-  merge(target: Shard, source: Shard, range: KeyGroupRange, signal: AbortSignal): Promise<number> {
-    localEngineOf(target).willWrite(range);
-    return this.#run('merge', target, source, range, signal);
-  }
-
-  /** Resolves to the bytes of the live rows in the range. */
-  measure(shard: Shard, range: KeyGroupRange, signal: AbortSignal): Promise<number> {
-    return this.#run('measure', shard, shard, range, signal);
-  }
-
-  /** Call once every loop has settled. */
-  close(): Promise<void> {
-    return this.#pool.close();
-  }
-
-  async #run(
-    worker: string,
-    target: Shard,
-    source: Shard,
-    whole: KeyGroupRange,
-    signal: AbortSignal,
-  ): Promise<number> {
-    signal.throwIfAborted();
-    const { db } = localEngineOf(source);
-    const stop = new Int32Array(new SharedArrayBuffer(4));
-    const loop = { target: localEngineOf(target).db.lend(), source: db.lend(), stop };
-    const unlink = onAbort(signal, () => Atomics.store(stop, 0, 1));
-    const results = await Promise.allSettled(
-      split(whole, this.#threads).map((range) => this.#pool.run({ ...loop, range }, worker)),
-    );
-    unlink();
-    signal.throwIfAborted();
-    let count = 0;
-    for (const result of results) {
-      if (result.status === 'rejected') throw result.reason;
-      if (typeof result.value !== 'number') {
-        db.damaged ||= result.value.code === 'CORRUPT';
-        throw new KeyGroupsError(result.value.code, result.value.message);
+export function forEachBatch(
+  task: LoopTask,
+  read: 'keys' | 'keys and values',
+  visit: (rows: readonly Buffer[], target: Pick<Database, 'add' | 'write'>) => number,
+): LoopResult {
+  let sum = 0;
+  try {
+    const target = Database.borrow(task.target);
+    // The key group leads every key, so comparing with the upper bound's two bytes is the only check per key.
+    const iterator = Database.borrow(task.source).iterator(boundsOf(task.range), read !== 'keys');
+    try {
+      for (let finished = false; !finished && Atomics.load(task.stop, 0) === 0;) {
+        const batch = iterator.next(BATCH_ROWS);
+        if (batch.rows.length > 0) sum += visit(batch.rows, target);
+        finished = batch.finished;
       }
-      count += result.value;
+    } finally {
+      iterator.close();
     }
-    return count;
+    return sum;
+  } catch (error) {
+    return workerFailure(error, `go through the rows in ${task.source.path}`);
   }
 }

@@ -93,7 +93,7 @@ export class ExpirySweep {
       step.cost += 1 / GROUPS_PER_ROW;
       const group = range.start + this.#index;
       // Reading a remote shard would hold the event loop for the store, and only to win disk space.
-      if (hasPassed(earliestIn[this.#index]!, now) && !shards.of(group).remote) {
+      if (hasPassed(earliestIn[this.#index]!, now) && shards.isLocal(group)) {
         earliestIn[this.#index] = NEVER; // Reading the group lowers it again.
         return (this.#rest = this.#keys.inGroup(group));
       }

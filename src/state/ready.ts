@@ -19,7 +19,7 @@ export async function loadKeys(
 ): Promise<void> {
   if (typeof keys !== 'object' || typeof keys?.[Symbol.iterator] !== 'function' || keys instanceof Uint8Array)
     throw invalid(`ready takes an array or other iterable of keys, not ${describe(keys)}`);
-  const states = keyspace.shards.isRemote ? listed : [];
+  const states = keyspace.shards.isLocal() ? [] : listed;
   // Timers are stored in order of time, and the next one may belong to any key.
   const timers = states.filter(({ kind }) => kind === 'timers');
   const keyed = states.filter(({ kind }) => kind !== 'timers');

@@ -43,7 +43,7 @@ export class TimerQueue {
     this.#keys = keys;
     this.#windowSize = windowSizeFor(groups);
     try {
-      if (keyspace.shards.isRemote && !loaded.has(keys))
+      if (!keyspace.shards.isLocal() && !loaded.has(keys))
         keyspace.shards.loadBlocking(firstReads(keyspace, keys));
     } catch (error) {
       keyspace.failed(error);

@@ -1,5 +1,5 @@
 import { hasCode } from '../../base/errors.js';
-import { cacheNameOf } from '../../files/cache-plan.js';
+import { cacheNameOf } from '../../files/cache.js';
 import type { LocalDirectory } from '../../files/local-directory.js';
 import { type CheckpointRecord, isSnapshot } from '../../format/checkpoint.js';
 import { filesOf, partitionsOf, type HandleRecord } from '../../format/handle.js';

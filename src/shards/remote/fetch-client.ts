@@ -1,23 +1,89 @@
-import { MessageChannel, type MessagePort, receiveMessageOnPort } from 'node:worker_threads';
-import { backendClosed, KeyGroupsError } from '../../base/errors.js';
-import { FetchThread } from './fetch-thread.js';
-import {
-  type FetchCalls,
-  type FetchSetup,
-  PATIENCE_MS,
-  type Reply,
-  type Request,
-  type ResultOf,
-} from './protocol.js';
+// A read is synchronous, so when it needs the store, another thread has to do the fetching. This is the backend's
+// side: what it can ask of the fetch thread, a client for each restore, and the thread's lifetime.
+import { getDefaultResultOrder } from 'node:dns';
+import { getDefaultAutoSelectFamily } from 'node:net';
+import tls from 'node:tls';
+import { MessageChannel, type MessagePort, receiveMessageOnPort, Worker } from 'node:worker_threads';
+import { type DiagnosticEvents, publish } from '../../base/diagnostics.js';
+import { backendClosed, KeyGroupsError, messageOf } from '../../base/errors.js';
+import { fileOf, type WorkerFailure } from '../../base/worker-pool.js';
+import type { Cut } from '../../files/cut.js';
+import type { DownloadList } from '../../files/download.js';
+import type { DatabaseLoan } from '../../rocksdb/database.js';
+import type { DatabaseBudget } from '../../rocksdb/tuning.js';
+import type { StoreRecipe } from '../../store/object-store.js';
+import type { Reads } from '../engine.js';
+import type { LogIndex } from './layers.js';
+import type { Repair } from './sparse-shard.js';
 
+/** How long the store may send nothing before whatever waits for it fails. */
+export const PATIENCE_MS = 20_000;
 const WAIT_MS = 1000;
+const IDLE_MS = 60_000;
+
+/** What the fetch thread does for one lazy restore. A base is named by its folder. */
+export interface FetchCalls {
+  /** Resolves when these files are in the cache, verified. After a failure it can be called again. */
+  download(fileIds: readonly string[]): Promise<void>;
+  /** Moves these files to the front of the queue. */
+  hurry(fileIds: readonly string[]): Promise<void>;
+  /** Opens a base unless it is open. With `waiting`, it goes before all that nobody waits for. */
+  open(base: BasePlan, waiting: boolean): Promise<LogIndex>;
+  /** The same for an empty database. */
+  openScratch(loan: DatabaseLoan, budget: DatabaseBudget, waiting: boolean): Promise<void>;
+  /** Fetches the block that a read failed on. */
+  fill(dir: string, repair: Repair): Promise<void>;
+  /** Fetches every block that these reads need. */
+  load(dir: string, reads: Reads): Promise<void>;
+  /** Resolves when the thread no longer uses the base. */
+  release(dir: string): Promise<void>;
+  /** Resolves when the thread no longer uses any base or file. Every other call then fails. */
+  stop(): Promise<void>;
+}
+
+type ResultOf<M extends keyof FetchCalls> = Awaited<ReturnType<FetchCalls[M]>>;
+
+export interface BasePlan {
+  readonly loan: DatabaseLoan;
+  readonly cut: Cut;
+  readonly budget: DatabaseBudget;
+}
+
+export interface FetchSetup extends DownloadList {
+  readonly recipe: StoreRecipe;
+  readonly patienceMs: number;
+}
+
+/** The first message of a restore. The rest go through its ports. */
+export interface Connection {
+  readonly setup: FetchSetup;
+  /** Carries all requests, so they arrive in order, and the replies that are awaited. */
+  readonly port: MessagePort;
+  /** Carries the replies for a thread that is blocked. */
+  readonly blockedPort: MessagePort;
+  /** Rises with each reply on `blockedPort`, and every second while the fetch thread lives. */
+  readonly pulse: Int32Array;
+}
+
+export interface Request {
+  readonly id: number;
+  readonly method: keyof FetchCalls;
+  readonly args: unknown[];
+  readonly blocked: boolean;
+}
+
+export interface Reply {
+  readonly id: number;
+  readonly result?: unknown;
+  readonly failure?: WorkerFailure;
+}
 
 /** Makes one restore's calls on the fetch thread, either awaiting them or blocking on them. */
 export class FetchClient {
   readonly #thread: FetchThread;
   readonly #port: MessagePort;
   readonly #blockedPort: MessagePort;
-  readonly #bell = new Int32Array(new SharedArrayBuffer(4));
+  readonly #pulse = new Int32Array(new SharedArrayBuffer(4));
   readonly #pending = new Map<number, (error: unknown, result?: unknown) => void>();
   readonly #disconnect: () => void;
   #ended: KeyGroupsError | undefined;
@@ -32,7 +98,7 @@ export class FetchClient {
       .unref();
     this.#thread = FetchThread.for(setup.recipe);
     this.#disconnect = this.#thread.connect(
-      { setup, port: awaited.port2, blockedPort: blocked.port2, bell: this.#bell },
+      { setup, port: awaited.port2, blockedPort: blocked.port2, pulse: this.#pulse },
       (error) => this.#end(error),
     );
   }
@@ -54,6 +120,10 @@ export class FetchClient {
     });
   }
 
+  download(fileIds: readonly string[]): Promise<void> {
+    return this.call('download', fileIds);
+  }
+
   holding<T>(work: Promise<T>): Promise<T> {
     return this.#thread.holding(work);
   }
@@ -63,12 +133,12 @@ export class FetchClient {
     const id = this.#send(method, args, true);
     // A blocked thread hears no event, so only silence tells it that the other one has died.
     for (let silentMs = 0; silentMs < PATIENCE_MS;) {
-      const rung = Atomics.load(this.#bell, 0);
+      const seen = Atomics.load(this.#pulse, 0);
       const reply = receiveMessageOnPort(this.#blockedPort)?.message as Reply | undefined;
       if (reply?.id === id && reply.failure) throw errorIn(reply);
       if (reply?.id === id) return reply.result as ResultOf<M>;
       if (!reply)
-        silentMs = Atomics.wait(this.#bell, 0, rung, WAIT_MS) === 'timed-out' ? silentMs + WAIT_MS : 0;
+        silentMs = Atomics.wait(this.#pulse, 0, seen, WAIT_MS) === 'timed-out' ? silentMs + WAIT_MS : 0;
     }
     const message = 'The thread that fetches restored files does not answer; retry, or reopen the backend';
     throw new KeyGroupsError('UNAVAILABLE', message);
@@ -97,4 +167,108 @@ export class FetchClient {
 
 function errorIn({ failure }: Reply): KeyGroupsError | undefined {
   return failure && new KeyGroupsError(failure.code, failure.message);
+}
+
+/** How a thread reaches the network. Node keeps these for each thread, so the fetch thread has to be told. */
+export interface ThreadSettings {
+  readonly env: Record<string, string | undefined>;
+  readonly certificates: string[] | undefined;
+  readonly tls: Pick<
+    typeof tls,
+    'DEFAULT_CIPHERS' | 'DEFAULT_ECDH_CURVE' | 'DEFAULT_MIN_VERSION' | 'DEFAULT_MAX_VERSION'
+  >;
+  readonly addressOrder: ReturnType<typeof getDefaultResultOrder>;
+  readonly autoSelectFamily: boolean;
+}
+
+/** What Node has from 22.19 on. Before that, a thread cannot change its certificates. */
+export interface DefaultCertificates {
+  getCACertificates?(type: 'default'): string[];
+  setDefaultCACertificates?(certificates: string[]): void;
+}
+
+function settingsFor(awsEnv: Record<string, string>): ThreadSettings {
+  const { DEFAULT_CIPHERS, DEFAULT_ECDH_CURVE, DEFAULT_MIN_VERSION, DEFAULT_MAX_VERSION } = tls;
+  const others = Object.entries(process.env).filter(([name]) => !name.startsWith('AWS_'));
+  return {
+    env: { ...Object.fromEntries(others), ...awsEnv },
+    certificates: (tls as DefaultCertificates).getCACertificates?.('default'),
+    tls: { DEFAULT_CIPHERS, DEFAULT_ECDH_CURVE, DEFAULT_MIN_VERSION, DEFAULT_MAX_VERSION },
+    addressOrder: getDefaultResultOrder(),
+    autoSelectFamily: getDefaultAutoSelectFamily(),
+  };
+}
+
+/** By their settings. */
+const threads = new Map<string, FetchThread>();
+
+/** It serves all the backends of this thread: it takes a while to start, and longer to load the S3 SDK. */
+export class FetchThread {
+  readonly #key: string;
+  readonly #worker: Worker;
+  readonly #users = new Set<(error: KeyGroupsError) => void>();
+  readonly #idleTimer: NodeJS.Timeout;
+  #holds = 0;
+
+  /** Only S3 has settings. */
+  private constructor(key: string, settings: ThreadSettings | undefined) {
+    this.#key = key;
+    this.#worker = new Worker(fileOf('fetch'), {
+      env: settings?.env,
+      workerData: settings,
+      execArgv: [], // The caller's flags, such as --input-type, can stop a worker from starting.
+      resourceLimits: { maxYoungGenerationSizeMb: 16 },
+    });
+    let cause: unknown = 'it was stopped';
+    this.#worker
+      .on('message', (event: DiagnosticEvents['keygroups:retry']) => publish('keygroups:retry', event))
+      .on('error', (error) => (cause = error))
+      .on('exit', () => this.#ended(cause))
+      .unref();
+    this.#idleTimer = setTimeout(() => this.#endIfIdle(), IDLE_MS).unref();
+  }
+
+  /** Starts the thread for this store, unless it runs. */
+  static for(recipe: StoreRecipe): FetchThread {
+    const settings = 'env' in recipe ? settingsFor(recipe.env) : undefined;
+    const key = JSON.stringify(settings ?? null);
+    if (!threads.has(key)) threads.set(key, new FetchThread(key, settings));
+    return threads.get(key)!;
+  }
+
+  /** `onEnd` is called if the thread dies. Returns the function that disconnects. */
+  connect(connection: Connection, onEnd: (error: KeyGroupsError) => void): () => void {
+    this.#worker.postMessage(connection, [connection.port, connection.blockedPort]);
+    this.#users.add(onEnd);
+    return () => {
+      this.#users.delete(onEnd);
+      this.#idleTimer.refresh();
+    };
+  }
+
+  /** Keeps the process alive while someone awaits `work`. Downloads alone do not. */
+  async holding<T>(work: Promise<T>): Promise<T> {
+    if (this.#holds++ === 0) this.#worker.ref();
+    try {
+      return await work;
+    } finally {
+      if (--this.#holds === 0) this.#worker.unref();
+    }
+  }
+
+  #endIfIdle(): void {
+    if (this.#users.size > 0) return;
+    this.#forget();
+    void this.#worker.terminate();
+  }
+
+  #ended(cause: unknown): void {
+    this.#forget();
+    const message = `The thread that fetches restored files ended: ${messageOf(cause)}; reopen the backend`;
+    for (const onEnd of this.#users) onEnd(new KeyGroupsError('UNAVAILABLE', message, { cause }));
+  }
+
+  #forget(): void {
+    if (threads.get(this.#key) === this) threads.delete(this.#key);
+  }
 }

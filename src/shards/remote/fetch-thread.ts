@@ -1,83 +1,241 @@
-// A read is synchronous, so when it needs the store, another thread has to do the fetching. One thread
-// serves all the backends of this one: it takes a while to start, and longer to load the S3 SDK.
-import { Worker } from 'node:worker_threads';
-import { type DiagnosticEvents, publish } from '../../base/diagnostics.js';
-import { KeyGroupsError, messageOf } from '../../base/errors.js';
-import { fileOf } from '../../base/worker-pool.js';
-import type { StoreRecipe } from '../../store/object-store.js';
-import type { Connection } from './protocol.js';
+// The fetch thread. For each lazy restore it downloads the files, opens the bases, and fills the holes that reads meet.
+import { subscribe } from 'node:diagnostics_channel';
+import { setDefaultResultOrder } from 'node:dns';
+import { mkdirSync } from 'node:fs';
+import { setDefaultAutoSelectFamily } from 'node:net';
+import { setTimeout as sleep } from 'node:timers/promises';
+import tls from 'node:tls';
+import { isDeepStrictEqual } from 'node:util';
+import type { MessagePort } from 'node:worker_threads';
+import pLimit from 'p-limit';
+import { onAbort, untilAborted } from '../../base/abort.js';
+import type { DiagnosticEvents } from '../../base/diagnostics.js';
+import { hasCode, KeyGroupsError, messageOf } from '../../base/errors.js';
+import { workerFailure } from '../../base/worker-pool.js';
+import { Downloader, downloadsResumed, pauseDownloadsFor } from '../../files/download.js';
+import { Liveness } from '../../format/liveness.js';
+import { Database, type DatabaseLoan } from '../../rocksdb/database.js';
+import { writeManifest } from '../../rocksdb/manifest.js';
+import type { DatabaseBudget } from '../../rocksdb/tuning.js';
+import { abandon, chunksOf } from '../../store/bodies.js';
+import { directoryStore } from '../../store/directory-store.js';
+import type { GetOptions, ObjectStore, StoreRecipe } from '../../store/object-store.js';
+import { loadSdk } from '../../store/s3/client.js';
+import { s3Store } from '../../store/s3/s3-store.js';
+import type { Reads } from '../engine.js';
+import type {
+  BasePlan,
+  Connection,
+  DefaultCertificates,
+  FetchCalls,
+  FetchSetup,
+  Reply,
+  Request,
+  ThreadSettings,
+} from './fetch-client.js';
+import type { LogIndex } from './layers.js';
+import { type Repair, SparseShard } from './sparse-shard.js';
 
-const IDLE_MS = 60_000;
+const HEARTBEAT_MS = 1000;
+/** A caller who has just got a backend, a base or a block is soon back, and should not find every lane taken. */
+const LINGER_MS = 50;
+/** An open holds one of libuv's four threads. */
+const CONCURRENT_BACKGROUND_OPENS = 2;
+const CONCURRENT_LOADS = 64;
 
-/** By the variables that their S3 clients are configured from. */
-const threads = new Map<string, FetchThread>();
+export function serve(parent: MessagePort, settings: ThreadSettings | undefined): void {
+  if (settings) {
+    adopt(settings);
+    loadSdk().catch(() => {}); // The first request tries again, and reports it.
+  }
+  // Channels belong to a thread, and the subscribers are on the other one.
+  subscribe('keygroups:retry', (message) => {
+    const event = message as DiagnosticEvents['keygroups:retry'];
+    parent.postMessage({ ...event, error: new Error(messageOf(event.error)) });
+  });
+  parent.on('message', serveRestore);
+}
 
-export class FetchThread {
-  readonly #key: string;
-  readonly #worker: Worker;
-  readonly #users = new Set<(error: KeyGroupsError) => void>();
-  readonly #idleTimer: NodeJS.Timeout;
-  #holds = 0;
+function adopt(settings: ThreadSettings): void {
+  const defaults = tls as DefaultCertificates;
+  if (!isDeepStrictEqual(settings.certificates, defaults.getCACertificates?.('default')))
+    defaults.setDefaultCACertificates?.(settings.certificates!);
+  Object.assign(tls, settings.tls);
+  setDefaultResultOrder(settings.addressOrder);
+  setDefaultAutoSelectFamily(settings.autoSelectFamily);
+}
 
-  private constructor(key: string, awsEnv: Record<string, string> | undefined) {
-    const others = Object.entries(process.env).filter(([name]) => !name.startsWith('AWS_'));
-    this.#key = key;
-    this.#worker = new Worker(fileOf('fetch'), {
-      env: { ...Object.fromEntries(others), ...awsEnv },
-      workerData: { usesS3: awsEnv !== undefined },
-      execArgv: [], // The caller's flags, such as --input-type, can stop a worker from starting.
-      resourceLimits: { maxYoungGenerationSizeMb: 16 },
-    });
-    let cause: unknown = 'it was stopped';
-    this.#worker
-      .on('message', (event: DiagnosticEvents['keygroups:retry']) => publish('keygroups:retry', event))
-      .on('error', (error) => (cause = error))
-      .on('exit', () => this.#ended(cause))
-      .unref();
-    this.#idleTimer = setTimeout(() => this.#endIfIdle(), IDLE_MS).unref();
+function serveRestore({ setup, port, blockedPort, pulse }: Connection): void {
+  const server = new RestoreServer(setup);
+  const beat = (): void => {
+    Atomics.add(pulse, 0, 1);
+    Atomics.notify(pulse, 0);
+  };
+  const heartbeat = setInterval(beat, HEARTBEAT_MS);
+
+  async function answer({ id, method, args, blocked }: Request): Promise<void> {
+    let reply: Reply;
+    try {
+      reply = { id, result: await Reflect.apply(server[method].bind(server), undefined, args) };
+    } catch (error) {
+      reply = { id, failure: workerFailure(error, 'fetch restored files') };
+    }
+    (blocked ? blockedPort : port).postMessage(reply);
+    if (blocked) beat();
+  }
+  port.on('message', (request: Request) => void answer(request)).on('close', () => clearInterval(heartbeat));
+}
+
+class RestoreServer implements FetchCalls {
+  readonly #downloader: Downloader;
+  readonly #bases = new Map<string, SparseShard>();
+  readonly #backgroundOpens = pLimit(CONCURRENT_BACKGROUND_OPENS);
+  readonly #loads = pLimit(CONCURRENT_LOADS);
+  readonly #patienceMs: number;
+  readonly #readBefore = new Set<SparseShard>();
+  #scratch: Promise<unknown> | undefined;
+  #lastOutage: { readonly error: unknown } | undefined;
+
+  constructor(setup: FetchSetup) {
+    this.#downloader = new Downloader(impatientStore(setup.recipe, setup.patienceMs), setup);
+    this.#patienceMs = setup.patienceMs;
+    pauseDownloadsFor(sleep(LINGER_MS));
   }
 
-  /** Starts the thread for this store, unless it runs. */
-  static for(recipe: StoreRecipe): FetchThread {
-    const awsEnv = 'env' in recipe ? recipe.env : undefined;
-    const key = JSON.stringify(awsEnv ?? null);
-    if (!threads.has(key)) threads.set(key, new FetchThread(key, awsEnv));
-    return threads.get(key)!;
+  download(fileIds: readonly string[]): Promise<void> {
+    return this.#explained(this.#downloader.download(fileIds));
   }
 
-  /** `onEnd` is called if the thread dies. Returns the function that disconnects. */
-  connect(connection: Connection, onEnd: (error: KeyGroupsError) => void): () => void {
-    this.#worker.postMessage(connection, [connection.port, connection.blockedPort]);
-    this.#users.add(onEnd);
-    return () => {
-      this.#users.delete(onEnd);
-      this.#idleTimer.refresh();
+  async hurry(fileIds: readonly string[]): Promise<void> {
+    for (const id of fileIds) this.#downloader.of(id).hurry('hurried');
+  }
+
+  async open(plan: BasePlan, waiting: boolean): Promise<LogIndex> {
+    this.#downloader.signal.throwIfAborted();
+    const base = this.#bases.get(plan.loan.path) ?? new SparseShard(plan, this.#downloader);
+    this.#bases.set(plan.loan.path, base);
+    if (!waiting) return this.#backgroundOpens(() => downloadsResumed().then(() => base.open()));
+    const opened = base.open();
+    pauseDownloadsFor(opened.then(() => sleep(LINGER_MS)));
+    return this.#explained(opened);
+  }
+
+  async openScratch(loan: DatabaseLoan, budget: DatabaseBudget, waiting: boolean): Promise<void> {
+    if (!waiting) await untilAborted(downloadsResumed(), this.#downloader.signal);
+    this.#downloader.signal.throwIfAborted();
+    if (!this.#scratch) {
+      mkdirSync(loan.path, { recursive: true });
+      writeManifest(loan.path, { tables: [], logs: [], tableSequence: 0 }); // It saves RocksDB five syncs.
+      this.#scratch = this.#downloader.running.track(Database.openLent(loan, budget));
+    }
+    await this.#scratch;
+  }
+
+  fill(dir: string, repair: Repair): Promise<void> {
+    const base = this.#bases.get(dir)!;
+    return this.#waitedFor(base, base.fill(repair));
+  }
+
+  async load(dir: string, { keys, runs }: Reads): Promise<void> {
+    const base = this.#bases.get(dir)!;
+    const reads = [...keys.map((key) => () => base.get(key)), ...runs.map((run) => () => base.scan(run))];
+    // Once one read has given up on the store, those that are queued would each wait for it in turn.
+    const before = this.#lastOutage;
+    const load = async (read: () => Promise<unknown>): Promise<void> => {
+      if (this.#lastOutage !== before) throw this.#lastOutage!.error;
+      await read().catch((error: unknown) => {
+        if (!hasCode(error, 'CLOSED')) this.#lastOutage = { error }; // Each base is closed as its files arrive.
+        throw error;
+      });
     };
+    await this.#waitedFor(base, Promise.all(reads.map((read) => this.#loads(load, read))));
   }
 
-  /** Keeps the process alive while someone awaits `work`. Downloads alone do not. */
-  async holding<T>(work: Promise<T>): Promise<T> {
-    if (this.#holds++ === 0) this.#worker.ref();
+  async release(dir: string): Promise<void> {
+    await this.#bases.get(dir)?.release();
+  }
+
+  async stop(): Promise<void> {
+    const closed = this.#downloader.close();
+    await Promise.all([...this.#bases.values()].map((base) => base.release()));
+    await closed;
+  }
+
+  /** Only a base's first reads pause downloads. A job that catches up reads without end, and needs its files. */
+  #waitedFor<T>(base: SparseShard, reads: Promise<T>): Promise<T> {
+    if (!this.#readBefore.has(base)) pauseDownloadsFor(reads.then(() => sleep(LINGER_MS)));
+    this.#readBefore.add(base);
+    return this.#explained(reads);
+  }
+
+  /** Objects that no retained checkpoint needs are collected, and that is not damage. */
+  async #explained<T>(work: Promise<T>): Promise<T> {
     try {
       return await work;
-    } finally {
-      if (--this.#holds === 0) this.#worker.unref();
+    } catch (error) {
+      if (!hasCode(error, 'CORRUPT') || !(await this.#hasExpired().catch(() => false))) throw error;
+      const what = `${this.#downloader.store.location} no longer retains the checkpoint that is being restored`;
+      throw new KeyGroupsError('NOT_FOUND', `${what}; reopen the backend from a retained one`);
     }
   }
 
-  #endIfIdle(): void {
-    if (this.#users.size > 0) return;
-    this.#forget();
-    void this.#worker.terminate();
+  async #hasExpired(): Promise<boolean> {
+    const { store } = this.#downloader;
+    const signal = AbortSignal.timeout(this.#patienceMs);
+    const liveness = await untilAborted(Liveness.latest(store, undefined, signal), this.#downloader.signal);
+    return this.#downloader.missing.some((file) =>
+      file.parts.some(({ object }) => !liveness || liveness.isGarbage(object)),
+    );
+  }
+}
+
+type Body = ReturnType<ObjectStore['get']>;
+
+/**
+ * Opens a store whose reads fail once they have had no byte for `patienceMs`. Left alone, S3's retries go on
+ * for minutes and a hung mount for ever, while a read holds the event loop.
+ */
+function impatientStore(recipe: StoreRecipe, patienceMs: number): ObjectStore {
+  const store = 's3' in recipe ? impatientS3(recipe.s3, patienceMs) : directoryStore(recipe.directory);
+
+  async function read(name: string, options: GetOptions, call: (options: GetOptions) => Body): Body {
+    const controller = new AbortController();
+    const { signal } = controller;
+    const unlink = onAbort(options.signal, () => controller.abort(options.signal?.reason));
+    const giveUp = (): void => {
+      const message = `${store.location} has sent nothing of ${name} for ${patienceMs} ms; check the store, and retry`;
+      controller.abort(new KeyGroupsError('UNAVAILABLE', message));
+    };
+    const inTime = <T>(step: Promise<T>): Promise<T> => {
+      const timer = setTimeout(giveUp, patienceMs);
+      return untilAborted(step, signal).finally(() => clearTimeout(timer));
+    };
+    let chunks: AsyncIterator<Uint8Array> | undefined;
+    try {
+      chunks = (await inTime(call({ ...options, signal })))?.[Symbol.asyncIterator]();
+    } finally {
+      if (!chunks) unlink();
+    }
+    if (!chunks) return undefined;
+    const source = {
+      read: async () => (await inTime(chunks.next())).value as Uint8Array | undefined,
+      release: () => (unlink(), abandon(chunks)),
+    };
+    return chunksOf(source, signal, (error) => error);
   }
 
-  #ended(cause: unknown): void {
-    this.#forget();
-    const message = `The thread that fetches restored files ended: ${messageOf(cause)}; reopen the backend`;
-    for (const onEnd of this.#users) onEnd(new KeyGroupsError('UNAVAILABLE', message, { cause }));
-  }
+  return {
+    ...store,
+    get: (name, options = {}) => read(name, options, (options) => store.get(name, options)),
+    getRange: (name, range, options = {}) =>
+      read(name, options, (options) => store.getRange!(name, range, options)),
+  };
+}
 
-  #forget(): void {
-    if (threads.get(this.#key) === this) threads.delete(this.#key);
-  }
+/** One connection that has gone silent should be tried again before patience runs out. */
+function impatientS3(options: Extract<StoreRecipe, { s3: object }>['s3'], patienceMs: number): ObjectStore {
+  return s3Store({
+    ...options,
+    stallTimeoutMs: Math.min(options.stallTimeoutMs, Math.ceil(0.4 * patienceMs)),
+  });
 }

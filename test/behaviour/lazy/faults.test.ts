@@ -56,6 +56,19 @@ describe('a lazy restore', () => {
     }
   });
 
+  it('names the damage, and not a closed backend, to the writes that follow a read that found it', async () => {
+    const rig = await LazyRig.filled();
+    const { object } = largestTable(rig.checkpoint).parts[0]!;
+    await rig.raw.delete([object]);
+    const { backend } = await rig.held(TIGHT);
+    expect(() => contentsOf(backend)).toThrow(expect.objectContaining(failure('CORRUPT', object)));
+    for (const call of [
+      () => (set(backend, rows(400, 1)), contentsOf(backend)),
+      () => backend.value('v').get('key 9'),
+    ])
+      expect(call).toThrow(expect.objectContaining(failure('CORRUPT', object)));
+  });
+
   it('finds an object that is missing or cut short, and tells that from a checkpoint that expired', async () => {
     const rig = await LazyRig.filled();
     const { object } = largestTable(rig.checkpoint).parts[0]!;
@@ -100,7 +113,7 @@ describe('a lazy restore', () => {
     // A file is in the way of the overlay's folder, until the first write has failed.
     let obstacle = '';
     interceptRocksDB('db_init', (real, dir: string | bigint) => {
-      if (typeof dir === 'string' && dir.endsWith('overlay')) writeFileSync((obstacle = dir), '');
+      if (typeof dir === 'string' && dir.includes('overlay-')) writeFileSync((obstacle = dir), '');
       return real(dir);
     });
     const { backend } = await rig.held();

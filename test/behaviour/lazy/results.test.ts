@@ -1,7 +1,7 @@
 import { rmSync } from 'node:fs';
 import { describe, expect, it } from 'vitest';
 import { type Backend, planRestore, rangeOf } from 'keygroups';
-import { MAX_LOGGED_BYTES } from '../../../src/shards/remote/logged-rows.js';
+import { MAX_LOGGED_BYTES } from '../../../src/shards/remote/lazy-restore.js';
 import { cacheOf, contentsOf, dataOf, patiently, recorded } from '../../support/rig.js';
 import { change, dump, keyOf, KEYS, LazyRig, TIGHT, VALUES } from './support.js';
 

@@ -6,11 +6,9 @@ import type { StoredShard } from '../../../src/format/handle.js';
 import { type Bounds, Database, type Rows } from '../../../src/rocksdb/database.js';
 import { databaseFile, writeManifest } from '../../../src/rocksdb/manifest.js';
 import { SMALL_BUDGET } from '../../../src/rocksdb/tuning.js';
-import { gapIn, LogReader } from '../../../src/rocksdb/write-log.js';
-import { LoggedRows } from '../../../src/shards/remote/logged-rows.js';
-import { OverlayLog } from '../../../src/shards/remote/overlay-log.js';
-import { Overlay } from '../../../src/shards/remote/overlay.js';
-import { indexLogs } from '../../../src/shards/remote/thread/index-logs.js';
+import { gapIn, LogFile, LogReader } from '../../../src/rocksdb/write-log.js';
+import { LoggedRows, Overlay } from '../../../src/shards/remote/layers.js';
+import { indexLogs } from '../../../src/shards/remote/index-logs.js';
 import { tempDir } from '../../support/temp-dir.js';
 
 async function database(dir = tempDir(), create = true): Promise<Database> {
@@ -102,7 +100,7 @@ it('reads logs over tables like a database that replayed them', async () => {
         }
         let sequence = 0;
         const files = logs.map((steps, number) => {
-          const log = new OverlayLog(join(dir, `${run}-${number}`), sequence);
+          const log = new LogFile(join(dir, `${run}-${number}`), sequence);
           for (const [step, [kind, a, b]] of steps.entries()) {
             for (const side of [log, model]) {
               if (kind === 'clear')
@@ -143,7 +141,7 @@ it('reads logs over tables like a database that replayed them', async () => {
 
 it('writes a log that RocksDB replays, wherever in a block a record ends', async () => {
   const [dir, model] = [tempDir(), await database()];
-  const log = new OverlayLog(join(dir, 'writes'), 70);
+  const log = new LogFile(join(dir, 'writes'), 70);
   onTestFinished(() => log.close());
   const write = (key: number, value: Uint8Array | undefined): void => {
     for (const side of [log, model]) {

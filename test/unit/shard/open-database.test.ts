@@ -5,7 +5,7 @@ import { FileCache } from '../../../src/files/cache.js';
 import { emptyCut } from '../../../src/files/cut.js';
 import { frameRecord } from '../../../src/rocksdb/record-log.js';
 import { SMALL_BUDGET } from '../../../src/rocksdb/tuning.js';
-import { openDatabase } from '../../../src/shards/open-database.js';
+import { openDatabase } from '../../../src/shards/local-engine.js';
 import { interceptFsPromises } from '../../support/intercepted-calls.js';
 import { failure } from '../../support/rig.js';
 import { tempDir } from '../../support/temp-dir.js';

@@ -131,7 +131,7 @@ describe.skipIf(availableParallelism() < 2)('the writer thread', () => {
     const wake = await holdThread();
     for (let batch = 0; batch < 8; batch++) shards.all[0]!.writePacked(packed(1, 7), true);
     shards.all[1]!.writePacked(packed(1, 7), true);
-    const { needsDrain } = shards.all[1]!;
+    const { needsDrain } = shards.all[1]!.engine;
     wake();
     expect([sent(), needsDrain]).toEqual([9, true]);
   });

@@ -1,32 +1,9 @@
 import { expect, it } from 'vitest';
-import { type CachedSnapshot, planCache, snapshotsToKeep } from '../../../src/files/cache-plan.js';
+import { type CachedSnapshot, snapshotsToKeep } from '../../../src/files/snapshot.js';
 import { partsToReuse } from '../../../src/files/upload.js';
-import type { StoredFile, StoredPart } from '../../../src/format/handle.js';
+import type { StoredPart } from '../../../src/format/handle.js';
 
-const log = (digit: string, size = 1): StoredFile => ({
-  id: digit.repeat(24),
-  number: 1,
-  size,
-  range: { start: 0, end: 1 },
-  parts: [],
-});
-const nameOf = (digit: string): string => `${digit.repeat(24)}.log`;
 const part = (size: number): StoredPart => ({ object: String(size), size, crc32: 0 });
-
-it('keeps, fetches and deletes cached files, and leaves other names alone', () => {
-  const present = [nameOf('a'), nameOf('b'), 'notes.txt'];
-  const wanted = [log('a'), log('c'), log('c', 2)];
-  expect(planCache(present, wanted, false)).toEqual({
-    keep: [log('a')],
-    fetch: [log('c', 2)],
-    delete: [nameOf('b')],
-  });
-  expect(planCache(present, wanted, true)).toEqual({
-    keep: [],
-    fetch: [log('a'), log('c', 2)],
-    delete: [nameOf('a'), nameOf('b')],
-  });
-});
 
 it('keeps the snapshots that are uploading, the last committed one, and two after it', () => {
   const statuses = [

@@ -1,5 +1,5 @@
 import { expect, it } from 'vitest';
-import { DEFAULT_LIMITS, nextChore, type ShardFacts } from '../../../src/shards/upkeep/policy.js';
+import { DEFAULT_LIMITS, nextTask, type ShardFacts } from '../../../src/shards/policy.js';
 
 const MB = 2 ** 20;
 const atRest = {
@@ -9,10 +9,9 @@ const atRest = {
   recentBytes: 0,
   outdatedSince: undefined,
   isBusy: false,
-  compression: 'on' as const,
 };
-const choreFor = (...shards: Partial<ShardFacts>[]) =>
-  nextChore(
+const taskFor = (...shards: Partial<ShardFacts>[]) =>
+  nextTask(
     shards.map((facts, cell) => ({ cell, ...atRest, ...facts })),
     DEFAULT_LIMITS,
   );
@@ -21,31 +20,22 @@ it('clips first, then joins pieces, then rebuilds the worst, then measures the s
   const stale = [{ outdatedSince: 5 }, { outdatedSince: 2 }];
   const wasteful = [...stale, { garbageBytes: 4 * MB }, { garbageBytes: 9 * MB }];
   const split = [...wasteful, { cell: 9 }, { cell: 9 }, { cell: 9 }];
-  expect(choreFor(...split, { hasStrays: true })).toEqual({ kind: 'clip', shard: 7 });
-  expect(choreFor(...split)).toEqual({ kind: 'rebuild', shards: [4, 5, 6], reason: 'pieces' });
-  expect(choreFor(...wasteful)).toEqual({ kind: 'rebuild', shards: [3], reason: 'garbage' });
-  expect(choreFor(...stale)).toEqual({ kind: 'measure', shard: 1 });
-});
-
-it('turns compression off before all else, and back on before it measures', () => {
-  expect(choreFor({ hasStrays: true }, { compression: 'too slow' })).toEqual({ kind: 'relieve', shard: 1 });
-  expect(choreFor({ outdatedSince: 1 }, { compression: 'owed' })).toEqual({
-    kind: 'rebuild',
-    shards: [1],
-    reason: 'compression',
-  });
+  expect(taskFor(...split, { hasStrays: true })).toEqual({ kind: 'clip', shard: 7 });
+  expect(taskFor(...split)).toEqual({ kind: 'rebuild', shards: [4, 5, 6], reason: 'pieces' });
+  expect(taskFor(...wasteful)).toEqual({ kind: 'rebuild', shards: [3], reason: 'garbage' });
+  expect(taskFor(...stale)).toEqual({ kind: 'measure', shard: 1 });
 });
 
 it('measures again before it rebuilds a shard that RocksDB may have compacted since', () => {
-  expect(choreFor({ garbageBytes: 9 * MB, outdatedSince: 1 })).toEqual({ kind: 'measure', shard: 0 });
+  expect(taskFor({ garbageBytes: 9 * MB, outdatedSince: 1 })).toEqual({ kind: 'measure', shard: 0 });
 });
 
 it.each<[string, Partial<ShardFacts>]>([
   ['is at rest', {}],
-  ['is busy', { isBusy: true, compression: 'off', outdatedSince: 1 }],
+  ['is busy', { isBusy: true, outdatedSince: 1 }],
   ['has a small share of garbage', { garbageBytes: 2.9 * MB }],
   ['has few bytes of garbage', { storedBytes: 200_000, garbageBytes: 200_000, outdatedSince: 1 }],
   ['would have its garbage back at once', { garbageBytes: 9 * MB, recentBytes: 6 * MB, outdatedSince: 1 }],
 ])('leaves a shard alone that %s', (_, facts) => {
-  expect(choreFor(facts)).toBeUndefined();
+  expect(taskFor(facts)).toBeUndefined();
 });

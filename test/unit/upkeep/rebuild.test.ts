@@ -4,7 +4,6 @@ import { setTimeout } from 'node:timers/promises';
 import { describe, expect, it } from 'vitest';
 import { type Backend, type Checkpoint, rangeOf } from 'keygroups';
 import { LocalBackend } from '../../../src/backend/backend.js';
-import { Ledger } from '../../../src/shards/upkeep/ledger.js';
 import { countRocksDB, intercept } from '../../support/intercepted-calls.js';
 import {
   bytesUnder,
@@ -99,18 +98,23 @@ it('goes on measuring after a scan that found nothing, however long the event lo
 });
 
 it('measures a shard that is written all the time once in twelve periods, and a quiet one at once', async () => {
-  const backend = await new Rig().backend({ memoryBytes: 2 ** 26 });
-  const { shards } = LocalBackend.keyspaceOf(backend);
-  const ledger = new Ledger(shards, [shards.range]);
+  let endPeriod: (() => void) | undefined;
+  const periodMs = 123_456;
+  intercept(globalThis, 'setTimeout', (real, callback, ms, ...args) => {
+    if (ms === periodMs) endPeriod = callback;
+    return real(callback, ms, ...args);
+  });
+  const upkeep = { periodMs, garbageShare: 1, minGarbageBytes: 1 };
+  const backend = await new Rig().backend({ memoryBytes: 2 ** 26, upkeep });
   const periodsMeasured: number[] = [];
   for (let period = 1; period <= 28; period++) {
     set(backend, rows(period < 28 ? 100 : 1, period));
     LocalBackend.keyspaceOf(backend).flush();
-    await ledger.beginPeriod(false);
-    ledger.postponeCompression();
-    if (ledger.facts()[0]!.isBusy) continue;
-    ledger.measured(shards.all[0]!, 0, 0);
-    periodsMeasured.push(period);
+    const [end, { garbageBytes }] = [endPeriod!, backend.stats()];
+    endPeriod = undefined;
+    end();
+    await expect.poll(() => endPeriod, patiently).toBeDefined();
+    if (backend.stats().garbageBytes !== garbageBytes) periodsMeasured.push(period);
   }
   expect(periodsMeasured).toEqual([12, 24, 28]);
 });

@@ -1,13 +1,13 @@
-import { damaged, fillFromLocal } from '../../../files/read-local.js';
-import { type StoredFile, type StoredShard, sumOfSizes } from '../../../format/handle.js';
-import { readFragments } from '../../../rocksdb/record-log.js';
-import { gapIn, WriteCursor, writesOf, type Writes } from '../../../rocksdb/write-log.js';
-import { lacking } from '../../open-database.js';
-import { ClearedRuns } from '../cleared-runs.js';
-import type { LogIndex } from '../logged-rows.js';
+import type { Cut } from '../../files/cut.js';
+import { damaged, fillFromLocal } from '../../files/local-files.js';
+import { sumOfSizes } from '../../format/handle.js';
+import { readFragments } from '../../rocksdb/record-log.js';
+import { gapIn, WriteCursor, writesOf, type Writes } from '../../rocksdb/write-log.js';
+import { lacking } from '../local-engine.js';
+import { ClearedRuns, type LogIndex } from './layers.js';
 
 /** Reads a shard's logs into shared memory, and sorts what they leave standing. It refuses logs that lack writes. */
-export async function indexLogs(shard: StoredShard, pathOf: (log: StoredFile) => string): Promise<LogIndex> {
+export async function indexLogs(shard: Cut, pathOf: (log: Cut['logs'][number]) => string): Promise<LogIndex> {
   const bytes = Buffer.from(new SharedArrayBuffer(sumOfSizes(shard.logs)));
   const cursor = new WriteCursor(bytes);
   const offsets: number[] = [];

@@ -1,6 +1,6 @@
 // Chooses a backend's next piece of background work. Nothing here does I/O.
 
-export interface UpkeepLimits {
+export interface MaintenanceLimits {
   /** How often the shards are looked at. */
   readonly periodMs: number;
   /** A shard is rebuilt when this share of its bytes is garbage, and at least `minGarbageBytes`. */
@@ -12,7 +12,7 @@ export interface UpkeepLimits {
  * A rebuild is followed by an upload of what is live. At this share, that is at most 2.3 bytes for each byte
  * won back, and a shard at rest is at most 1.43 times its live size.
  */
-export const DEFAULT_LIMITS: UpkeepLimits = {
+export const DEFAULT_LIMITS: MaintenanceLimits = {
   periodMs: 5000,
   garbageShare: 0.3,
   minGarbageBytes: 256 * 1024,
@@ -20,7 +20,7 @@ export const DEFAULT_LIMITS: UpkeepLimits = {
 
 /** What is known of one shard. Bytes are those of keys and values, before compression. */
 export interface ShardFacts {
-  /** Which cell of the job-wide grid it is a piece of. */
+  /** The same for neighbours that are pieces of one cell of the job-wide grid, and so belong in one shard. */
   readonly cell: number;
   readonly hasStrays: boolean;
   /** In its files, live or not. */
@@ -31,27 +31,22 @@ export interface ShardFacts {
   readonly recentBytes: number;
   /** The period in which it was last measured, if it has changed since. */
   readonly outdatedSince: number | undefined;
-  /** Whether measuring should wait: the shard is flooded, or is being written and was measured recently. */
+  /** Whether measuring should wait: the shard is written heavily, or is being written and was measured recently. */
   readonly isBusy: boolean;
-  /** In a flood that compactions fall behind, it is `too slow` and gets turned `off`. Long after, it is `owed`. */
-  readonly compression: 'on' | 'too slow' | 'off' | 'owed';
 }
 
-export type RebuildReason = 'garbage' | 'pieces' | 'compression' | 'requested';
+export type RebuildReason = 'garbage' | 'pieces' | 'requested';
 
 /** Shards are given by index. */
-export type Chore =
-  | { readonly kind: 'relieve' | 'clip' | 'measure'; readonly shard: number }
+export type Task =
+  | { readonly kind: 'clip' | 'measure'; readonly shard: number }
   | { readonly kind: 'rebuild'; readonly shards: readonly number[]; readonly reason: RebuildReason };
 
-export function nextChore(shards: readonly ShardFacts[], limits: UpkeepLimits): Chore | undefined {
+export function nextTask(shards: readonly ShardFacts[], limits: MaintenanceLimits): Task | undefined {
   const all = shards.map((facts, index) => ({ ...facts, index }));
   const worthRebuilding = ({ storedBytes, recentBytes }: ShardFacts, garbageBytes: number): boolean =>
     // Garbage that one period's writes would bring back is left to RocksDB, whose compactions they drive.
     garbageBytes >= Math.max(limits.minGarbageBytes, limits.garbageShare * storedBytes, 2 * recentBytes, 1);
-
-  const overrun = all.find((shard) => shard.compression === 'too slow');
-  if (overrun) return { kind: 'relieve', shard: overrun.index };
 
   const unclipped = all.find((shard) => shard.hasStrays);
   if (unclipped) return { kind: 'clip', shard: unclipped.index };
@@ -63,9 +58,6 @@ export function nextChore(shards: readonly ShardFacts[], limits: UpkeepLimits): 
     .filter((shard) => shard.outdatedSince === undefined && worthRebuilding(shard, shard.garbageBytes))
     .sort((a, b) => b.garbageBytes - a.garbageBytes);
   if (worst) return { kind: 'rebuild', shards: [worst.index], reason: 'garbage' };
-
-  const bloated = all.find((shard) => shard.compression === 'owed');
-  if (bloated) return { kind: 'rebuild', shards: [bloated.index], reason: 'compression' };
 
   // RocksDB counts deletes, but not the bytes that they or a range tombstone cover. Only a scan can tell.
   const [stalest] = all

@@ -1,4 +1,6 @@
+// Reading local files through pooled buffers, checking them, and compressing their bytes.
 import { open } from 'node:fs/promises';
+import { createRequire } from 'node:module';
 import { crc32 } from '@node-rs/crc32';
 import { contentOf, type StoredPart } from '../format/handle.js';
 import { isTableSound } from '../rocksdb/table.js';
@@ -106,4 +108,25 @@ export async function checkTable(path: string, size: number): Promise<void> {
 
 export function damaged(path: string): Error {
   return localDamage(`The local file ${path} is damaged`);
+}
+
+// RocksDB compresses neither its logs nor its newest tables, and those are what an incremental snapshot
+// consists of. So small objects are stored as one Snappy block. Both directions run off the event loop.
+
+type Snappy = typeof import('snappy');
+
+let loaded: Snappy | undefined;
+
+/** Loads on first use, like RocksDB. */
+const snappy = (): Snappy => (loaded ??= createRequire(import.meta.url)('snappy') as Snappy);
+
+/** Undefined if it would save less than a tenth. */
+export async function compress(bytes: Buffer): Promise<Buffer | undefined> {
+  const packed = await snappy().compress(bytes);
+  return packed.length < 0.9 * bytes.length ? packed : undefined;
+}
+
+/** Undefined if it is not a Snappy block. */
+export function decompress(packed: Uint8Array): Promise<Buffer | undefined> {
+  return (snappy().uncompress(packed, { asBuffer: true }) as Promise<Buffer>).catch(() => undefined);
 }

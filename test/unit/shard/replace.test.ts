@@ -1,8 +1,8 @@
 import { setImmediate } from 'node:timers/promises';
 import { expect, it } from 'vitest';
 import { LocalBackend } from '../../../src/backend/backend.js';
-import { LocalEngine } from '../../../src/shards/local-engine.js';
-import { replaceEngine } from '../../../src/shards/replace-engine.js';
+import { replace } from '../../../src/shards/move.js';
+import { interceptFsPromises } from '../../support/intercepted-calls.js';
 import { contentsOf, Rig, rows, set } from '../../support/rig.js';
 
 async function replacing(whileBuilding: (backend: LocalBackend) => void) {
@@ -10,14 +10,11 @@ async function replacing(whileBuilding: (backend: LocalBackend) => void) {
   const backend = (await rig.backend({ memoryBytes: 2 ** 24 })) as LocalBackend;
   const keyspace = LocalBackend.keyspaceOf(backend);
   const { shards } = keyspace;
-  const progress = { built: false, done: false };
-  const replaced = replaceEngine(shards, shards.all, new AbortController().signal, async (keep) => {
-    const successor = await LocalEngine.open(shards.site, keep(shards.of(0).cut()));
-    whileBuilding(backend);
-    keyspace.flush();
-    progress.built = true;
-    return successor;
-  }).finally(() => (progress.done = true));
+  const progress = { done: false };
+  const { signal } = new AbortController();
+  const replaced = replace(shards, shards.all, { signal }).finally(() => (progress.done = true));
+  whileBuilding(backend);
+  keyspace.flush();
   return { rig, backend, progress, replaced };
 }
 
@@ -45,8 +42,10 @@ it('catches up with a writer that adds several slices in every turn', async () =
   const { backend, progress, replaced } = await replacing((backend) => {
     for (const version of [...versions, ...versions]) set(backend, version);
   });
+  const opened = { calls: 0 };
+  interceptFsPromises('rm', (real, ...args) => real(...args).finally(() => opened.calls++)); // The last step of an open.
   let turns = 0;
-  while (!progress.built) await setImmediate();
+  while (!opened.calls) await setImmediate();
   for (; !progress.done && turns < 20; await setImmediate()) set(backend, versions[turns++ % 2]!);
   await replaced;
   expect(turns).toBeLessThan(20);

@@ -1,0 +1,295 @@
+// A restored shard's database over tables that hold only the blocks that were read. The fetch thread opens it and
+// fills its holes, and the backend's thread owns it.
+import { closeSync, ftruncateSync, linkSync, mkdirSync, openSync, rmSync, writeSync } from 'node:fs';
+import { onAbort } from '../../base/abort.js';
+import { backendClosed, hasCode, KeyGroupsError, messageOf } from '../../base/errors.js';
+import { InFlight, inTaskGroup, type TaskGroup } from '../../base/task-group.js';
+import { type Cut, fileIdsOf } from '../../files/cut.js';
+import { BYTES, type Download, type Downloader } from '../../files/download.js';
+import { readLocal } from '../../files/local-files.js';
+import { missingObject } from '../../format/head.js';
+import { successorOf } from '../../format/key-encoding.js';
+import { Database } from '../../rocksdb/database.js';
+import { databaseFile, tailSizeOf, writeManifest } from '../../rocksdb/manifest.js';
+import { type Hole, holeOf } from '../../rocksdb/table.js';
+import type { ByteRange } from '../../store/object-store.js';
+import type { Reads } from '../engine.js';
+import type { BasePlan } from './fetch-client.js';
+import { indexLogs } from './index-logs.js';
+import { LoggedRows, type LogIndex } from './layers.js';
+
+const ROWS_PER_QUERY = 1024;
+/** A scan meets one hole after another, so each fetch that continues the last one is twice as long. */
+const MIN_READAHEAD_BYTES = 64 * 1024;
+const MAX_READAHEAD_BYTES = 4 * 2 ** 20;
+
+type Borrowed = Omit<Database, 'close'>;
+
+/** A block to fetch before a read is tried again. */
+export interface Repair extends Hole {
+  /** Whether to take it from the whole file. That has a checksum, and a ranged reply has none. */
+  readonly verified: boolean;
+}
+
+/** Tells the holes that one read meets from damage. A block is damaged if it fails even as the whole file has it. */
+export class HoleWatch {
+  readonly #failures = new Map<string, number>();
+  readonly #cut: Cut;
+  readonly #location: string;
+
+  constructor(cut: Cut, location: string) {
+    this.#cut = cut;
+    this.#location = location;
+  }
+
+  /** Throws if the error has another cause than a hole. */
+  repairFor(error: unknown): Repair {
+    const hole = holeOf(error);
+    const table = this.#cut.tables.find(({ number }) => number === hole?.table);
+    if (!hole || !table) throw error;
+    const id = `${hole.table} ${hole.start}`;
+    const failures = (this.#failures.get(id) ?? 0) + 1;
+    this.#failures.set(id, failures);
+    if (failures < 3) return { ...hole, verified: failures === 2 };
+    const what = `${table.file.copies[0]?.[0]?.object} in ${this.#location}, or its local copy,`;
+    const message = `${what} fails its checksum at byte ${hole.start}; restore again, or an earlier checkpoint`;
+    throw new KeyGroupsError('CORRUPT', message, { cause: error });
+  }
+}
+
+export class SparseShard {
+  readonly #plan: BasePlan;
+  readonly #downloader: Downloader;
+  readonly #tables = new Map<number, SparseTable>();
+  readonly #released = new AbortController();
+  readonly #uses = new InFlight();
+  readonly #unlink: () => void;
+  #opening: Promise<LogIndex> | undefined;
+  #database: Borrowed | undefined;
+  #rows: LoggedRows | undefined;
+
+  constructor(plan: BasePlan, downloader: Downloader) {
+    this.#plan = plan;
+    this.#downloader = downloader;
+    this.#unlink = onAbort(downloader.signal, () => this.#released.abort(downloader.signal.reason));
+  }
+
+  /** The tables open while the logs are indexed. If the store fails, the next call tries again. */
+  open(): Promise<LogIndex> {
+    return (this.#opening ??= this.#use(async () => {
+      const [db, index] = await inTaskGroup(this.#released.signal, (group) =>
+        Promise.all([group.run(() => this.#openTables(group)), group.run(() => this.#indexLogs(group))]),
+      );
+      this.#rows = new LoggedRows(index, db);
+      return index;
+    }).catch((error: unknown) => {
+      this.#opening = undefined;
+      throw error;
+    }));
+  }
+
+  /** A table that was linked whole has no holes, so its block fails again and is found to be damaged. */
+  fill(repair: Repair): Promise<void> {
+    return this.#use(async () => {
+      const table = this.#tables.get(repair.table);
+      const filled = table?.fill(repair);
+      if (table?.isScanned)
+        for (const id of fileIdsOf(this.#plan.cut)) this.#downloader.of(id).hurry('hurried');
+      await filled;
+    });
+  }
+
+  get(key: Uint8Array): Promise<unknown> {
+    return this.#read((rows) => rows.get(key));
+  }
+
+  async scan(run: Reads['runs'][number]): Promise<void> {
+    const { lt } = run;
+    for (let { gte, rows: wanted = Infinity } = run; wanted > 0;) {
+      const limit = Math.min(wanted, ROWS_PER_QUERY);
+      const { rows, finished } = await this.#read((all) => all.query({ gte, lt }, limit, false));
+      if (finished) break;
+      gte = successorOf(rows.at(-2)!);
+      wanted -= rows.length / 2;
+    }
+    if (run.rows !== undefined) return;
+    // A whole run may also be read backwards, which in each table ends on the row before it.
+    const start = { gte: run.gte, lt: successorOf(run.gte), reverse: true };
+    await this.#read((all) => all.query(start, 1, false));
+  }
+
+  async release(): Promise<void> {
+    this.#unlink();
+    this.#released.abort(backendClosed());
+    await this.#uses.settled();
+    this.#closeTables();
+    this.#opening = this.#rows = undefined;
+  }
+
+  async #use<T>(work: () => Promise<T>): Promise<T> {
+    this.#released.signal.throwIfAborted();
+    return this.#uses.track(work());
+  }
+
+  async #read<T>(read: (rows: LoggedRows) => T): Promise<T> {
+    const watch = new HoleWatch(this.#plan.cut, this.#downloader.store.location);
+    for (;;) {
+      this.#released.signal.throwIfAborted(); // Its owner may have closed the database.
+      try {
+        return read(this.#rows!);
+      } catch (error) {
+        await this.fill(watch.repairFor(error));
+      }
+    }
+  }
+
+  async #indexLogs({ signal }: TaskGroup): Promise<LogIndex> {
+    const { cut } = this.#plan;
+    await Promise.all(cut.logs.map(({ file }) => this.#downloader.of(file.id).fetchUrgently(signal)));
+    return indexLogs(cut, ({ file }) => this.#downloader.of(file.id).path);
+  }
+
+  /** A tail that RocksDB refuses may have been spoilt on its way. The whole files tell whether it was. */
+  async #openTables(group: TaskGroup): Promise<Borrowed> {
+    const { loan, budget } = this.#plan;
+    for (let whole = false; !this.#database; whole = true) {
+      await this.#layOut(group, whole);
+      try {
+        this.#database = await Database.openLent(loan, budget);
+      } catch (error) {
+        if (!hasCode(error, 'CORRUPT')) throw error;
+        if (whole) throw this.#damagedTail(error);
+      }
+    }
+    return this.#database;
+  }
+
+  async #layOut(group: TaskGroup, whole: boolean): Promise<void> {
+    const { loan, cut } = this.#plan;
+    this.#closeTables();
+    rmSync(loan.path, { recursive: true, force: true });
+    mkdirSync(loan.path);
+    const tables = cut.tables.map((table) =>
+      group.run(async () => {
+        const download = this.#downloader.of(table.file.id);
+        const path = databaseFile(loan.path, table.number, 'sst');
+        // Only a table that is stored as one uncompressed object can be read in ranges.
+        const { parts } = download.file;
+        const tailSize = parts.length === 1 && !parts[0]!.snappy ? tailSizeOf(table) : undefined;
+        if (whole || download.hasArrived || tailSize === undefined)
+          return linkSync(await download.fetchUrgently(group.signal), path);
+        const sparse = new SparseTable(path, download, this.#downloader, this.#released.signal);
+        this.#tables.set(table.number, sparse);
+        await sparse.copy({ start: Math.max(0, table.size - tailSize), end: table.size }, group.signal);
+      }),
+    );
+    await Promise.all(tables);
+    writeManifest(loan.path, { ...cut, logs: [] });
+  }
+
+  #damagedTail(error: unknown): unknown {
+    const said = messageOf((error as Error).cause);
+    const { loan, cut } = this.#plan;
+    const table = cut.tables.find(({ number }) => said.includes(databaseFile(loan.path, number, 'sst')));
+    const what = `${table?.file.copies[0]?.[0]?.object ?? 'A table'} in ${this.#downloader.store.location}`;
+    return new KeyGroupsError('CORRUPT', `${what} does not open (${said}); restore an earlier checkpoint`);
+  }
+
+  #closeTables(): void {
+    for (const table of this.#tables.values()) table.close();
+    this.#tables.clear();
+  }
+}
+
+/**
+ * A shard's copy of a table, which holds only the blocks that were asked for. Nothing checks them but RocksDB,
+ * as it reads each one. That is why this is never the file in the cache, which later restores trust.
+ */
+class SparseTable {
+  readonly #download: Download;
+  readonly #downloader: Downloader;
+  /** A second name for the file, since a compaction in the database may delete the first. */
+  readonly #path: string;
+  readonly #signal: AbortSignal;
+  /** By their first byte. */
+  readonly #fetches = new Map<number, Promise<void>>();
+  readonly #stopListening: () => void;
+  /** A link to the whole file, once it has arrived. An open iterator may need it after the cache has let it go. */
+  #whole: string | undefined;
+  #last: ByteRange | undefined;
+  #readahead = 0;
+
+  constructor(path: string, download: Download, downloader: Downloader, signal: AbortSignal) {
+    this.#download = download;
+    this.#downloader = downloader;
+    this.#path = `${path}-sparse`;
+    this.#signal = signal;
+    withFile(this.#path, 'wx', (fd) => ftruncateSync(fd, download.file.size));
+    linkSync(this.#path, path);
+    this.#stopListening = download.onArrival(() => {
+      if (!this.#whole) linkSync(download.path, `${path}-whole`);
+      this.#whole = `${path}-whole`;
+    });
+  }
+
+  /** Whether a long scan is going through it. */
+  get isScanned(): boolean {
+    return this.#readahead === MAX_READAHEAD_BYTES;
+  }
+
+  async fill(repair: Repair): Promise<void> {
+    if (!repair.verified) return this.#fetchAround(repair);
+    await this.#download.fetchUrgently(this.#signal);
+    await this.copy(repair, this.#signal);
+  }
+
+  close(): void {
+    this.#stopListening();
+  }
+
+  /** A reply that is short or wrong leaves the block failing its checksum, and the read asks again. */
+  async copy(range: ByteRange, signal: AbortSignal): Promise<void> {
+    const { store, bytes } = this.#downloader;
+    const { object } = this.#download.file.parts[0]!;
+    const whole = this.#whole;
+    const chunks = whole
+      ? readLocal(whole, range.start, range.end - range.start)
+      : await store.getRange!(object, range, { signal });
+    if (!chunks) throw missingObject(store, object);
+    let position = range.start;
+    for await (const chunk of chunks) {
+      const length = Math.min(chunk.length, range.end - position);
+      withFile(this.#path, 'r+', (fd) => {
+        for (let done = 0; done < length;) done += writeSync(fd, chunk, done, length - done, position + done);
+      });
+      position += length;
+      if (!whole) bytes[BYTES.downloaded]! += chunk.length;
+    }
+  }
+
+  #fetchAround({ start, end }: ByteRange): Promise<void> {
+    let fetch = this.#fetches.get(start);
+    if (fetch) return fetch;
+    const last = this.#last;
+    const forward = last && start <= last.end && end > last.end;
+    const backward = last && end >= last.start && start < last.start;
+    const doubled = Math.min(MAX_READAHEAD_BYTES, Math.max(MIN_READAHEAD_BYTES, 2 * this.#readahead));
+    this.#readahead = forward || backward ? doubled : 0;
+    this.#last = {
+      start: Math.max(0, start - (backward ? this.#readahead : 0)),
+      end: Math.min(this.#download.file.size, end + (forward ? this.#readahead : 0)),
+    };
+    fetch = this.copy(this.#last, this.#signal).finally(() => this.#fetches.delete(start));
+    this.#fetches.set(start, fetch);
+    return fetch;
+  }
+}
+
+function withFile(path: string, flags: string, use: (fd: number) => void): void {
+  const fd = openSync(path, flags);
+  try {
+    use(fd);
+  } finally {
+    closeSync(fd);
+  }
+}
