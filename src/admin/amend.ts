@@ -116,10 +116,7 @@ function groupOf({ keyGroups }: CheckpointRecord, key: Key): KeyGroupRange {
 }
 
 /** The handle that owns the key. Undefined if the checkpoint has no such operator. */
-export function ownerOf(
-  checkpoint: CheckpointRecord,
-  { operator, key }: KeyAddress,
-): HandleRecord | undefined {
+function ownerOf(checkpoint: CheckpointRecord, { operator, key }: KeyAddress): HandleRecord | undefined {
   const group = groupOf(checkpoint, key);
   return checkpoint.handles.find((handle) => handle.operator === operator && intersect(handle.range, group));
 }

@@ -1,23 +1,18 @@
-import pLimit from 'p-limit';
+// `copyCheckpoint`, which makes a savepoint: object by object, or else row by row.
 import * as v from 'valibot';
 import { invalid, KeyGroupsError, typed } from '../base/errors.js';
 import { CheckedLater, integer, parseOptions, type Schemas, Signal } from '../base/options.js';
-import { inTaskGroup } from '../base/task-group.js';
 import { ChangelogSchema } from '../changelog/options.js';
 import type { Changelog } from '../changelog/types.js';
-import { assertSnapshot, type CheckpointRecord, operatorsOf, summarize } from '../format/checkpoint.js';
-import { objectsOf, type HandleRecord } from '../format/handle.js';
-import { findCheckpoint, listIds, readCheckpointRecord, readPart, whileRetained } from '../format/head.js';
+import { assertSnapshot, type CheckpointRecord, operatorsOf } from '../format/checkpoint.js';
+import { type HandleRecord } from '../format/handle.js';
+import { findCheckpoint, whileRetained } from '../format/head.js';
 import { MAX_KEY_GROUPS, keyGroupOf, split, widthOf } from '../format/key-groups.js';
-import { checkpointName, encodeRecord, epochOf, nonce } from '../format/objects.js';
 import type { Checkpoint } from '../format/types.js';
-import { createEpoch, publishHead } from '../job/fencing.js';
 import { resolveStore } from '../store/location.js';
 import type { ObjectStore, StoreLocation } from '../store/object-store.js';
-import { assertNewStore, commitFirst, FILL_MEMORY_BYTES, uploadRows } from './new-store.js';
+import { assertNewStore, commitFirst, copyInto, FILL_MEMORY_BYTES, uploadRows } from './new-store.js';
 import { moveRows, RowWriter, withScratchBackends, type StoredCheckpoint } from './stored-rows.js';
-
-const CONCURRENT_COPIES = 8;
 
 export interface CopyOptions {
   store: StoreLocation;
@@ -74,82 +69,12 @@ export async function copyCheckpoint(options: CopyOptions): Promise<Checkpoint> 
   }
 }
 
-/** Makes `target` a store of its own that retains these checkpoints, oldest first. Every byte is verified. */
-export async function copyInto(
-  source: ObjectStore,
-  target: ObjectStore,
-  checkpoints: readonly CheckpointRecord[],
-  retain: number,
-  signal?: AbortSignal,
-  onBytes?: (bytes: number) => void,
-): Promise<CheckpointRecord[]> {
-  const storeId = (await unfinishedCopy(target, checkpoints, signal)) ?? nonce();
-  const copies = checkpoints.map((checkpoint) => adopted(checkpoint, storeId));
-  const latest = copies.at(-1)!;
-
-  // 1. Records without a head read as CORRUPT, so a copy that stops halfway is never taken for an empty store.
-  for (const copy of copies) {
-    if (await target.create(checkpointName(copy.id), encodeRecord(copy), { signal })) continue;
-    if ((await readCheckpointRecord(target, copy.id, signal))?.storeId !== storeId) throw notEmpty(target);
-  }
-  // Two copies may both have found the target empty. Each has written by now, so one sees the other.
-  await unfinishedCopy(target, checkpoints, signal);
-  // 2. The data, under the names that it has.
-  const limit = pLimit(CONCURRENT_COPIES);
-  await inTaskGroup(signal, async (group) => {
-    for (const part of objectsOf(copies.flatMap((copy) => copy.handles)).values()) {
-      const { signal } = group;
-      const put = async (): Promise<void> => {
-        signal.throwIfAborted();
-        await target.put(part.object, readPart(source, part, { signal }), { size: part.size, signal });
-        onBytes?.(part.size);
-      };
-      void group.run(() => limit(put));
-    }
-  });
-  // 3. The head, in its own epoch, so that the next job's ids are above the copied ones.
-  await createEpoch(target, epochOf(latest.id), signal);
-  const { id, keyGroups } = latest;
-  const settings = { keyGroups, retain, operators: operatorsOf(latest.handles) };
-  await publishHead(target, { id, storeId, ...settings, checkpoints: copies.map(summarize) }, signal);
-  return copies;
-}
-
-function adopted(checkpoint: CheckpointRecord, storeId: string): CheckpointRecord {
-  return { ...checkpoint, storeId, handles: checkpoint.handles.map((handle) => ({ ...handle, storeId })) };
-}
-
-/** The store id that an earlier try at this copy drew, or undefined if `target` is empty. */
-async function unfinishedCopy(
-  target: ObjectStore,
-  checkpoints: readonly CheckpointRecord[],
-  signal: AbortSignal | undefined,
-): Promise<string | undefined> {
-  if ((await listIds(target, 'heads', signal)).length > 0) throw notEmpty(target);
-  let storeId: string | undefined;
-  for (const id of await listIds(target, 'checkpoints', signal)) {
-    const wanted = checkpoints.find((checkpoint) => checkpoint.id === id);
-    const found = wanted && (await readCheckpointRecord(target, id, signal));
-    // The source's own id means that this is the source, whose checkpoints are never adopted in place.
-    if (!wanted || !found || found.storeId === wanted.storeId) throw notEmpty(target);
-    storeId ??= found.storeId;
-    if (JSON.stringify(found) !== JSON.stringify(adopted(wanted, storeId))) throw notEmpty(target);
-  }
-  if (storeId !== undefined) return storeId;
-  for await (const _ of target.list('epochs', { signal })) throw notEmpty(target);
-  return undefined;
-}
-
-function notEmpty(target: ObjectStore): Error {
-  return invalid(`${target.location} is not an empty store; copy to a new location`);
-}
-
 // A copy that is made row by row. That lets it change the number of key groups, and take in a changelog.
 
 const MIN_FILL_BYTES = 2 ** 20;
 
 /** Makes `target` a new store whose one checkpoint has the source's id, rows, offsets and `meta`. */
-export async function rewriteInto(
+async function rewriteInto(
   stored: StoredCheckpoint,
   target: ObjectStore,
   { keyGroups, retain }: { keyGroups: number; retain: number },

@@ -1,7 +1,12 @@
+// Makes a new store, of rows or of another store's checkpoints. It gets a head only once all its data is there, so
+// a failure commits nothing.
+import pLimit from 'p-limit';
 import type { SnapshotOptions } from '../backend/types.js';
 import { invalid } from '../base/errors.js';
+import { inTaskGroup } from '../base/task-group.js';
 import { type CheckpointRecord, operatorsOf, summarize } from '../format/checkpoint.js';
-import { type HandleRecord, parseHandle } from '../format/handle.js';
+import { type HandleRecord, objectsOf, parseHandle } from '../format/handle.js';
+import { listIds, readCheckpointRecord, readPart } from '../format/head.js';
 import { IDS_PER_EPOCH, checkpointName, encodeRecord, epochOf, nonce } from '../format/objects.js';
 import type { Offsets } from '../format/types.js';
 import { assembleCheckpoint } from '../job/commit.js';
@@ -9,6 +14,10 @@ import { createEpoch, publishHead } from '../job/fencing.js';
 import { DEFAULT_RETAIN } from '../job/job.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { RowWriter, withScratchBackends } from './stored-rows.js';
+
+/** For all the backends that are being filled at one time. */
+export const FILL_MEMORY_BYTES = 128 * 2 ** 20;
+const CONCURRENT_COPIES = 8;
 
 export interface ImportOptions {
   readonly store: ObjectStore;
@@ -33,15 +42,10 @@ export async function importRows(
   return commitFirst(store, [handle], DEFAULT_RETAIN, signal);
 }
 
-// Builds a store from rows. It gets a head only once all its data is there, so a failure commits nothing.
-
-/** For all the backends that are being filled at one time. */
-export const FILL_MEMORY_BYTES = 128 * 2 ** 20;
-
 /** Data objects do not count: a try that failed may have left some, which the first job collects. */
 export async function assertNewStore(store: ObjectStore, signal: AbortSignal | undefined): Promise<void> {
   for (const folder of ['heads', 'checkpoints', 'epochs'])
-    for await (const _ of store.list(folder, { signal })) throw notNew(store);
+    for await (const _ of store.list(folder, { signal })) throw notEmpty(store);
 }
 
 /** Uploads what was written to the backend's store. */
@@ -63,13 +67,102 @@ export async function commitFirst(
   const checkpoint = assembleCheckpoint(handles, head, store.location);
   await assertNewStore(store, signal);
   signal?.throwIfAborted();
-  // The epoch settles a race with a job or another writer. From here on it is too late to abort.
-  if (!(await createEpoch(store, epochOf(id)))) throw notNew(store);
-  if (!(await store.create(checkpointName(id), encodeRecord(checkpoint)))) throw notNew(store);
-  await publishHead(store, { ...head, checkpoints: [summarize(checkpoint)] });
+  await publishStore(store, [checkpoint], { retain }); // From here on it is too late to abort.
   return checkpoint;
 }
 
-function notNew(store: ObjectStore): Error {
+/** Makes `target` a store of its own that retains these checkpoints, oldest first. Every byte is verified. */
+export async function copyInto(
+  source: ObjectStore,
+  target: ObjectStore,
+  checkpoints: readonly CheckpointRecord[],
+  retain: number,
+  signal?: AbortSignal,
+  onBytes?: (bytes: number) => void,
+): Promise<CheckpointRecord[]> {
+  const earlierId = await unfinishedCopy(target, checkpoints, signal);
+  const storeId = earlierId ?? nonce();
+  const copies = checkpoints.map((checkpoint) => adopted(checkpoint, storeId));
+
+  // 1. Records without a head read as CORRUPT, so a copy that stops halfway is never taken for an empty store.
+  await createRecords(target, copies, signal);
+  // Two copies may both have found the target empty. Each has written by now, so one sees the other.
+  await unfinishedCopy(target, checkpoints, signal);
+  // 2. The data, under the names that it has.
+  const limit = pLimit(CONCURRENT_COPIES);
+  await inTaskGroup(signal, async (group) => {
+    for (const part of objectsOf(copies.flatMap((copy) => copy.handles)).values()) {
+      const { signal } = group;
+      const put = async (): Promise<void> => {
+        signal.throwIfAborted();
+        await target.put(part.object, readPart(source, part, { signal }), { size: part.size, signal });
+        onBytes?.(part.size);
+      };
+      void group.run(() => limit(put));
+    }
+  });
+  // 3. The commit point.
+  await publishStore(target, copies, { retain, isResumed: earlierId !== undefined, signal });
+  return copies;
+}
+
+/** Gives a store its first head. The checkpoints come oldest first, and their data is in the store. */
+async function publishStore(
+  store: ObjectStore,
+  checkpoints: readonly CheckpointRecord[],
+  { retain, isResumed, signal }: { retain: number; isResumed?: boolean; signal?: AbortSignal | undefined },
+): Promise<void> {
+  const { id, storeId, keyGroups, handles } = checkpoints.at(-1)!;
+  // The epoch settles a race with a job or another writer, and puts the next job's ids above these.
+  if (!(await createEpoch(store, epochOf(id), signal)) && !isResumed) throw notEmpty(store);
+  await createRecords(store, checkpoints, signal);
+  const settings = { keyGroups, retain, operators: operatorsOf(handles) };
+  await publishHead(store, { id, storeId, ...settings, checkpoints: checkpoints.map(summarize) }, signal);
+}
+
+/** A record that is there already has to be this same writer's. */
+async function createRecords(
+  store: ObjectStore,
+  checkpoints: readonly CheckpointRecord[],
+  signal: AbortSignal | undefined,
+): Promise<void> {
+  for (const checkpoint of checkpoints) {
+    const { id, storeId } = checkpoint;
+    if (await store.create(checkpointName(id), encodeRecord(checkpoint), { signal })) continue;
+    if ((await readCheckpointRecord(store, id, signal))?.storeId !== storeId) throw notEmpty(store);
+  }
+}
+
+function adopted(checkpoint: CheckpointRecord, storeId: string): CheckpointRecord {
+  return { ...checkpoint, storeId, handles: checkpoint.handles.map((handle) => ({ ...handle, storeId })) };
+}
+
+/** The store id that an earlier try at this copy drew, or undefined if `target` is empty. */
+async function unfinishedCopy(
+  target: ObjectStore,
+  checkpoints: readonly CheckpointRecord[],
+  signal: AbortSignal | undefined,
+): Promise<string | undefined> {
+  await assertNoHead(target, signal);
+  let storeId: string | undefined;
+  for (const id of await listIds(target, 'checkpoints', signal)) {
+    const wanted = checkpoints.find((checkpoint) => checkpoint.id === id);
+    const found = wanted && (await readCheckpointRecord(target, id, signal));
+    // The source's own id means that this is the source, whose checkpoints are never adopted in place.
+    if (!wanted || !found || found.storeId === wanted.storeId) throw notEmpty(target);
+    storeId ??= found.storeId;
+    if (JSON.stringify(found) !== JSON.stringify(adopted(wanted, storeId))) throw notEmpty(target);
+  }
+  if (storeId !== undefined) return storeId;
+  for await (const _ of target.list('epochs', { signal })) throw notEmpty(target);
+  return undefined;
+}
+
+/** All that can be checked before a copy knows its checkpoints, since it may be finishing an earlier try. */
+export async function assertNoHead(store: ObjectStore, signal: AbortSignal | undefined): Promise<void> {
+  if ((await listIds(store, 'heads', signal)).length > 0) throw notEmpty(store);
+}
+
+export function notEmpty(store: ObjectStore): Error {
   return invalid(`${store.location} is not an empty store; choose a new location`);
 }

@@ -1,4 +1,5 @@
-// Opens parts of a checkpoint in a temporary directory. Nothing here writes to its store or its changelogs.
+// Reads and writes a checkpoint's rows as they are stored, through backends in a temporary directory. Reading writes
+// nothing to the checkpoint's store or its changelogs.
 import { mkdtempSync, rmSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
@@ -32,7 +33,7 @@ export interface StoredCheckpoint {
   readonly signal: AbortSignal | undefined;
 }
 
-export type Reading = Pick<BackendOptions, 'onProgress' | 'lazy'>;
+type Reading = Pick<BackendOptions, 'onProgress' | 'lazy'>;
 
 /** The changelog that the handle was written with. Undefined if it had none, or if none is named. */
 export async function changelogOf(

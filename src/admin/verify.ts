@@ -1,5 +1,6 @@
+// Finds damage in a store: `verify` reports it, and `recover` copies what is intact. Both rest on `audit`.
 import pLimit from 'p-limit';
-import { hasCode, KeyGroupsError, messageOf, invalid } from '../base/errors.js';
+import { hasCode, KeyGroupsError, messageOf } from '../base/errors.js';
 import { inTaskGroup } from '../base/task-group.js';
 import type { Changelog } from '../changelog/types.js';
 import { decompress } from '../files/local-files.js';
@@ -19,8 +20,8 @@ import { formatRange } from '../format/key-groups.js';
 import { headName, checkpointName } from '../format/objects.js';
 import { DEFAULT_RETAIN } from '../job/job.js';
 import { gapIn, LogReader, type Writes } from '../rocksdb/write-log.js';
-import type { ObjectStore } from '../store/object-store.js';
-import { copyInto } from './copy.js';
+import { DamagedObject, type ObjectStore } from '../store/object-store.js';
+import { assertNoHead, copyInto, notEmpty } from './new-store.js';
 import { changelogOf, type StoredCheckpoint, withRange } from './stored-rows.js';
 
 const ATTEMPTS = 5;
@@ -121,21 +122,19 @@ async function replayFault(stored: StoredCheckpoint): Promise<Damage | undefined
 }
 
 /** The head, or what is wrong with it. */
-export async function checkHead(
+async function checkHead(
   store: ObjectStore,
   signal: AbortSignal,
 ): Promise<{ head?: Head | undefined; broken?: { object: string; fault: string } }> {
   try {
     return { head: await readHead(store, signal) };
   } catch (error) {
-    if (!(error instanceof KeyGroupsError) || error.code !== 'CORRUPT') throw error;
+    const fault = faultIn(error);
     const id = (await listIds(store, 'heads', signal)).at(-1);
     if (id === undefined) return { broken: { object: 'heads/', fault: 'is empty' } };
-    return { broken: { object: headName(id), fault: faultIn(store, headName(id), error) } };
+    return { broken: { object: headName(id), fault } };
   }
 }
-
-// Reads everything that checkpoints need, and says what is damaged. Nothing here writes.
 
 const CONCURRENT_READS = 8;
 
@@ -147,7 +146,7 @@ export interface Damage {
   readonly checkpoints: readonly number[];
 }
 
-export interface Audit {
+interface Audit {
   /** Those that were asked for, and the snapshots that the light ones among them build on. Rising. */
   readonly ids: readonly number[];
   /** Oldest first. */
@@ -163,12 +162,11 @@ export interface AuditOptions {
   onProgress(doneBytes: number, totalBytes: number): void;
 }
 
-/** Reads each object once, however many of the checkpoints share it. A failure other than damage is thrown. */
-export async function audit(
-  store: ObjectStore,
-  wanted: readonly number[],
-  options: AuditOptions,
-): Promise<Audit> {
+/**
+ * Reads everything that the checkpoints need, each object once, and says what is damaged. A failure other than
+ * damage is thrown.
+ */
+async function audit(store: ObjectStore, wanted: readonly number[], options: AuditOptions): Promise<Audit> {
   const faults = new Map<string, string>();
   const limit = pLimit(CONCURRENT_READS);
   const checkAll = <T>(
@@ -179,9 +177,7 @@ export async function audit(
     inTaskGroup(options.signal, async (group) => {
       for (const item of items) {
         const check = (): Promise<unknown> =>
-          read(item, group.signal).catch((error: unknown) =>
-            faults.set(nameOf(item), faultIn(store, nameOf(item), error)),
-          );
+          read(item, group.signal).catch((error: unknown) => faults.set(nameOf(item), faultIn(error)));
         void group.run(() => limit(check));
       }
     });
@@ -233,17 +229,14 @@ function needsOf(id: number, found: ReadonlyMap<number, CheckpointRecord>): stri
   return [checkpointName(id), ...objectsOf(found.get(id)?.handles ?? []).keys()];
 }
 
-/** What a CORRUPT error says of an object, without the name, the store and the remedy. Any other is rethrown. */
-export function faultIn(store: ObjectStore, name: string, error: unknown): string {
+/** What a CORRUPT error says is wrong with an object. Any other is rethrown. */
+function faultIn(error: unknown): string {
   if (!hasCode(error, 'CORRUPT')) throw error;
-  return messageOf(error)
-    .replace(`${name} in ${store.location} `, '')
-    .replace(`${name} is missing from ${store.location}`, 'is missing')
-    .replace(/; [^;]*$/, '');
+  return error instanceof DamagedObject ? error.fault : `cannot be read (${messageOf(error)})`;
 }
 
 /** Finds the writes that are missing from checkpoints whose objects all pass their checksums. */
-export class StoredLogs {
+class StoredLogs {
   /** By object, where in its log each part starts. */
   readonly #offsets = new Map<string, number>();
   readonly #writes = new Map<string, readonly Writes[]>();
@@ -315,9 +308,8 @@ export async function recover(
 ): Promise<Recovery> {
   const { id, signal } = options;
   // The copy refuses these too, but only after everything has been read.
-  if (target.location === source.location || (await listIds(target, 'heads', signal)).length > 0) {
-    throw invalid(`${target.location} is not an empty store; recover to a new location`);
-  }
+  if (target.location === source.location) throw notEmpty(target);
+  await assertNoHead(target, signal);
   const { head } = await checkHead(source, signal);
   const scanned = (await listIds(source, 'checkpoints', signal)).filter((found) => found === (id ?? found));
   if (scanned.length === 0) {

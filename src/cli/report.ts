@@ -1,8 +1,8 @@
 // Runs a command on a store, or on each partition of a Kafka job, and prints what it has to say.
 import { Option } from 'commander';
+import { assertNoHead } from '../admin/new-store.js';
 import { invalid } from '../base/errors.js';
 import type { CheckpointRecord } from '../format/checkpoint.js';
-import { listIds } from '../format/head.js';
 import { copyPointer, expectState } from '../kafka/stored-job.js';
 import { resolveStore } from '../store/location.js';
 import type { ObjectStore } from '../store/object-store.js';
@@ -75,10 +75,7 @@ export async function reportCopies(
   if (lacking.length > 0) terminal.fail(EXIT.damaged);
   await checkAll?.(places);
   if (places[0]!.partition !== undefined) {
-    for (const target of [root, ...places.map(targetOf)]) {
-      if ((await listIds(target, 'heads', signal)).length > 0)
-        throw invalid(`${target.location} is not an empty store; choose a new location`);
-    }
+    for (const target of [root, ...places.map(targetOf)]) await assertNoHead(target, signal);
     // Without this mark, a job would take a partition that a failure has left out for a new one.
     for (const place of places) await expectState(targetOf(place), signal);
     for (const folder of await partitionFolders(resolveStore(location), signal)) {

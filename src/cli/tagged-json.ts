@@ -45,7 +45,7 @@ function base64({ buffer, byteOffset, byteLength }: ArrayBufferView): string {
   return Buffer.from(buffer, byteOffset, byteLength).toString('base64');
 }
 
-// The reverse of tagged-json.ts. Text that has no exact reading is INVALID.
+// Reading it back. Text that has no exact reading is INVALID.
 
 const TYPED_ARRAYS = [
   Int8Array,
@@ -68,18 +68,33 @@ export function parseJson(text: string): unknown {
   try {
     parsed = JSON.parse(text);
   } catch (cause) {
-    const message = `Not JSON (${messageOf(cause)}); give one whole JSON value, with strings in double quotes`;
+    const remedy = /[:,[]\s*(NaN|-?Infinity)\b/.test(text)
+      ? 'write NaN and Infinity as null, or as {"$number":"NaN"}'
+      : 'give one whole JSON value, with strings in double quotes';
+    const message = `Not JSON (${messageOf(cause)}); ${remedy}`;
     throw new KeyGroupsError('INVALID', message, { cause });
   }
-  if (!/\d{16}|\d[eE]\+?\d{3}/.test(text)) return parsed;
+  if (!/\d[\d.]{15}|\d[eE][+-]?\d{3}/.test(text)) return parsed; // A number keeps any 15 digits.
   const outsideStrings = text.replace(/\\./g, '').replace(/"[^"]*"/g, '');
   for (const [literal] of outsideStrings.matchAll(/\d[\d.eE+-]*/g)) {
-    const number = Number(literal);
-    const rounded = (): boolean => String(number) !== literal && BigInt(number) !== BigInt(literal);
-    if (!Number.isFinite(number) || (/^\d{16,}$/.test(literal) && rounded()))
-      throw invalid(`${describe(literal)} does not fit a number; write it as a string or as {"$bigint":"…"}`);
+    if (keepsDigits(literal)) continue;
+    throw invalid(
+      `${describe(literal)} does not fit a number; round it, or write it as a string or as {"$bigint":"…"}`,
+    );
   }
   return parsed;
+}
+
+/** Whether the nearest number prints with the same digits: at its shortest, or with as many as were written. */
+function keepsDigits(literal: string): boolean {
+  const number = Number(literal);
+  if (String(number) === literal) return true;
+  const digitsOf = (text: string): string => text.replace(/e.*|\./gi, '').replace(/^0+/, '');
+  const written = digitsOf(literal);
+  return (
+    written.replace(/0+$/, '') === digitsOf(number.toExponential()) ||
+    written === digitsOf(number.toExponential(Math.min(written.length - 1, 100)))
+  );
 }
 
 export function isObject(json: unknown): json is Record<string, unknown> {
@@ -106,7 +121,7 @@ export function untagged(json: unknown, depth = 0): unknown {
 }
 
 /** Undefined unless the text is base64. `Buffer.from` alone would skip what is not. */
-export function fromBase64(text: string): Buffer | undefined {
+function fromBase64(text: string): Buffer | undefined {
   const bytes = Buffer.from(text, 'base64');
   const canonical = bytes.toString('base64');
   return text === canonical || text === canonical.replace(/=+$/, '') ? bytes : undefined;

@@ -1,3 +1,4 @@
+// What the command prints: results, notes, failures and progress, and the text that they are made of.
 import { setImmediate } from 'node:timers/promises';
 import { CommanderError } from 'commander';
 import { untilAborted } from '../base/abort.js';
@@ -16,6 +17,8 @@ export type Streams = Pick<NodeJS.Process, 'stdin' | 'stdout' | 'stderr'>;
 export class Terminal {
   readonly streams: Streams;
   exitCode = 0;
+  /** Whether anything has gone to stdout. */
+  hasWritten = false;
   readonly #signal: AbortSignal;
   /** When the progress bar that is on the screen was drawn. */
   #drawnAt: number | undefined;
@@ -29,6 +32,7 @@ export class Terminal {
   async write(text: string): Promise<void> {
     this.#signal.throwIfAborted();
     if (this.streams.stdout.isTTY) this.clearProgress();
+    this.hasWritten = true;
     await untilAborted(new Promise((resolve) => this.streams.stdout.write(text, resolve)), this.#signal);
     await setImmediate(); // Writes to a file are synchronous, and would never let a signal be heard.
     this.#signal.throwIfAborted();
@@ -103,7 +107,7 @@ function hintFor({ code, snapshotId }: KeyGroupsError): string {
 const UNPRINTABLE = /[\p{Cc}\p{Zl}\p{Zp}\p{Bidi_Control}]/gu;
 const UNITS = ['B', 'KiB', 'MiB', 'GiB', 'TiB'];
 
-export function printable(text: string): string {
+function printable(text: string): string {
   if (!/[^ -~]/.test(text)) return text; // Most text is plain ASCII, and this test is much quicker.
   return text.replace(UNPRINTABLE, (char) => `\\u${char.charCodeAt(0).toString(16).padStart(4, '0')}`);
 }

@@ -4,6 +4,7 @@ import { checkInteger } from '../base/arguments.js';
 import { KeyGroupsError } from '../base/errors.js';
 import { resolveStore } from '../store/location.js';
 import {
+  DamagedObject,
   type GetOptions,
   type ObjectStore,
   type StoreLocation,
@@ -163,10 +164,7 @@ export function notRetained(store: ObjectStore, id: number, head: Head | undefin
 }
 
 export function missingObject(store: ObjectStore, name: string): KeyGroupsError {
-  return new KeyGroupsError(
-    'CORRUPT',
-    `${name} is missing from ${store.location}; restore an earlier checkpoint`,
-  );
+  return Object.assign(new DamagedObject(name, `is missing from ${store.location}`), { fault: 'is missing' });
 }
 
 /**
@@ -201,10 +199,7 @@ export async function* readPart(
   const chunks = await store.get(part.object, options);
   if (!chunks) throw missingObject(store, part.object);
   const corrupt = (fault: string): KeyGroupsError =>
-    new KeyGroupsError(
-      'CORRUPT',
-      `${part.object} in ${store.location} ${fault}; restore an earlier checkpoint`,
-    );
+    new DamagedObject(`${part.object} in ${store.location}`, fault);
   let size = 0;
   let crc = 0;
   for await (const chunk of chunks) {

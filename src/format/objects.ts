@@ -2,7 +2,7 @@ import { randomBytes } from 'node:crypto';
 import { crc32 } from '@node-rs/crc32';
 import * as v from 'valibot';
 import { invalid, KeyGroupsError } from '../base/errors.js';
-import { type ObjectStore, readObject } from '../store/object-store.js';
+import { DamagedObject, type ObjectStore, readObject } from '../store/object-store.js';
 
 // What objects are called. A name holds an id, padded so that names sort as ids do.
 
@@ -72,7 +72,7 @@ export async function readRecord<T>(
   if (!bytes) return undefined;
   const where = `${name} in ${store.location}`;
   const corrupt = (fault: string, cause?: unknown): KeyGroupsError =>
-    new KeyGroupsError('CORRUPT', `${where} ${fault}; ${remedy}`, cause ? { cause } : undefined);
+    new DamagedObject(where, fault, remedy, cause);
 
   const start = bytes.toString('latin1', 0, 64);
   checkFormat(Number(/^\{"format":(\d+),/.exec(start)?.[1]), where);

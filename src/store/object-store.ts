@@ -111,6 +111,16 @@ export function folderOf(name: string): string {
   return name.slice(0, name.indexOf('/'));
 }
 
+/** CORRUPT, for one object. `fault` completes a sentence that starts with the object's name. */
+export class DamagedObject extends KeyGroupsError {
+  readonly fault: string;
+
+  constructor(subject: string, fault: string, remedy = 'restore an earlier checkpoint', cause?: unknown) {
+    super('CORRUPT', `${subject} ${fault}; ${remedy}`, cause ? { cause } : undefined);
+    this.fault = fault;
+  }
+}
+
 /** A whole object, or undefined if there is none. One above `maxBytes` is `CORRUPT`, and is not read on. */
 export async function readObject(
   store: ObjectStore,
@@ -123,12 +133,11 @@ export async function readObject(
   let size = 0;
   for await (const chunk of body) {
     size += chunk.length;
-    if (size > maxBytes) {
-      throw new KeyGroupsError(
-        'CORRUPT',
-        `${name} in ${store.location} is larger than its limit of ${maxBytes} bytes; restore an earlier checkpoint`,
+    if (size > maxBytes)
+      throw new DamagedObject(
+        `${name} in ${store.location}`,
+        `is larger than its limit of ${maxBytes} bytes`,
       );
-    }
     chunks.push(chunk);
   }
   return Buffer.concat(chunks, size);

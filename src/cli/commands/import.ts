@@ -1,3 +1,4 @@
+// `import`: reads a file line by line, and turns each line into the rows that it stands for.
 import { isUtf8 } from 'node:buffer';
 import { open } from 'node:fs/promises';
 import { addAbortSignal, type Readable } from 'node:stream';
@@ -15,6 +16,7 @@ import { resolveStore } from '../../store/location.js';
 import { type Context, defineCommand, keyGroupCount } from '../define.js';
 import { findPartitions } from '../partitions.js';
 import { parseJson, isObject, isPair, untagged } from '../tagged-json.js';
+import { INCOMPLETE_LINE } from './read.js';
 import { count, formatBytes } from '../terminal.js';
 
 interface Options {
@@ -68,7 +70,7 @@ async function importFile(location: string, file: string, options: Options, cont
   const settings = { store, keyGroups, operator, offsets: Object.fromEntries(offset), signal };
   const { id, bytes } = await importRows(settings, async (writer) => {
     await readLines(readInput(file, 'Importing', context), source, (text) => {
-      const { state, rows } = parser.parse(parseJson(text));
+      const { state, rows } = parser.parse(text);
       for (const row of rows) writer.put(state, row);
       lines++;
     });
@@ -85,7 +87,7 @@ async function importFile(location: string, file: string, options: Options, cont
 }
 
 /** The bytes of a file, or of stdin for `-`, with progress on the terminal. */
-export async function* readInput(
+async function* readInput(
   path: string,
   label: string,
   { terminal, signal }: Context,
@@ -128,6 +130,12 @@ export async function readLines(
     if (text === '{' || text.startsWith('['))
       throw invalid(
         "It starts a JSON document; give JSON Lines, which `jq -c .` makes, or `jq -c '.[]'` of an array",
+      );
+    if (text === INCOMPLETE_LINE) throw invalid('The export that wrote it failed; run that again');
+    if (text && !text.startsWith('{'))
+      throw invalid(
+        `It is ${/^[^{]*[,;\t]/.test(text) ? 'CSV, or other text that is ' : ''}not JSON Lines; ` +
+          'give a line like {"state":"clicks","key":"ada","value":3} for each key',
       );
     if (text) onLine(text);
     number++;
@@ -176,28 +184,26 @@ function isText(bytes: Buffer): boolean {
   return isUtf8(bytes) && !bytes.includes(0);
 }
 
-// The reverse of entries.ts: what `get` and `export` print, as rows to store.
-
 const StateSchema = HandleSchema.entries.states.item;
 /** What a line says about its state: the kind, and on a raw line all that the catalog knows of the codec. */
 const STATE_FIELDS = Object.keys(StateSchema.entries).filter(
   (field) => !['name', 'expiring'].includes(field),
 );
 const REQUIRED = ['state', 'key', 'value'];
-const FIELDS = [...REQUIRED, 'expiresAt', 'raw', 'partition', ...STATE_FIELDS];
+const OPTIONAL = ['expiresAt', 'raw', 'partition', ...STATE_FIELDS];
+const FIELDS = [...REQUIRED, ...OPTIONAL];
 const NO_PAYLOAD = new Uint8Array(0);
 
-/** Reads the lines of one import, which have to agree on what each state is. */
+/** Reads the lines of one import, as `export` prints them. They have to agree on what each state is. */
 export class LineParser {
   /** The Kafka partitions that the lines say they came from. */
   readonly partitions = new Set<unknown>();
   readonly #states = new Map<unknown, { state: StoredState; line: Record<string, unknown> }>();
 
-  parse(line: unknown): { state: StoredState; rows: Iterable<Row> } {
-    if (!isObject(line))
-      throw invalid(
-        `Found ${describe(line)}; give JSON Lines, with one {"state","key","value"} on each line`,
-      );
+  parse(text: string): { state: StoredState; rows: Iterable<Row> } {
+    const line = parseJson(text) as Record<string, unknown>;
+    // A table that is saved as JSON has every column on every line.
+    for (const field of OPTIONAL) if (isBlank(line[field])) line[field] = undefined;
     if (line.state === undefined || line.key === undefined || line.value === undefined) {
       const missing = REQUIRED.find((field) => line[field] === undefined);
       throw invalid(`There is no "${missing}"; give each line "state", "key" and "value"`);
@@ -223,7 +229,8 @@ export class LineParser {
       );
     }
     const name = checkName('"state"', line.state);
-    const parsed = v.safeParse(StateSchema, { kind: 'value', ...line, name, expiring: false });
+    const fields = Object.fromEntries(Object.entries(line).filter(([, field]) => field !== undefined));
+    const parsed = v.safeParse(StateSchema, { ...fields, kind: line.kind ?? 'value', name, expiring: false });
     if (!parsed.success) {
       const [issue] = parsed.issues;
       throw invalid(
@@ -237,6 +244,10 @@ export class LineParser {
     });
     return state;
   }
+}
+
+function isBlank(json: unknown): boolean {
+  return json === null || json === '' || json === false || (Array.isArray(json) && json.length === 0);
 }
 
 function isSame(field: string, a: unknown, b: unknown): boolean {

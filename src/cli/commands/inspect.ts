@@ -1,3 +1,4 @@
+// `list` and `inspect`, which describe checkpoints from their records alone.
 import type { Command } from 'commander';
 import { summarize, type CheckpointRecord } from '../../format/checkpoint.js';
 import { type HandleRecord, objectsOf, filesOf, storedBytesOf } from '../../format/handle.js';
@@ -194,7 +195,7 @@ const MIN_BARS = 16;
 const MAX_BARS = 64;
 const BAR_COLUMNS = 40;
 
-export interface RangeSize {
+interface RangeSize {
   readonly range: KeyGroupRange;
   readonly bytes: number;
 }
@@ -203,7 +204,7 @@ export interface RangeSize {
  * Even ranges that follow the shard grid, each with an estimate of its bytes. A file is taken to be spread
  * evenly over its key groups, and the part of it that its shard does not own is left out.
  */
-export function estimateSizes(handles: readonly HandleRecord[]): RangeSize[] {
+function estimateSizes(handles: readonly HandleRecord[]): RangeSize[] {
   const { keyGroups, cells } = handles[0]!;
   const shards = handles.flatMap((handle) => handle.shards);
   const bars = Math.min(MAX_BARS, Math.max(MIN_BARS, cells));
@@ -222,7 +223,7 @@ export function estimateSizes(handles: readonly HandleRecord[]): RangeSize[] {
 }
 
 /** A bar shows bytes per key group, so that a wider range does not look like skew. */
-export function sizeChart(sizes: readonly RangeSize[]): string[] {
+function sizeChart(sizes: readonly RangeSize[]): string[] {
   const densities = sizes.map(({ range, bytes }) => bytes / widthOf(range));
   const highest = Math.max(...densities);
   if (highest === 0) return ['Nothing is stored.'];

@@ -1,3 +1,4 @@
+// `get` and `export`, which print a checkpoint's state as JSON.
 import type { Command } from 'commander';
 import { withKey } from '../../admin/amend.js';
 import {
@@ -36,6 +37,9 @@ import {
 import { assertReadable, type PlacedCheckpoint, locate, locateCheckpoints } from '../locate.js';
 import { taggedJson } from '../tagged-json.js';
 import { EXIT, type Terminal, jsonText } from '../terminal.js';
+
+/** Ends the output of an export that failed, so that `import` at the other end of a pipe does not take it for whole. */
+export const INCOMPLETE_LINE = '{"incomplete":true}';
 
 type GetOptions = ReadOptions & KeyOptions;
 
@@ -98,7 +102,10 @@ export function addExport(program: Command, context: Context): void {
     ],
   }).option('--state <name>', 'only this state; repeat it for several', append);
   addReadOptions(command).action((location: string, options: ExportOptions) =>
-    exportStates(location, options, context),
+    exportStates(location, options, context).catch(async (error: unknown) => {
+      if (context.terminal.hasWritten) await context.terminal.lines([INCOMPLETE_LINE]);
+      throw error;
+    }),
   );
 }
 
@@ -171,7 +178,7 @@ export interface Entry {
 }
 
 /** Every entry of a state, or those of one key. The job's clock may be event time, so only `now` expires rows. */
-export function* entriesOf(
+function* entriesOf(
   backend: Backend,
   state: StoredState,
   { raw = false, now = -Infinity }: ReadOptions,

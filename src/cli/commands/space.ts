@@ -1,3 +1,4 @@
+// `compact` and `gc`, which give a stopped job's space back.
 import type { Command } from 'commander';
 import { compactStore } from '../../admin/amend.js';
 import { untilAborted } from '../../base/abort.js';

@@ -1,3 +1,4 @@
+// `verify` and `recover`, which find damage and get past it.
 import type { Command } from 'commander';
 import {
   type CheckpointStatus,
@@ -113,6 +114,6 @@ function renderRecovery({ recovered, leftOut, damage, retain, bytes }: Recovery,
   ];
 }
 
-export function describeDamage({ object, fault, checkpoints }: Damage): string {
+function describeDamage({ object, fault, checkpoints }: Damage): string {
   return `${object} ${fault}; it affects ${checkpoints.join(', ') || 'no checkpoint'}`;
 }

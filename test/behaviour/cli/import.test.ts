@@ -3,12 +3,15 @@ import { join } from 'node:path';
 import { describe, expect, it } from 'vitest';
 import { LineParser, readLines } from '../../../src/cli/commands/import.js';
 import { taggedJson, parseJson, untagged } from '../../../src/cli/tagged-json.js';
+import { parseCheckpoint } from '../../../src/format/checkpoint.js';
+import { objectsOf } from '../../../src/format/handle.js';
 import { openJob, readCheckpoint } from 'keygroups';
 import { tempDir } from '../../support/temp-dir.js';
 import { expectEveryKind, writeEveryKind } from './every-kind.js';
 import {
   contentsOf,
   expectFailure,
+  flipByte,
   json,
   keygroups,
   type Outcome,
@@ -36,7 +39,7 @@ async function keysIn(text: string | Buffer, chunkBytes: number): Promise<unknow
   const parser = new LineParser();
   const keys: unknown[] = [];
   await readLines(chunks(), 'input', (line) => {
-    for (const { key } of parser.parse(parseJson(line)).rows) keys.push(key);
+    for (const { key } of parser.parse(line).rows) keys.push(key);
   });
   return keys;
 }
@@ -80,6 +83,57 @@ describe('import', () => {
     const before = contentsOf(running.store);
     expectFailure(await importText(running.store, GOOD), 2, 'not an empty store');
     expect(contentsOf(running.store)).toEqual(before);
+  });
+
+  it('reads the empty cells of a saved table as absent', async () => {
+    const store = join(tempDir(), 'new');
+    const cells =
+      '"kind":null,"expiresAt":null,"raw":null,"customCodec":null,"codecIds":null,"partition":null';
+    const lines = [
+      `{"state":"s","key":1.0,"value":null,${cells}}`,
+      '{"state":"s","key":2,"value":2,"kind":"","expiresAt":"","raw":false,"customCodec":false,"codecIds":[]}',
+      '{"state":"s","key":3,"value":3}',
+    ];
+    expect(await importText(store, lines.join('\n'))).toMatchObject({ code: 0, stderr: '' });
+    const state = (await testBackend({ store })).value('s');
+    expect([1, 2, 3].map((key) => state.get(key))).toEqual([null, 2, 3]);
+  });
+
+  it('keeps a number that is written with all its digits', async () => {
+    const store = join(tempDir(), 'new');
+    const numbers =
+      '[9007199254740992.0,9223372036854775808,0.10000000000000001,1.500000000000000000,1E+300,5e-324,0e999]';
+    await importText(store, `{"state":"s","key":1,"value":${numbers}}`);
+    expect((await testBackend({ store })).value('s').get(1)).toEqual(JSON.parse(numbers));
+  });
+
+  it.each([
+    ...[
+      '9007199254740993.0',
+      '9.007199254740993e15',
+      '-1234567890123456.78',
+      '12345678901234567200',
+      '1e-400',
+      '1e400',
+    ].map((number) => [`{"state":"s","key":1,"value":[${number}]}`, 'does not fit a number']),
+    ['state,key,value\ns,a,1', /CSV.*"state":"clicks"/],
+    ['\uFEFF"state";"key";"value"\r\n', 'CSV'],
+    ['state\tkey\tvalue', 'CSV'],
+    ['<html>', 'not JSON Lines'],
+    ['{"state": "s", "key": 1, "value": NaN}', '$number'],
+  ])('refuses %j, and says why', async (text, message) => {
+    expectFailure(await importText(join(tempDir(), 'new'), text as string), 2, message!);
+  });
+
+  it('refuses what an export printed before it failed', async () => {
+    const { store, job, backend } = await runningJob();
+    for (let key = 0; key < 100; key++) backend.value('v').set(key, key);
+    const { handles } = parseCheckpoint(await job.checkpoint([backend]));
+    const [last] = objectsOf([{ shards: handles[0]!.shards.slice(-1) }]).keys();
+    flipByte(join(store, last!));
+    const { code, stdout } = await keygroups(['export', store]);
+    expect([code, stdout]).toEqual([3, expect.stringContaining('"state":"v"')]);
+    expectFailure(await importText(join(tempDir(), 'new'), stdout), 2, 'export that wrote it failed');
   });
 
   it('takes a byte-order mark, CRLF, blank lines and no last newline', async () => {

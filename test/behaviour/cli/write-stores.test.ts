@@ -102,7 +102,7 @@ describe('recover', () => {
     const { store, checkpoints, ids } = await threeCheckpoints();
     rmSync(join(store, 'heads'), { recursive: true });
     const before = contentsOf(store);
-    expectFailure(await keygroups(['recover', store, `${store}/`]), 2, 'recover to a new location');
+    expectFailure(await keygroups(['recover', store, `${store}/`]), 2, 'choose a new location');
     expect(contentsOf(store)).toEqual(before);
 
     const to = tempDir();
