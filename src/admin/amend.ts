@@ -9,7 +9,7 @@ import { readHead } from '../format/head.js';
 import { intersect, type KeyGroupRange, split, keyGroupOf, type Key } from '../format/key-groups.js';
 import { nonce } from '../format/objects.js';
 import { openJob, type Job } from '../job/job.js';
-import { hasPassed } from '../state/expiry.js';
+import { hasPassed } from '../format/rows.js';
 import { FILL_MEMORY_BYTES, uploadRows } from './new-store.js';
 import {
   RowWriter,

@@ -12,16 +12,12 @@ import { describe, invalid, typed } from '../base/errors.js';
 import { Connection } from '../changelog/connection.js';
 import type { Changelog } from '../changelog/types.js';
 import { assertSnapshot, type CheckpointRecord } from '../format/checkpoint.js';
-import { type HandleRecord, isLight, type StoredState, mergeStates } from '../format/handle.js';
-import { readInteger, readKey, skipKey, writeInteger, writeKey } from '../format/key-encoding.js';
+import { type HandleRecord, isLight, type StoredState } from '../format/handle.js';
 import type { KeyGroupRange, Key } from '../format/key-groups.js';
-import type { Cursor } from '../rows/cursor.js';
+import { deadlineOf, NEVER, payloadAt, scratch, StateKeys } from '../format/rows.js';
 import type { Keyspace } from '../rows/keyspace.js';
-import { startingWith } from '../rows/runs.js';
-import { deadlineOf, payloadAt, NEVER } from '../rows/stored-value.js';
-import type { StateCatalog } from '../state/registry.js';
-import { scanRun, scanState, SKIP } from '../state/scan.js';
-import { copyScratch, scratch, StateKeys } from '../state/stored-key.js';
+import { type Cursor, scanRun, scanState } from '../rows/scan.js';
+import { Catalog, type StateCatalog } from '../state/catalog.js';
 import type { ObjectStore } from '../store/object-store.js';
 
 /** A checkpoint, and all that is needed to read it. */
@@ -136,7 +132,6 @@ function makeDirectory(): string {
 
 // One state's rows as they are stored: no codec runs, no clock is read and nothing is swept.
 
-const TIME_BYTES = 8;
 const ROWS_PER_TURN = 5000;
 
 /** A value, a map's entry, a list's item or a timer. */
@@ -173,122 +168,82 @@ export async function forEachRow(
 export class StoredRows {
   readonly #keyspace: Keyspace;
   readonly #keys: StateKeys;
-  readonly #kind: StoredState['kind'];
 
   constructor(backend: Backend, { name, kind }: StoredState) {
     this.#keyspace = LocalBackend.keyspaceOf(backend);
-    this.#keys = new StateKeys(name, kind, backend.keyGroups, backend.range);
-    this.#kind = kind;
+    this.#keys = new StateKeys(name, kind, this.#keyspace);
   }
 
   all(): Iterable<StoredRow> {
     return scanState(this.#keyspace, this.#keys, (cursor) => this.#take(cursor));
   }
 
-  of(key: Key): Iterable<StoredRow> {
-    const keys = this.#keys;
-    const prefix = copyScratch(keys.write(key));
-    if (this.#kind !== 'timers')
-      return scanRun(this.#keyspace, startingWith(prefix), (cursor) => this.#take(cursor));
-    // Timers are in order of time, so a key's are anywhere in its group.
-    const wanted = prefix.subarray(keys.restAt);
-    return scanRun(this.#keyspace, keys.inGroup(prefix.readUInt16BE(0)), (cursor) => {
-      if (wanted.equals(cursor.key.subarray(keys.restAt + TIME_BYTES))) return this.#take(cursor);
-      cursor.next();
-      return SKIP;
-    });
+  *of(key: Key): Iterable<StoredRow> {
+    const rows = scanRun(this.#keyspace, this.#keys.ofKey(key), (cursor) => this.#take(cursor));
+    // The run of a key's timers holds those of its whole key group.
+    for (const row of rows) if (isSameKey(row.key, key)) yield row;
   }
 
   /** In a lazy restore, fetches what `of` reads. */
   load(key: Key): Promise<void> {
-    const prefix = copyScratch(this.#keys.write(key));
-    const run = this.#kind === 'timers' ? this.#keys.inGroup(prefix.readUInt16BE(0)) : startingWith(prefix);
-    return this.#keyspace.shards.load({ keys: [], runs: [run] });
+    return this.#keyspace.shards.load({ keys: [], runs: [this.#keys.ofKey(key)] });
   }
 
-  put(row: Row): void {
-    this.#keyspace.put(scratch, this.#write(row), row.payload, row.deadline);
+  put({ key, place, payload, deadline }: Row): void {
+    this.#keyspace.put(scratch, this.#keys.writeRow(key, place), payload, deadline);
   }
 
-  delete(row: Row): void {
-    this.#keyspace.delete(scratch, this.#write(row));
-  }
-
-  #write({ key, place }: Row): number {
-    const keys = this.#keys;
-    if (this.#kind === 'value') return keys.write(key);
-    if (this.#kind === 'map') return writeKey(scratch, keys.write(key), place!);
-    if (this.#kind === 'list') return writeInteger(scratch, keys.write(key), place as number);
-    const length = keys.write(key, TIME_BYTES);
-    writeInteger(scratch, keys.restAt, place as number);
-    return length;
+  delete({ key, place }: Row): void {
+    this.#keyspace.delete(scratch, this.#keys.writeRow(key, place));
   }
 
   #take(cursor: Cursor): StoredRow {
     const { key: storedKey, value } = cursor;
     cursor.next();
-    const at = this.#keys.restAt;
-    const kind = this.#kind;
-    let place: Key | undefined;
-    if (kind === 'map') place = readKey(storedKey, skipKey(storedKey, at));
-    else if (kind === 'list') place = readInteger(storedKey, skipKey(storedKey, at));
-    else if (kind === 'timers') place = readInteger(storedKey, at);
     return {
-      key: readKey(storedKey, kind === 'timers' ? at + TIME_BYTES : at),
-      place,
+      key: this.#keys.keyIn(storedKey),
+      place: this.#keys.placeIn(storedKey),
       payload: value.subarray(payloadAt(value, 0)),
       deadline: deadlineOf(value, 0),
     };
   }
 }
 
+function isSameKey(a: Key, b: Key): boolean {
+  return typeof a === 'object' && typeof b === 'object' ? Buffer.compare(a, b) === 0 : a === b;
+}
+
 /** Writes stored rows to a backend, and keeps the catalog that its handle needs for them. */
 export class RowWriter {
   readonly backend: Backend;
-  readonly #states = new Map<string, { entry: StoredState; rows: StoredRows }>();
-  #listSequence = 0;
+  readonly #catalog = new Catalog();
+  readonly #rows = new Map<string, StoredRows>();
 
   constructor(backend: Backend) {
     this.backend = backend;
   }
 
   /** Takes over a handle's states whole, and makes later list items follow its own. */
-  inherit({ states, listSequence }: StateCatalog): void {
-    this.#listSequence = Math.max(this.#listSequence, listSequence);
-    for (const state of states) {
-      const known = this.#enter(state);
-      known.entry = mergeStates(known.entry, state);
-    }
+  inherit(catalog: StateCatalog): void {
+    this.#catalog.merge(catalog);
   }
 
   /** A state is listed as it is first seen, here or in `inherit`. A list item with no `place` goes to the end. */
   put(state: StoredState, row: Row): void {
-    const { entry, rows } = this.#enter(state);
-    entry.expiring ||= row.deadline !== NEVER;
-    rows.put(
-      state.kind === 'list' && row.place === undefined ? { ...row, place: this.#listSequence++ } : row,
-    );
+    const { name, kind } = state;
+    const catalog = this.#catalog;
+    const listed = catalog.get(name);
+    const expiring = row.deadline !== NEVER;
+    if (listed?.kind !== kind || (expiring && !listed.expiring))
+      catalog.add({ ...state, expiring: state.expiring || expiring });
+    if (!this.#rows.has(name)) this.#rows.set(name, new StoredRows(this.backend, state));
+    const place = kind === 'list' ? (row.place ?? catalog.listSequence++) : row.place;
+    this.#rows.get(name)!.put({ ...row, place });
   }
 
   catalog(): { states: StoredState[]; listSequence: number } {
-    const states = Array.from(this.#states.values(), ({ entry }) => entry);
-    return { states: states.sort((a, b) => (a.name < b.name ? -1 : 1)), listSequence: this.#listSequence };
-  }
-
-  #enter(state: StoredState): { entry: StoredState; rows: StoredRows } {
-    const known = this.#states.get(state.name);
-    if (!known) {
-      const added = { entry: { ...state }, rows: new StoredRows(this.backend, state) };
-      this.#states.set(state.name, added);
-      return added;
-    }
-    const { entry } = known;
-    if (entry.kind !== state.kind) {
-      throw invalid(
-        `${describe(state.name)} is ${entry.kind} state, not ${state.kind} state; give a state one kind throughout`,
-      );
-    }
-    return known;
+    const { states, listSequence } = this.#catalog;
+    return { states, listSequence };
   }
 }
 

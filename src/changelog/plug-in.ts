@@ -8,7 +8,7 @@ import { invalid } from '../base/errors.js';
 import { partitionsOf } from '../format/handle.js';
 import type { Head } from '../format/head.js';
 import type { ChangelogReport } from '../shards/report.js';
-import type { StateCatalog } from '../state/registry.js';
+import type { StateCatalog } from '../state/catalog.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { Connection } from './connection.js';
 import { checkOwner, newChangelogId } from './identity.js';

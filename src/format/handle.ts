@@ -180,12 +180,16 @@ const Shard = v.pipe(
 const State = v.object({
   name: Name,
   kind: v.picklist(['value', 'map', 'list', 'timers']),
-  /** Whether it was ever opened with `ttlMs`, and so may hold deadlines. */
+  /** Whether it may hold deadlines. */
   expiring: v.boolean(),
-  /** Set once the state has been opened with the caller's own codec, so that no tool reads it as MessagePack. */
+  /** The clock of its deadlines: `own` if any was set under a caller's `now`. Absent if that is not known. */
+  clock: v.optional(v.picklist(['wall', 'own'])),
+  /** Whether a codec of the caller's may have written to it, so that no tool reads it as MessagePack. */
   customCodec: v.optional(v.literal(true)),
-  /** The ids of the codecs that it was opened with, sorted. A codec must be able to read them all. */
+  /** The ids of such codecs, sorted. A codec must be able to read them all. */
   codecIds: v.optional(v.array(Name)),
+  /** Whether the default codec has written to it. If absent, it has unless a codec of the caller's has. */
+  defaultCodec: v.optional(v.boolean()),
 });
 
 export const HandleSchema = v.pipe(
@@ -248,13 +252,21 @@ export function parseHandle(handle: unknown): HandleRecord {
 /** What two records of one name and kind say together, as when a rescale joins their backends. */
 export function mergeStates(a: StoredState, b: StoredState): StoredState {
   const codecIds = [...new Set([...(a.codecIds ?? []), ...(b.codecIds ?? [])])].sort();
-  return {
+  const clock = a.clock === 'own' ? a.clock : (b.clock ?? a.clock);
+  const merged: StoredState = {
     name: a.name,
     kind: a.kind,
     expiring: a.expiring || b.expiring,
+    ...(clock && { clock }),
     ...((a.customCodec || b.customCodec) && { customCodec: true }),
     ...(codecIds.length > 0 && { codecIds }),
   };
+  const defaultCodec = hasDefaultCodec(a) || hasDefaultCodec(b);
+  return defaultCodec === hasDefaultCodec(merged) ? merged : { ...merged, defaultCodec };
+}
+
+export function hasDefaultCodec({ defaultCodec, customCodec, codecIds }: StoredState): boolean {
+  return defaultCodec ?? !(customCodec || codecIds);
 }
 
 export function isLight(handle: HandleRecord): boolean {

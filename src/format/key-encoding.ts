@@ -21,8 +21,8 @@ export function keyGroupPrefix(keyGroup: number): Buffer {
   return Buffer.from([keyGroup >> 8, keyGroup & 0xff]);
 }
 
-export function readKeyGroup(storedKey: Uint8Array): number {
-  return (storedKey[0]! << 8) | storedKey[1]!;
+export function readKeyGroup(storedKey: Uint8Array, at = 0): number {
+  return (storedKey[at]! << 8) | storedKey[at + 1]!;
 }
 
 /** Writes a key at `at`, where there is room for the largest, and returns where it ends. */

@@ -1,3 +1,4 @@
+import { isUint8Array } from 'node:util/types';
 import { checkInteger } from '../base/arguments.js';
 import { describe, invalid } from '../base/errors.js';
 import { checkFields } from '../base/options.js';
@@ -117,7 +118,7 @@ export function checkKey(key: unknown): asserts key is Key {
     }
   } else if (
     !Number.isSafeInteger(key) &&
-    !(key instanceof Uint8Array) &&
+    !isUint8Array(key) &&
     !(typeof key === 'bigint' && BigInt.asIntN(64, key) === key)
   ) {
     throw invalid(

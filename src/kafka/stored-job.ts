@@ -3,7 +3,7 @@ import { amend } from '../admin/amend.js';
 import { type StoredCheckpoint, withRange } from '../admin/stored-rows.js';
 import type { CheckpointRecord } from '../format/checkpoint.js';
 import { type Key, keyGroupOf } from '../format/key-groups.js';
-import { NEVER } from '../rows/stored-value.js';
+import { NEVER } from '../format/rows.js';
 import { pack } from '../state/msgpack.js';
 import type { KafkaOutput } from './client/types.js';
 import {

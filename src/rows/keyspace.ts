@@ -1,24 +1,28 @@
+// Reads and writes a backend's rows by stored key. A write goes into the row cache, where it is pending until a
+// batch, a scan or a barrier hands it to its shard. A read of one row asks the cache first.
+//
+// A key is passed as a buffer and a length, so that callers can build every key in one reused buffer. Nothing here
+// remembers which key groups the backend owns: that is the layout's to say.
 import { publish } from '../base/diagnostics.js';
-import { backendClosed, KeyGroupsError } from '../base/errors.js';
+import { backendClosed, describe, invalid, KeyGroupsError } from '../base/errors.js';
 import { readKeyGroup } from '../format/key-encoding.js';
-import type { KeyGroupRange } from '../format/key-groups.js';
-import type { Shard, Layout } from '../shards/layout.js';
-import type { RowSink } from '../shards/write-behind.js';
-import { type Located, RowCache } from './row-cache.js';
-import { ABSENT, UNKNOWN } from './row-table.js';
-import { RunIndexes } from './run-indexes.js';
-import type { Run } from './runs.js';
-import { ShardScans } from './shard-scans.js';
-import { storedLength, writeValue } from './stored-value.js';
-import { BATCH_BYTES, type LaneHost, WriteLane } from './write-lane.js';
+import { formatRange, hashKey, type Key, type KeyGroupRange, split, widthOf } from '../format/key-groups.js';
+import { groupOfRun, isEmpty, type Run, storedLength, writeValue } from '../format/rows.js';
+import type { Bounds, Rows } from '../shards/engine.js';
+import type { Layout, Shard } from '../shards/layout.js';
+import { type RowSink, unpackRows } from '../shards/write-behind.js';
+import { ABSENT, type Located, RowCache, UNKNOWN } from './row-cache.js';
+import { type RowSource, RunIndexes } from './run-indexes.js';
 
-export interface KeyspaceOptions {
+interface KeyspaceOptions {
   readonly dir: string;
   readonly keyGroups: number;
+  /** How many cells the job-wide shard grid has. */
   readonly cells: number;
-  readonly log: RowSink | undefined;
   readonly cacheBytes: number;
   readonly writeBackRows: number;
+  /** Told of every row as it is handed to a shard. It must not throw or use the keyspace. */
+  readonly log: RowSink | undefined;
 }
 
 /** Set by a runtime that lends a backend to its users' code, and checkpoints between their calls. */
@@ -33,51 +37,70 @@ export interface Supervisor {
   readonly sweepTime: number | undefined;
 }
 
+/** A scan that relies on its unread rows staying as they are. */
+export interface OpenScan {
+  willRead(storedKey: Uint8Array): boolean;
+  mayRead(bounds: Bounds): boolean;
+  /** Makes it safe from all later writes, and calls `unwatch`. It never throws. */
+  pin(): void;
+}
+
+/** The writes that wait and the scans that are open in one cell of the grid, which as a rule is one shard. */
+interface Cell {
+  readonly range: KeyGroupRange;
+  /** Rows that are written as soon as there are `batchRows` of them. */
+  readonly batch: RowQueue;
+  readonly batchRows: number;
+  /** Rows that are written again and again. They wait for a barrier or a scan, absorbing writes meanwhile. */
+  readonly held: RowQueue;
+  readonly scans: Set<OpenScan>;
+}
+
 /** What the indexes of runs may take, beside the row cache and as a share of its size. */
 const INDEX_SHARE = 0.25;
+/** How many rows may wait in the whole job. A checkpoint's barrier has to write them, so this bounds its pause. */
+const PENDING_ROWS = 2048;
+const MIN_BATCH_ROWS = 64;
+/** How many bytes may wait in one backend. */
+const PENDING_BYTES = 2 ** 20;
+/** A write ends at this many rows, or with the row that takes it past this size. A barrier may wait for several. */
+const WRITE_ROWS = 128;
+const WRITE_BYTES = 32 * 1024;
 const STALL_MS = 50;
+/** Every write is compared with every watched scan of its cell, so past this many the oldest is pinned. */
+const MAX_WATCHED = 16;
 
-/**
- * Reads and writes a backend's rows, by stored key, through the row cache. A key is passed as a buffer and a
- * length, so that callers can build every key in one reused buffer. They only pass keys of owned key groups.
- */
-export class Keyspace implements LaneHost {
+export class Keyspace {
   readonly dir: string;
   readonly keyGroups: number;
-  readonly range: KeyGroupRange;
   readonly shards: Layout;
   readonly cache: RowCache;
-  readonly packed: Int32Array;
   readonly counts = { reads: 0, cacheHits: 0, writes: 0, stalls: 0, stallMs: 0 };
   /** How many times rows were handed to a shard. */
   batches = 0;
-  /**
-   * Told of every row as it is handed to RocksDB, with no value for a delete. The bytes are only valid
-   * during the call, which must not throw or use the keyspace.
-   */
-  readonly onWrite: ((storedKey: Uint8Array, storedValue: Uint8Array | undefined) => void) | undefined;
   supervisor: Supervisor | undefined;
+  readonly #log: RowSink | undefined;
+  readonly #cells: readonly Cell[];
   readonly #indexes: RunIndexes;
-  readonly #lanes: readonly WriteLane[];
-  /** Each key group's lane, from the start of the range. */
-  readonly #laneOf: WriteLane[] = [];
+  /** Room for the rows of one write. */
+  readonly #packed: Int32Array;
+  /** How many more rows may be held back. */
+  #roomToHold: number;
   #unusable: KeyGroupsError | undefined;
 
-  constructor(shards: Layout, { dir, keyGroups, log, ...budget }: KeyspaceOptions) {
-    this.onWrite = log && ((key, value) => log.add(key, value));
+  constructor(shards: Layout, { dir, keyGroups, cells, cacheBytes, writeBackRows, log }: KeyspaceOptions) {
     this.dir = dir;
     this.keyGroups = keyGroups;
     this.shards = shards;
-    this.range = shards.range;
-    this.cache = new RowCache(budget.cacheBytes, () => this.flush());
-    this.packed = new Int32Array((BATCH_BYTES + this.cache.maxRowBytes) >> 2);
-    this.#indexes = new RunIndexes(INDEX_SHARE * budget.cacheBytes);
-    this.#lanes = shards.all.map(({ range }) => {
-      const scans = new ShardScans(shards, range, this.cache, this.#indexes, this.failed);
-      const lane = new WriteLane(this, scans, budget.writeBackRows);
-      for (let group = range.start; group < range.end; group++) this.#laneOf.push(lane);
-      return lane;
+    this.cache = new RowCache(cacheBytes, () => this.flush());
+    this.#log = log;
+    this.#cells = split({ start: 0, end: keyGroups }, cells).map((range) => {
+      const batchRows = Math.max(MIN_BATCH_ROWS, Math.floor((PENDING_ROWS * widthOf(range)) / keyGroups));
+      return { range, batch: new RowQueue(), batchRows, held: new RowQueue(), scans: new Set() };
     });
+    this.#indexes = new RunIndexes(INDEX_SHARE * cacheBytes);
+    this.#packed = new Int32Array((WRITE_BYTES + this.cache.maxRowBytes) >> 2);
+    this.#roomToHold = writeBackRows;
   }
 
   /** Throws if the backend is closed, or lost a write. */
@@ -93,6 +116,29 @@ export class Keyspace implements LaneHost {
     this.supervisor?.onFailure(error);
     throw error;
   };
+
+  isReadOnly(state: string): boolean {
+    return this.supervisor?.mayChange(state) === false;
+  }
+
+  /** Call before every change to a state. */
+  assertWritable(state: string): void {
+    if (!this.isReadOnly(state)) return;
+    this.assertUsable();
+    throw invalid(
+      `The state ${describe(state)} can be changed only while its partition's handler or onTick runs; change it there, and await whatever does`,
+    );
+  }
+
+  /** Throws INVALID for a key that the backend does not own. The other methods take only keys that it does. */
+  groupOf(key: Key): number {
+    const group = hashKey(key) % this.keyGroups;
+    if (this.shards.of(group)) return group;
+    throw invalid(
+      `The key ${describe(key)} is in key group ${group}, outside this backend's ` +
+        `${formatRange(this.shards.range)}; route keys with subtaskOf()`,
+    );
+  }
 
   shardOf(storedKey: Uint8Array): Shard {
     return this.shards.of(readKeyGroup(storedKey));
@@ -145,53 +191,178 @@ export class Keyspace implements LaneHost {
     const value = Buffer.allocUnsafe(storedLength(payload, deadline));
     writeValue(value, 0, payload, deadline);
     this.counts.writes++;
-    this.#lane(storedKey).writeNow(storedKey, value);
+    const shard = this.shardOf(storedKey);
+    this.#write(() => {
+      this.#beforeWrite.add(storedKey, value);
+      shard.add(storedKey, value);
+      shard.write();
+    });
   }
 
-  /** Deletes each run with a range tombstone. No two are in the same key group, and there is no `onWrite`. */
+  /** Not with a changelog, which has no record for a range and has to hear of each key. */
+  get canDeleteRanges(): boolean {
+    return !this.#log;
+  }
+
+  /** Deletes each run with a range tombstone. No two are in the same key group. */
   deleteRanges(runs: readonly Run[]): void {
-    for (const run of runs) {
-      this.scansOf(run.prefix).beforeDeletingRange(run);
-      this.write(() => this.shardOf(run.prefix).deleteRange(run));
+    const byGroup = new Map(runs.map((run) => [groupOfRun(run), run]));
+    for (const [group, run] of byGroup) {
+      this.flushGroup(group);
+      for (const scan of this.#cellOf(group).scans) if (scan.mayRead(run)) scan.pin();
+      this.#write(() => this.shards.of(group).deleteRange(run));
     }
-    const byGroup = new Map(runs.map((run) => [readKeyGroup(run.prefix), run]));
     this.#indexes.cleared(byGroup);
     this.cache.cleared(byGroup);
   }
 
-  /** The range reads for the key's group, which from now on see every write made so far. */
-  scansOf(storedKey: Uint8Array): ShardScans {
-    this.settled(storedKey);
-    return this.#lane(storedKey).scans;
+  /** The first rows of `run`. There may be fewer than `limit`, but at least one unless it is `finished`. */
+  read(run: Run, limit: number, values: boolean): Rows {
+    this.flushGroup(groupOfRun(run));
+    return this.readWritten(run, limit, values);
   }
 
-  /** The same for all key groups, in order. */
-  allScans(): ShardScans[] {
-    this.flush();
-    return this.#lanes.map(({ scans }) => scans);
+  /** Like `read`, but it sees no write that still waits. */
+  readWritten(run: Run, limit: number, values: boolean): Rows {
+    if (isEmpty(run)) return { rows: [], finished: true };
+    try {
+      return this.#indexes.read(this.#written, run, limit, values);
+    } catch (error) {
+      return this.failed(error);
+    }
+  }
+
+  /** The owned key groups in order, in parts that each lie in one shard and one cell. It flushes them all. */
+  flushedParts(): KeyGroupRange[] {
+    const parts: KeyGroupRange[] = [];
+    for (const { range } of this.shards.all) {
+      for (let start = range.start; start < range.end; start = parts.at(-1)!.end) {
+        this.flushGroup(start);
+        parts.push({ start, end: this.endOfPart(start) });
+      }
+    }
+    return parts;
+  }
+
+  endOfPart(group: number): number {
+    return Math.min(this.shards.of(group).range.end, this.#cellOf(group).range.end);
+  }
+
+  /** Has the scan pinned before a write changes a row that it will read. It stays within this group's part. */
+  watch(group: number, scan: OpenScan): void {
+    const { scans } = this.#cellOf(group);
+    const [oldest] = scans;
+    if (scans.size === MAX_WATCHED) oldest!.pin();
+    scans.add(scan);
+  }
+
+  unwatch(group: number, scan: OpenScan): void {
+    this.#cellOf(group).scans.delete(scan);
   }
 
   /** How many scans have more to read, not counting those that hold a native iterator. */
   get watchedScans(): number {
-    return this.#lanes.reduce((sum, { scans }) => sum + scans.watched, 0);
-  }
-
-  /** The key's shard, after handing it all the writes that were waiting for it. */
-  settled(storedKey: Uint8Array): Shard {
-    this.assertUsable();
-    this.#lane(storedKey).flush();
-    return this.shardOf(storedKey);
+    return this.#cells.reduce((sum, { scans }) => sum + scans.size, 0);
   }
 
   /** Hands every waiting write to RocksDB. */
   flush(): void {
-    this.assertUsable();
-    for (const lane of this.#lanes) lane.flush();
-    this.write(() => this.shards.all.forEach((shard) => shard.settle()));
+    for (const { range } of this.#cells) this.flushGroup(range.start);
+    this.#write(() => this.shards.all.forEach((shard) => shard.settle()));
   }
 
+  /** Hands the shards the writes that wait in this key group's cell. */
+  flushGroup(group: number): void {
+    this.assertUsable();
+    const cell = this.#cellOf(group);
+    this.#roomToHold += cell.held.count;
+    if (cell.batch.count > 0) this.#drain(cell, cell.batch, false);
+    if (cell.held.count > 0) this.#drain(cell, cell.held, false);
+  }
+
+  /** Refuses all further use. Writes that are still waiting are dropped, like all since the last snapshot. */
+  close(): void {
+    this.#unusable = backendClosed(this.dir);
+    this.cache.release();
+    this.#indexes.clear();
+  }
+
+  #cellOf(group: number): Cell {
+    return this.#cells[Math.floor((group * this.#cells.length) / this.keyGroups)]!;
+  }
+
+  readonly #getFromShard = (storedKey: Buffer): Buffer | undefined => this.shardOf(storedKey).get(storedKey);
+
+  readonly #written: RowSource = {
+    get: (storedKey) => this.cache.getWritten(storedKey, this.#getFromShard),
+    query: (bounds, limit, values) => this.shardOf(bounds.gte).query(bounds, limit, values),
+  };
+
+  /** A value that is too large for the cache goes straight to its shard. */
+  #putLarge(key: Buffer, keyLength: number, payload: Uint8Array, deadline: number): void {
+    this.flushGroup(readKeyGroup(key)); // Otherwise an older write could land after this one.
+    this.cache.reserve(key, keyLength, UNKNOWN); // This hides any older value in the cache.
+    this.putUncached(key.subarray(0, keyLength), payload, deadline);
+  }
+
+  /** Takes a row of the cache's young table that has just been changed. */
+  #enqueue(key: Uint8Array, row: number, bytes: number): void {
+    this.counts.writes++;
+    const table = this.cache.young;
+    if (table.isPending(row)) return;
+    const group = readKeyGroup(key);
+    const cell = this.#cellOf(group);
+    const { batch } = cell;
+    const holds = this.#roomToHold > 0 && table.wasWritten(row);
+    if (holds) this.#roomToHold--;
+    table.markPending(row);
+    (holds ? cell.held : batch).push(group, row, bytes);
+    if (batch.count >= cell.batchRows || batch.bytes * this.shards.all.length > PENDING_BYTES)
+      this.#drain(cell, batch, true);
+  }
+
+  /**
+   * A key has at most one pending row, so the order in which the queues are drained does not matter.
+   * `behind` says that nobody is waiting to read the rows.
+   */
+  #drain(cell: Cell, queue: RowQueue, behind: boolean): void {
+    const table = this.cache.young;
+    const entries = queue.take();
+    let at = 0;
+    // The rows have left the queue, so failing to pack one loses writes just as failing to write them does.
+    const writeSome = (): void => {
+      const shard = this.shards.of(Math.floor(entries[at]! / GROUP_FACTOR));
+      const beyondShard = shard.range.end * GROUP_FACTOR;
+      const end = Math.min(entries.length, at + WRITE_ROWS);
+      let [words, deletes] = [0, false];
+      for (; at < end && entries[at]! < beyondShard && 4 * words < WRITE_BYTES; at++) {
+        const row = entries[at]! >>> 0;
+        if (!table.isPending(row)) continue; // A later row replaced it.
+        table.clearPending(row);
+        words = table.pack(row, this.#packed, words);
+        deletes ||= table.valueLength(row) === ABSENT;
+      }
+      const rows = this.#packed.subarray(0, words);
+      // The indexes count deletes even while there is none of them.
+      if (deletes || cell.scans.size > 0 || !this.#indexes.isEmpty || this.#log)
+        unpackRows(rows, this.#beforeWrite);
+      shard.writePacked(rows, behind);
+    };
+    while (at < entries.length) this.#write(writeSome);
+  }
+
+  /** Tells those who must know of a row before it is written. */
+  readonly #beforeWrite: RowSink = {
+    add: (key, value) => {
+      const { scans } = this.#cellOf(readKeyGroup(key));
+      if (scans.size > 0) for (const scan of scans) if (scan.willRead(key)) scan.pin();
+      this.#indexes.wrote(key, !value);
+      this.#log?.add(key, value);
+    },
+  };
+
   /** Runs a write to a shard. If it fails the keyspace becomes unusable, and if it is slow that is reported. */
-  write(write: () => void): void {
+  #write(write: () => void): void {
     const start = performance.now();
     this.batches++;
     try {
@@ -208,27 +379,34 @@ export class Keyspace implements LaneHost {
     // Subscribers may use the backend, so they must not run in the middle of a write.
     queueMicrotask(() => publish('keygroups:stall', { dir: this.dir, durationMs }));
   }
+}
 
-  /** Refuses all further use. Writes that are still waiting are dropped, like all since the last snapshot. */
-  close(): void {
-    this.#unusable = backendClosed(this.dir);
-    this.cache.release();
-    this.#indexes.clear();
+const GROUP_FACTOR = 2 ** 32;
+
+/** Rows of the cache's young table that wait to be written. */
+class RowQueue {
+  count = 0;
+  bytes = 0;
+  /** Each as `key group * GROUP_FACTOR + offset`, so that they sort by group. */
+  #entries = new Float64Array(MIN_BATCH_ROWS);
+
+  push(keyGroup: number, row: number, bytes: number): void {
+    if (this.count === this.#entries.length) {
+      const full = this.#entries;
+      this.#entries = new Float64Array(2 * full.length);
+      this.#entries.set(full);
+    }
+    this.#entries[this.count++] = keyGroup * GROUP_FACTOR + row;
+    this.bytes += bytes;
   }
 
-  #lane(storedKey: Uint8Array): WriteLane {
-    return this.#laneOf[readKeyGroup(storedKey) - this.range.start]!;
-  }
-
-  #enqueue(key: Uint8Array, row: number, bytes: number): void {
-    this.counts.writes++;
-    this.#lane(key).enqueue(readKeyGroup(key), row, bytes);
-  }
-
-  /** A value that is too large for the cache goes straight to its shard. */
-  #putLarge(key: Buffer, keyLength: number, payload: Uint8Array, deadline: number): void {
-    this.#lane(key).flush();
-    this.cache.reserve(key, keyLength, UNKNOWN); // This hides any older value in the cache.
-    this.putUncached(key.subarray(0, keyLength), payload, deadline);
+  /**
+   * Empties the queue and returns its entries, of which `entry >>> 0` is the row. They are sorted by key group,
+   * because RocksDB inserts a key faster when it is near the one before.
+   */
+  take(): Float64Array {
+    const entries = this.#entries.subarray(0, this.count).sort();
+    this.count = this.bytes = 0;
+    return entries;
   }
 }

@@ -1,11 +1,32 @@
+// RocksDB keeps a tombstone for each deleted row for a while, and a range read steps over all in its way. That would
+// make a queue or a window slower with use, so a run that has had many deletes gets an index of its live rows.
 import { randomInt } from 'node:crypto';
+import { createRequire } from 'node:module';
 import { readKeyGroup } from '../format/key-encoding.js';
-import type { Rows } from '../shards/engine.js';
-import { ListFloor } from './list-floor.js';
-import { readRun, type RowSource } from './read-run.js';
-import { hashBytes } from './row-table.js';
-import { RunIndex } from './run-index.js';
-import { isList, keyPrefixLength, overlap, type Run, startingWith, statePrefixLength } from './runs.js';
+import {
+  isList,
+  itemAt,
+  keyPrefixLength,
+  overlap,
+  positionIn,
+  type Run,
+  startingWith,
+  statePrefixLength,
+  textOf,
+} from '../format/rows.js';
+import { type Bounds, READ_BYTES, type Rows } from '../shards/engine.js';
+import { hashBytes } from './row-cache.js';
+
+// Node and test runners disagree on what importing this CommonJS package's default export gives.
+const { default: BTree, simpleComparator } = createRequire(import.meta.url)(
+  'sorted-btree',
+) as typeof import('sorted-btree');
+
+/** The shards' rows, without the writes that still wait. */
+export interface RowSource {
+  get(storedKey: Buffer): Buffer | undefined;
+  query(bounds: Bounds, limit: number, values: boolean): Rows;
+}
 
 type Index = RunIndex | ListFloor;
 
@@ -94,8 +115,7 @@ export class RunIndexes {
       return;
     }
     if (index instanceof ListFloor) return deleted ? undefined : index.put(storedKey);
-    const { buffer, byteOffset, length } = storedKey;
-    const id = Buffer.from(buffer, byteOffset, length).toString('latin1', prefixLength);
+    const id = textOf(storedKey, prefixLength);
     const before = index.bytes;
     if (deleted) index.delete(id);
     else index.put(id);
@@ -142,4 +162,256 @@ function newIndex(prefix: Buffer): Index {
   const own = Buffer.allocUnsafeSlow(prefix.length); // A pooled buffer would keep its whole pool alive.
   prefix.copy(own);
   return isList(own) ? new ListFloor(own) : new RunIndex(own);
+}
+
+/** An estimate of heap use, without the prefix. */
+const FLOOR_BYTES = 300;
+
+/**
+ * The index of a list. Items are pushed at the end and expire or are cleared from the front, so all that a
+ * read needs is the position at which the live ones start.
+ */
+class ListFloor {
+  readonly prefix: Buffer;
+  readonly bytes: number;
+  /** No live item has a lower position. */
+  #floor = Number.MIN_SAFE_INTEGER;
+
+  constructor(prefix: Buffer) {
+    this.prefix = prefix;
+    this.bytes = FLOOR_BYTES + prefix.length;
+  }
+
+  put(storedKey: Uint8Array): void {
+    this.#floor = Math.min(this.#floor, positionIn(storedKey));
+  }
+
+  /** `run` is the whole list, or what is left of it after an earlier read. */
+  read(source: RowSource, run: Run, limit: number, values: boolean): Rows {
+    if (run.gte.length > this.prefix.length) return source.query(run, limit, values);
+    const found = source.query({ gte: itemAt(this.prefix, this.#floor), lt: run.lt }, limit, values);
+    const [first] = found.rows;
+    this.#floor = first ? positionIn(first) : Number.MAX_SAFE_INTEGER;
+    return found;
+  }
+}
+
+/** The part of a stored key after its run's prefix, a character per byte. Ids sort as their keys do. */
+type RowId = string;
+
+/** Above every id, since no byte is this large. */
+const END: RowId = '\u0100';
+
+/** Ids in `[from, to)`. */
+interface Span {
+  readonly from: RowId;
+  readonly to: RowId;
+}
+
+const GAP_ROWS = 32;
+
+/** How many rows an index may always list, and how many it keeps at each end when it has too many. */
+const SHORT_LIST = 64;
+const KEPT_AT_EACH_END = 16;
+/** Estimates of heap use, for an index with no rows and for a listed row without its id. */
+const INDEX_BYTES = 500;
+const ROW_BYTES = 48;
+
+/**
+ * Where the live rows of one run are, so that a read can avoid its tombstones.
+ *
+ *   listed rows      the unknown span      listed rows
+ *   x    x x     x  [................)   x        x
+ *
+ * The rule: every live row is either listed or inside the unknown span. At first the whole run is unknown.
+ * Reads shrink the span from its ends, and writes keep the list up to date. A small run ends up wholly
+ * listed. A large one keeps a few rows at each end, which is where a queue or a stack is read.
+ */
+class RunIndex {
+  readonly prefix: Buffer;
+  /** An estimate of the memory that it takes. */
+  bytes: number;
+  readonly #listed = new BTree<RowId, undefined>(undefined, simpleComparator);
+  /** If nothing is unknown, both are `END`. */
+  #from: RowId = '';
+  #to: RowId = END;
+  #deletes = 0;
+  /** After a long list was cut short, another is not tried until there have been this many deletes. */
+  #longListAt = 0;
+  #nextGapAt = 0;
+
+  constructor(prefix: Buffer) {
+    this.prefix = prefix;
+    this.bytes = INDEX_BYTES + prefix.length;
+  }
+
+  /** The three parts of `span` in rising order: listed, unknown and listed. Any of them may be empty. */
+  split({ from, to }: Span): [Span, Span, Span] {
+    const clamp = (id: RowId): RowId => (id < from ? from : id > to ? to : id);
+    const [low, high] = [clamp(this.#from), clamp(this.#to)];
+    return [
+      { from, to: low },
+      { from: low, to: high },
+      { from: high, to },
+    ];
+  }
+
+  /** The first or last `limit` listed rows in `span`. */
+  listedIn({ from, to }: Span, limit: number, reverse: boolean): RowId[] {
+    const ids: RowId[] = [];
+    const listed = this.#listed;
+    for (const [id] of reverse ? listed.entriesReversed(to, undefined, true) : listed.entries(from)) {
+      if (id < from || id >= to || ids.push(id) === limit) break;
+    }
+    return ids;
+  }
+
+  /**
+   * A read that starts inside the unknown span teaches nothing, so a queue that is always read from field 0
+   * would never lose its tombstones. Now and then this returns the gap between such a read and the span's
+   * edge, for the caller to read first, up to `GAP_ROWS` rows.
+   */
+  gapBefore(span: Span, reverse: boolean): Span | undefined {
+    const start = reverse ? span.to : span.from;
+    if (start <= this.#from || start >= this.#to) return undefined;
+    if (this.#deletes < this.#nextGapAt || !this.#mayList(this.#listed.size + GAP_ROWS)) return undefined;
+    this.#nextGapAt = this.#deletes + GAP_ROWS;
+    return reverse ? { from: start, to: this.#to } : { from: this.#from, to: start };
+  }
+
+  /** Whether reading `span`, which is unknown, can teach anything: only the unknown span's ends can move. */
+  learnsFrom(span: Span): boolean {
+    return span.from === this.#from || span.to === this.#to;
+  }
+
+  /** Takes note that `ids` are all the live rows in `span`, for which `learnsFrom` holds. */
+  learn(span: Span, ids: readonly RowId[]): void {
+    if (span.from === this.#from) this.#from = span.to;
+    else this.#to = span.from;
+    if (this.#from >= this.#to) this.#from = this.#to = END;
+    for (const id of ids) this.#list(id);
+    // A read that found nothing goes on to the listed rows, so they must stay as they are.
+    if (ids.length > 0) this.#limit();
+  }
+
+  put(id: RowId): void {
+    if (id >= this.#from && id < this.#to) return;
+    this.#list(id);
+    this.#limit();
+  }
+
+  delete(id: RowId): void {
+    this.#deletes++;
+    this.#unlist(id);
+  }
+
+  /** Gives up all but a few listed rows at each end, and widens the unknown span to cover them. */
+  shorten(): void {
+    const listed = this.#listed;
+    if (listed.size <= 2 * KEPT_AT_EACH_END) return;
+    // Waiting in proportion keeps the work of failed tries to a fraction of that of the deletes.
+    if (this.#deletes >= this.#longListAt) this.#longListAt = this.#deletes + 4 * listed.size;
+    const ids = listed.keysArray();
+    const first = ids[KEPT_AT_EACH_END]!;
+    const afterLast = `${ids.at(-1 - KEPT_AT_EACH_END)}\0`;
+    if (this.#from === END || afterLast > this.#to) this.#to = afterLast;
+    if (first < this.#from) this.#from = first;
+    listed.clear();
+    this.bytes = INDEX_BYTES + this.prefix.length;
+    for (const id of [...ids.slice(0, KEPT_AT_EACH_END), ...ids.slice(-KEPT_AT_EACH_END)]) this.put(id);
+  }
+
+  #limit(): void {
+    if (!this.#mayList(this.#listed.size)) this.shorten();
+  }
+
+  /** A long list only pays for itself where the tombstones outnumber the live rows. */
+  #mayList(rows: number): boolean {
+    return rows <= SHORT_LIST || (this.#deletes >= this.#longListAt && this.#deletes >= 2 * rows);
+  }
+
+  #list(id: RowId): void {
+    if (this.#listed.set(id, undefined)) this.bytes += ROW_BYTES + id.length;
+  }
+
+  #unlist(id: RowId): void {
+    if (this.#listed.delete(id)) this.bytes -= ROW_BYTES + id.length;
+  }
+}
+
+// Reading a run through its index: listed rows by their keys, and only the unknown span by a range read.
+
+/** The first rows of `run`. There may be fewer than `limit`, but at least one unless it is `finished`. */
+function readRun(source: RowSource, index: RunIndex, run: Run, limit: number, values: boolean): Rows {
+  const { prefix, gte, lt, reverse = false } = run;
+  // The end of a whole run is the only bound that does not start with the prefix.
+  const to = lt[prefix.length - 1] === prefix.at(-1) ? idOf(prefix, lt) : END;
+  const wanted = { from: idOf(prefix, gte), to };
+  const read = { source, index, run, limit, values };
+  const gap = index.gapBefore(wanted, reverse);
+  if (gap) readUnknown({ ...read, limit: GAP_ROWS, values: false }, gap);
+  const spans = index.split(wanted);
+  if (reverse) spans.reverse();
+  for (let part = 0; part < spans.length; part++) {
+    const span = spans[part]!;
+    if (span.from === span.to) continue;
+    const { rows, finished } = part === 1 ? readUnknown(read, span) : readListed(read, span);
+    if (rows.length === 0) continue;
+    return { rows, finished: finished && spans.slice(part + 1).every((later) => later.from === later.to) };
+  }
+  return { rows: [], finished: true };
+}
+
+interface Read {
+  readonly source: RowSource;
+  readonly index: RunIndex;
+  readonly run: Run;
+  readonly limit: number;
+  readonly values: boolean;
+}
+
+function readListed({ source, index, run, limit, values }: Read, span: Span): Rows {
+  const rows: Buffer[] = [];
+  for (let bytes = 0; ;) {
+    const ids = index.listedIn(span, limit, run.reverse ?? false);
+    for (const id of ids) {
+      const storedKey = keyOf(run.prefix, id);
+      const value = values ? source.get(storedKey) : storedKey;
+      // The index misses no live row, but it is allowed to list one that has gone.
+      if (!value) index.delete(id);
+      else rows.push(storedKey, value);
+      bytes += storedKey.length + (value?.length ?? 0);
+      if (bytes > READ_BYTES && rows.length > 0) return { rows, finished: false };
+    }
+    if (rows.length > 0 || ids.length < limit) return { rows, finished: ids.length < limit };
+  }
+}
+
+function readUnknown({ source, index, run, limit, values }: Read, span: Span): Rows {
+  const { prefix, reverse } = run;
+  const lt = span.to === END ? startingWith(prefix).lt : keyOf(prefix, span.to);
+  const found = source.query({ gte: keyOf(prefix, span.from), lt, reverse }, limit, values);
+  const { rows, finished } = found;
+  let seen = span;
+  if (!finished) {
+    const last = idOf(prefix, rows.at(-2)!);
+    seen = reverse ? { from: last, to: span.to } : { from: span.from, to: `${last}\0` };
+  }
+  if (index.learnsFrom(seen)) {
+    const ids: RowId[] = [];
+    for (let at = 0; at < rows.length; at += 2) ids.push(idOf(prefix, rows[at]!));
+    index.learn(seen, ids);
+  }
+  return found;
+}
+
+function idOf(prefix: Buffer, storedKey: Buffer): RowId {
+  return textOf(storedKey, prefix.length);
+}
+
+function keyOf(prefix: Buffer, id: RowId): Buffer {
+  const storedKey = Buffer.allocUnsafe(prefix.length + id.length);
+  storedKey.set(prefix);
+  for (let at = 0; at < id.length; at++) storedKey[prefix.length + at] = id.charCodeAt(at);
+  return storedKey;
 }

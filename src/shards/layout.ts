@@ -182,7 +182,7 @@ export class Layout {
     await Promise.all([reads.run(maxBytes, use), ...loads]);
   }
 
-  /** Fetches what these reads need of remote shards, off the event loop. Each run is within one key group. */
+  /** Fetches what these reads need of remote shards, off the event loop. Each run is within one shard. */
   async load(reads: Reads): Promise<void> {
     await Promise.all(this.#byRemoteEngine(reads).map(([engine, share]) => engine.load(share)));
   }

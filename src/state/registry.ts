@@ -1,172 +1,148 @@
+// A backend's named states: opens and drops them, and fetches their rows ahead of use after a lazy restore.
+import { setImmediate } from 'node:timers/promises';
+import { isUint8Array } from 'node:util/types';
 import { untilAborted } from '../base/abort.js';
-import { checkName } from '../base/arguments.js';
-import { describe, invalid, KeyGroupsError, messageOf } from '../base/errors.js';
-import { checkFields, type Fields } from '../base/options.js';
-import { clearRuns } from '../rows/clear.js';
-import type { Keyspace } from '../rows/keyspace.js';
-import type { StoredState } from '../format/handle.js';
+import { checkIterable, checkName } from '../base/arguments.js';
+import { describe, invalid } from '../base/errors.js';
 import type { Key } from '../format/key-groups.js';
+import { copyScratch, type Run, StateKeys } from '../format/rows.js';
 import type { StateKind } from '../format/types.js';
-import { BackgroundSweep } from './background-sweep.js';
-import { type ListCounter, StoredLists } from './list-state.js';
-import { StoredMaps } from './map-state.js';
-import { NamedState, type StateHost } from './named-state.js';
-import { loadKeys } from './ready.js';
-import { Rows } from './rows.js';
-import { StoredTimers } from './timers.js';
-import type { ListState, MapState, StateOptions, ValueState } from './types.js';
-import { StoredValues } from './value-state.js';
+import type { Keyspace } from '../rows/keyspace.js';
+import { clearRuns, runsOf } from '../rows/scan.js';
+import { Catalog, type StateCatalog } from './catalog.js';
+import { Expiry } from './expiry.js';
+import { StateRows, StoredLists, StoredMaps, StoredValues } from './keyed-state.js';
+import { StoredTimers, TimerQueues } from './timers.js';
+import type { ListState, MapState, StateOptions, Timers, ValueState } from './types.js';
 
-const STATE_OPTIONS: Fields<StateOptions<unknown>> = { codec: true, ttlMs: true, ttlRefresh: true };
+/** Reads per round of `load`. It bounds the memory in flight and each turn of the event loop. */
+const ROUND_READS = 2048;
 
-/** What a handle records about its states. */
-export interface StateCatalog {
-  readonly states: readonly StoredState[];
-  readonly listSequence: number;
-}
+/**
+ * Each opening of a state makes a new object. What those of one name must agree on is kept here, by that name, so an
+ * object stays right when its state is dropped and written again.
+ */
+export class StateRegistry {
+  readonly #keyspace: Keyspace;
+  readonly #catalog: Catalog;
+  readonly #expiry: Expiry;
+  readonly #timerQueues: TimerQueues;
+  /** Of listed states. Handlers open their states for every message, so these are made once. */
+  readonly #keys = new Map<string, StateKeys>();
 
-/** A backend's named states, opened or not. */
-export class StateRegistry implements StateHost, ListCounter {
-  readonly keyspace: Keyspace;
-  readonly background: BackgroundSweep;
-  listSequence = 0;
-  keysExpired = 0;
-  readonly #clock: () => number;
-  readonly #listed = new Map<string, NamedState>();
-  /**
-   * States that were dropped, or opened only to read, by kind and name, while a caller still holds an object of one. Opening the name again must
-   * find the same state, or the old object and the new would disagree, as on which timer is next.
-   */
-  readonly #dropped = new Map<string, WeakRef<NamedState>>();
-  readonly #timers = new WeakMap<NamedState, StoredTimers<Key>>();
-
+  /** Without a `clock`, deadlines go by the wall clock. */
   constructor(keyspace: Keyspace, clock: (() => number) | undefined, restored: readonly StateCatalog[]) {
-    this.keyspace = keyspace;
-    this.#clock = clock ?? (() => Date.now());
-    this.background = new BackgroundSweep(keyspace.dir, () => keyspace.supervisor?.sweepTime ?? this.now());
-    for (const catalog of restored) {
-      this.listSequence = Math.max(this.listSequence, catalog.listSequence);
-      for (const stored of catalog.states) {
-        const state = this.#find(stored.name, stored.kind);
-        state.note(stored);
-        this.register(state);
-      }
-    }
+    this.#keyspace = keyspace;
+    this.#catalog = new Catalog(restored);
+    this.#expiry = new Expiry(keyspace, this.#catalog, clock);
+    this.#timerQueues = new TimerQueues(keyspace);
+    for (const { name, kind, expiring } of this.#catalog.states)
+      if (expiring) this.#expiry.restored(this.#keysOf(name, kind));
+  }
+
+  get keysExpired(): number {
+    return this.#expiry.keysExpired;
   }
 
   value<V, K extends Key>(name: string, options: StateOptions<V> = {}): ValueState<V, K> {
-    return new StoredValues(this.#rows(name, 'value', options));
+    return new StoredValues(this.#open(name, 'value', options));
   }
 
   map<F extends Key, V, K extends Key>(name: string, options: StateOptions<V> = {}): MapState<F, V, K> {
-    return new StoredMaps(this.#rows(name, 'map', options));
+    return new StoredMaps(this.#open(name, 'map', options));
   }
 
   list<V, K extends Key>(name: string, options: StateOptions<V> = {}): ListState<V, K> {
-    return new StoredLists(this.#rows(name, 'list', options), this);
+    return new StoredLists(this.#open(name, 'list', options), this.#catalog);
   }
 
-  timers<K extends Key>(name: string): StoredTimers<K> {
-    const state = this.#find(name, 'timers');
-    if (state.isReadOnly) this.#openToRead(state);
-    else this.register(state);
-    if (!this.#timers.has(state)) this.#timers.set(state, new StoredTimers(state));
-    return this.#timers.get(state) as StoredTimers<K>;
+  timers<K extends Key>(name: string): Timers<K> {
+    const keys = this.#keysOf(name, 'timers');
+    this.#opened(keys);
+    return new StoredTimers(this.#keyspace, this.#catalog, this.#timerQueues, keys);
   }
 
   drop(name: string): void {
-    this.keyspace.assertUsable();
-    const state = this.#listed.get(checkName('A state name', name));
-    (state ?? this.#find(name, 'value')).assertWritable();
+    const keyspace = this.#keyspace;
+    keyspace.assertUsable();
+    keyspace.assertWritable(checkName('A state name', name));
+    const state = this.#catalog.get(name);
     if (!state) return;
-    this.#timers.get(state)?.reset();
-    const { start, end } = this.keyspace.range;
-    const runs = Array.from({ length: end - start }, (_, index) => state.keys.inGroup(start + index));
-    clearRuns(this.keyspace, runs);
-    state.dropped();
-    this.#listed.delete(name);
-    this.#keepUnlisted(state);
+    this.#timerQueues.forget(name);
+    clearRuns(keyspace, [...runsOf(keyspace, this.#keysOf(name, state.kind))]);
+    this.#expiry.dropped(name);
+    this.#catalog.delete(name);
+    this.#keys.delete(name);
   }
 
-  load(keys: Iterable<Key>): Promise<void> {
-    return loadKeys(this.keyspace, [...this.#listed.values()], keys);
+  /** Fetches the blocks that hold these keys in each state, so that using the keys does not wait for the store. */
+  async load(keys: Iterable<Key>): Promise<void> {
+    if (isUint8Array(keys))
+      throw invalid(`ready takes an array or other iterable of keys, not ${describe(keys)}`);
+    checkIterable('The keys for ready', keys);
+    const listed = this.#keyspace.shards.isLocal() ? [] : this.#catalog.states;
+    const states = listed.map(({ name, kind }) => this.#keysOf(name, kind));
+    // Timers are stored in order of time, and the next one may belong to any key.
+    const timers = states.filter(({ kind }) => kind === 'timers');
+    const keyed = states.filter(({ kind }) => kind !== 'timers');
+    await Promise.all([this.#loadRows(keyed, keys), this.#timerQueues.load(timers)]);
   }
 
-  /** What a handle needs to say about the states, which are sorted by name. */
   catalog(): StateCatalog {
-    const states = [...this.#listed.values()].map(({ stored }) => stored);
-    return { states: states.sort((a, b) => (a.name < b.name ? -1 : 1)), listSequence: this.listSequence };
+    const { states, listSequence } = this.#catalog;
+    return { states, listSequence };
   }
 
-  now(): number {
-    let now: unknown;
-    try {
-      now = this.#clock();
-    } catch (cause) {
-      throw new KeyGroupsError('INVALID', `now() threw: ${messageOf(cause)}; fix the backend's clock`, {
-        cause,
-      });
-    }
-    if (typeof now === 'number' && !Number.isNaN(now)) return now;
-    throw invalid(`now() must return a number, not ${describe(now)}`);
-  }
-
-  register(state: NamedState): void {
-    this.keyspace.assertUsable();
-    if (state.listed) return;
-    this.#assertKind(state);
-    this.#listed.set(state.name, state);
-    state.listed = true;
-  }
-
-  /** Deletes every expired row of the states that were opened here, in short steps. */
+  /** Deletes every expired row, in short steps. */
   async expireAll(signal?: AbortSignal): Promise<void> {
-    await untilAborted(this.keyspace.shards.arrived(), signal); // The sweep passes over remote shards.
-    await this.background.finish(signal);
-    this.keyspace.flush();
+    await untilAborted(this.#keyspace.shards.arrived(), signal); // The sweep passes over remote shards.
+    await this.#expiry.sweepAll(signal);
+    this.#keyspace.flush();
   }
 
   close(): void {
-    this.background.close();
+    this.#expiry.close();
   }
 
-  #assertKind(state: NamedState): void {
-    const { kind } = this.#listed.get(state.name) ?? state;
-    if (kind === state.kind) return;
-    throw invalid(
-      `${describe(state.name)} is ${kind} state, not ${state.kind} state; use another name, or drop it`,
-    );
-  }
-
-  #openToRead(state: NamedState): void {
-    this.keyspace.assertUsable();
-    this.#assertKind(state);
-    if (!state.listed) this.#keepUnlisted(state);
-  }
-
-  #keepUnlisted(state: NamedState): void {
-    for (const [id, dropped] of this.#dropped) if (!dropped.deref()) this.#dropped.delete(id);
-    this.#dropped.set(`${state.kind} ${state.name}`, new WeakRef(state));
-  }
-
-  #find(name: string, kind: StateKind): NamedState {
-    const listed = this.#listed.get(name); // The fast path: handlers open their states for every message.
-    if (listed?.kind === kind) return listed;
-    checkName('A state name', name);
-    return this.#dropped.get(`${kind} ${name}`)?.deref() ?? new NamedState(this, name, kind);
-  }
-
-  #rows<V>(name: string, kind: StateKind, options: StateOptions<V>): Rows<V> {
-    this.keyspace.assertUsable();
-    const state = this.#find(name, kind);
-    const rows = new Rows(state, checkFields('options', options, STATE_OPTIONS));
-    if (state.isReadOnly) {
-      this.#openToRead(state);
-      rows.assertReadable();
-      return rows;
-    }
-    rows.claim();
-    if (state.stored.expiring || options.ttlMs !== undefined) state.expire();
+  /** If the options or the codec are refused, nothing is listed. */
+  #open<V>(name: string, kind: StateKind, options: StateOptions<V>): StateRows<V> {
+    const keys = this.#keysOf(name, kind);
+    const rows = new StateRows(this.#keyspace, this.#catalog, this.#expiry, keys, options);
+    rows.assertReadable();
+    this.#opened(keys);
     return rows;
+  }
+
+  #opened({ name, kind }: StateKeys): void {
+    if (this.#keyspace.isReadOnly(name)) this.#catalog.assertKind(name, kind);
+    else if (this.#catalog.list(name, kind).expiring) this.#expiry.opened(name);
+  }
+
+  #keysOf(name: string, kind: StateKind): StateKeys {
+    this.#keyspace.assertUsable();
+    let keys = this.#keys.get(name);
+    if (keys?.kind === kind) return keys;
+    keys = new StateKeys(checkName('A state name', name), kind, this.#keyspace);
+    if (this.#catalog.get(name)?.kind === kind) this.#keys.set(name, keys);
+    return keys;
+  }
+
+  async #loadRows(states: readonly StateKeys[], keys: Iterable<Key>): Promise<void> {
+    const keyspace = this.#keyspace;
+    // This refuses a wrong key whether or not there is anything to fetch.
+    const anyState = new StateKeys('', 'value', keyspace);
+    let round = { reads: 0, keys: [] as Buffer[], runs: [] as Run[] };
+    for (const key of keys) {
+      anyState.write(key);
+      for (const state of states) {
+        if (state.kind === 'value') round.keys.push(copyScratch(state.write(key)));
+        else round.runs.push(state.ofKey(key));
+      }
+      if ((round.reads += Math.max(1, states.length)) < ROUND_READS) continue;
+      await Promise.all([keyspace.shards.load(round), setImmediate()]);
+      keyspace.assertUsable();
+      round = { reads: 0, keys: [], runs: [] };
+    }
+    await keyspace.shards.load(round);
   }
 }

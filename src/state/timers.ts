@@ -1,94 +1,297 @@
+// Timer state. RocksDB holds every timer, sorted by time within each key group. A queue in memory knows the first few
+// of each group, so that the earliest of all is found without a read.
 import { describe, invalid } from '../base/errors.js';
-import { NEVER } from '../rows/stored-value.js';
-import { readInteger, readKey, readKeyGroup, writeInteger } from '../format/key-encoding.js';
-import type { Key } from '../format/key-groups.js';
-import type { NamedState } from './named-state.js';
-import { scanState } from './scan.js';
-import { scratch } from './stored-key.js';
-import { TimerQueue } from './timer-queue.js';
+import { readKeyGroup } from '../format/key-encoding.js';
+import { type Key, type KeyGroupRange, widthOf } from '../format/key-groups.js';
+import { groupOfRun, NEVER, restAfter, scratch, type StateKeys, textOf } from '../format/rows.js';
+import type { Keyspace } from '../rows/keyspace.js';
+import { GroupWalk, runsOf, scanState } from '../rows/scan.js';
+import type { Reads } from '../shards/engine.js';
+import type { Catalog } from './catalog.js';
 import type { Timers } from './types.js';
 
+type Timer<K> = { key: K; time: number };
+
 const NO_PAYLOAD = new Uint8Array(0);
-const TIME_BYTES = 8;
 
 export class StoredTimers<K extends Key> implements Timers<K> {
-  readonly #state: NamedState;
-  /** Built when it is first needed, so that opening the state reads nothing. */
-  #queue: TimerQueue | undefined;
+  readonly #keyspace: Keyspace;
+  readonly #catalog: Catalog;
+  readonly #queues: TimerQueues;
+  readonly #keys: StateKeys;
 
-  constructor(state: NamedState) {
-    this.#state = state;
+  constructor(keyspace: Keyspace, catalog: Catalog, queues: TimerQueues, keys: StateKeys) {
+    this.#keyspace = keyspace;
+    this.#catalog = catalog;
+    this.#queues = queues;
+    this.#keys = keys;
   }
 
   set(key: K, time: number): void {
-    const length = this.#write(key, time);
-    this.#state.assertWritable();
-    this.#state.beforeWrite();
-    this.#state.keyspace.put(scratch, length, NO_PAYLOAD, NEVER);
-    this.#queue?.added(readKeyGroup(scratch), this.#id(length));
+    const length = this.#beforeChange(key, time);
+    this.#catalog.list(this.#keys.name, 'timers'); // Writing to a dropped state lists it anew.
+    this.#keyspace.put(scratch, length, NO_PAYLOAD, NEVER);
+    this.#queues.find(this.#keys.name)?.added(readKeyGroup(scratch), this.#id(length));
   }
 
+  /** It reads nothing, so a failure of the store cannot come between deleting a timer and yielding it. */
   delete(key: K, time: number): void {
-    const length = this.#write(key, time);
-    this.#state.assertWritable();
-    this.#state.keyspace.delete(scratch, length);
-    const queue = this.#queue;
-    this.#queue = undefined; // If reading more timers fails, the queue is out of step and must be rebuilt.
-    queue?.removed(readKeyGroup(scratch), this.#id(length));
-    this.#queue = queue;
+    const length = this.#beforeChange(key, time);
+    this.#keyspace.delete(scratch, length);
+    this.#queues.find(this.#keys.name)?.removed(readKeyGroup(scratch), this.#id(length));
   }
 
-  peek(): { key: K; time: number } | undefined {
-    const { keyspace, keys } = this.#state;
-    keyspace.assertUsable();
-    const id = (this.#queue ??= new TimerQueue(keyspace, keys)).earliest();
+  peek(): Timer<K> | undefined {
+    this.#keyspace.assertUsable();
+    const keys = this.#keys;
+    if (this.#catalog.get(keys.name)?.kind !== 'timers') return undefined;
+    const id = this.#queues.open(keys).earliest();
     if (id === undefined) return undefined;
-    scratch.write(id, 'latin1');
-    return readTimer(scratch, 0);
+    scratch.write(id, keys.restAt, 'latin1');
+    return this.#timerIn(scratch);
   }
 
-  due(time: number): Iterable<{ key: K; time: number }> {
+  due(time: number): Iterable<Timer<K>> {
     if (typeof time !== 'number' || Number.isNaN(time))
       throw invalid(`due takes a number, not ${describe(time)}`);
-    this.#state.keyspace.assertUsable();
-    return this.#fire(time);
+    this.#keyspace.assertUsable();
+    // Not a generator, which after a failure would say that no more timers are due.
+    let done = false;
+    const finish = (): IteratorResult<Timer<K>> => ({ done: (done = true), value: undefined });
+    const iterator: IterableIterator<Timer<K>> = {
+      [Symbol.iterator]: () => iterator,
+      return: finish,
+      next: () => {
+        const timer = done ? undefined : this.peek();
+        if (!timer || timer.time > time) return finish();
+        this.delete(timer.key, timer.time);
+        return { done: false, value: timer };
+      },
+    };
+    return iterator;
   }
 
-  entries(): Iterable<{ key: K; time: number }> {
-    const { keyspace, keys } = this.#state;
-    return scanState(keyspace, keys, (cursor) => {
-      const timer = readTimer<K>(cursor.key, keys.restAt);
+  entries(): Iterable<Timer<K>> {
+    return scanState(this.#keyspace, this.#keys, (cursor) => {
+      const timer = this.#timerIn(cursor.key);
       cursor.next();
       return timer;
     });
   }
 
-  /** Call after the stored timers were changed from outside. */
-  reset(): void {
-    this.#queue = undefined;
-  }
-
-  *#fire(time: number): Generator<{ key: K; time: number }> {
-    for (let timer = this.peek(); timer && timer.time <= time; timer = this.peek()) {
-      this.delete(timer.key, timer.time);
-      yield timer;
-    }
-  }
-
-  #write(key: K, time: number): number {
+  /** Builds the timer's stored key in `scratch`, and returns its length. */
+  #beforeChange(key: K, time: number): number {
     if (!Number.isSafeInteger(time))
       throw invalid(`A timer's time must be a safe integer, not ${describe(time)}`);
-    const { keys } = this.#state;
-    const length = keys.write(key, TIME_BYTES);
-    writeInteger(scratch, keys.restAt, time);
-    return length;
+    this.#keyspace.assertWritable(this.#keys.name);
+    return this.#keys.writeRow(key, time);
   }
 
-  #id(length: number): string {
-    return scratch.toString('latin1', this.#state.keys.restAt, length);
+  #timerIn(storedKey: Buffer): Timer<K> {
+    return { key: this.#keys.keyIn(storedKey) as K, time: this.#keys.placeIn(storedKey) as number };
+  }
+
+  #id(length: number): TimerId {
+    return scratch.toString('latin1', this.#keys.restAt, length);
   }
 }
 
-function readTimer<K extends Key>(source: Buffer, at: number): { key: K; time: number } {
-  return { key: readKey(source, at + TIME_BYTES) as K, time: readInteger(source, at) };
+/** How many timers of one state are held in memory, over all key groups. */
+const HELD_TIMERS = 16384;
+/** Reads of one part of the key groups that are fetched at once. It bounds the memory in flight. */
+const ROUND_READS = 512;
+
+/** The queues of a backend's timer states. Each is built when it is first needed, so opening a state reads nothing. */
+export class TimerQueues {
+  readonly #keyspace: Keyspace;
+  readonly #queues = new Map<string, TimerQueue>();
+  /** The states for which `load` is done. */
+  readonly #loaded = new Set<string>();
+
+  constructor(keyspace: Keyspace) {
+    this.#keyspace = keyspace;
+  }
+
+  find(name: string): TimerQueue | undefined {
+    return this.#queues.get(name);
+  }
+
+  open(keys: StateKeys): TimerQueue {
+    return this.#queues.get(keys.name) ?? this.#build(keys);
+  }
+
+  /** Call when the stored timers change from outside. */
+  forget(name: string): void {
+    this.#queues.delete(name);
+    this.#loaded.delete(name);
+  }
+
+  /** Fetches from remote shards what new queues of these states read, off the event loop. */
+  async load(states: readonly StateKeys[]): Promise<void> {
+    const unloaded = states.filter(({ name }) => !this.#loaded.has(name));
+    if (unloaded.length === 0) return;
+    const loadPart = async (part: KeyGroupRange): Promise<void> => {
+      for (const reads of this.#firstReads(unloaded, part)) {
+        await this.#keyspace.shards.load(reads);
+        this.#keyspace.assertUsable();
+      }
+    };
+    await Promise.all(this.#keyspace.flushedParts().map(loadPart));
+    for (const { name } of unloaded) this.#loaded.add(name);
+  }
+
+  #build(keys: StateKeys): TimerQueue {
+    const keyspace = this.#keyspace;
+    const parts = !keyspace.shards.isLocal() && !this.#loaded.has(keys.name) ? keyspace.flushedParts() : [];
+    try {
+      for (const part of parts)
+        for (const reads of this.#firstReads([keys], part)) keyspace.shards.loadBlocking(reads);
+    } catch (error) {
+      keyspace.failed(error);
+    }
+    const queue = new TimerQueue(keyspace, keys, this.#windowSize());
+    this.#queues.set(keys.name, queue);
+    return queue;
+  }
+
+  /** What new queues read in one part, in rounds. Each round must be fetched before the next is asked for. */
+  *#firstReads(states: readonly StateKeys[], part: KeyGroupRange): Generator<Reads> {
+    const walk = new GroupWalk(this.#keyspace, part);
+    const rows = this.#windowSize();
+    let runs: Reads['runs'][number][] = [];
+    for (;;) {
+      const { probe } = walk;
+      if (probe) runs.push({ ...probe, rows: 1 });
+      if (probe || runs.length >= ROUND_READS) {
+        yield { keys: [], runs };
+        runs = [];
+      }
+      const group = walk.next();
+      if (group === undefined) break;
+      for (const keys of states) runs.push({ ...keys.inGroup(group), rows });
+    }
+    yield { keys: [], runs };
+  }
+
+  #windowSize(): number {
+    const groups = this.#keyspace.shards.all.reduce((sum, { range }) => sum + widthOf(range), 0);
+    return Math.min(512, Math.max(4, Math.floor(HELD_TIMERS / groups)));
+  }
+}
+
+/** A timer's time and key as they are stored, with a character for each byte. Ids sort by time, then by key. */
+type TimerId = string;
+
+/** The earliest timers of one key group. */
+interface Window {
+  readonly group: number;
+  /** Every timer of the key group up to `readTo`, latest first. */
+  ids: TimerId[];
+  /** Later timers are only in RocksDB. Undefined if there are none. */
+  readTo: TimerId | undefined;
+  /** Its place in the heap. */
+  at: number;
+}
+
+/** Finds a state's earliest timer. The caller writes to RocksDB, and reports each change here. */
+class TimerQueue {
+  readonly #keyspace: Keyspace;
+  readonly #keys: StateKeys;
+  readonly #windowSize: number;
+  /** By key group. A group with no timer has no window. */
+  readonly #windows = new Map<number, Window>();
+  /** The same windows as a binary heap: none starts later than those at twice its place plus 1 and plus 2. */
+  readonly #heap: Window[] = [];
+
+  constructor(keyspace: Keyspace, keys: StateKeys, windowSize: number) {
+    this.#keyspace = keyspace;
+    this.#keys = keys;
+    this.#windowSize = windowSize;
+    for (const run of runsOf(keyspace, keys)) this.#readOn(this.#windowOf(groupOfRun(run)));
+  }
+
+  /** If a read fails, the queue is as it was. */
+  earliest(): TimerId | undefined {
+    while (this.#heap[0]?.ids.length === 0) this.#readOn(this.#heap[0]);
+    return this.#heap[0]?.ids.at(-1);
+  }
+
+  added(group: number, id: TimerId): void {
+    const window = this.#windowOf(group);
+    if (window.readTo !== undefined && id > window.readTo) return;
+    const { ids } = window;
+    const at = positionOf(ids, id);
+    if (ids[at] === id) return;
+    ids.splice(at, 0, id);
+    if (at === ids.length - 1) this.#reorder(window);
+    if (ids.length > 2 * this.#windowSize) {
+      ids.splice(0, this.#windowSize);
+      window.readTo = ids[0];
+    }
+  }
+
+  removed(group: number, id: TimerId): void {
+    const window = this.#windows.get(group);
+    if (!window) return;
+    const at = positionOf(window.ids, id);
+    if (window.ids[at] !== id) return;
+    window.ids.splice(at, 1);
+    if (at === window.ids.length) this.#reorder(window);
+  }
+
+  /** A new window is empty and last in the heap, until the caller fills and reorders it. */
+  #windowOf(group: number): Window {
+    let window = this.#windows.get(group);
+    if (window) return window;
+    window = { group, ids: [], readTo: undefined, at: this.#heap.length };
+    this.#windows.set(group, window);
+    this.#heap.push(window);
+    return window;
+  }
+
+  /** Fills an empty window. Reading on from `readTo` also skips the tombstones of the timers that have fired. */
+  #readOn(window: Window): void {
+    const all = this.#keys.inGroup(window.group);
+    const run = restAfter(all, Buffer.concat([all.prefix, Buffer.from(window.readTo ?? '', 'latin1')]));
+    const { rows, finished } = this.#keyspace.read(run, this.#windowSize, false);
+    for (let at = rows.length - 2; at >= 0; at -= 2) window.ids.push(textOf(rows[at]!, this.#keys.restAt));
+    window.readTo = finished ? undefined : window.ids[0];
+    this.#reorder(window);
+  }
+
+  /** Moves a window to its place after its start has changed, or removes it if its key group has no more timers. */
+  #reorder(window: Window): void {
+    const heap = this.#heap;
+    let { at } = window;
+    if (window.ids.length === 0 && window.readTo === undefined) {
+      this.#windows.delete(window.group);
+      window = heap.pop()!;
+      if (at === heap.length) return;
+    }
+    const start = startOf(window);
+    for (let above; at > 0 && start < startOf(heap[(above = (at - 1) >> 1)]!); at = above)
+      (heap[at] = heap[above]!).at = at;
+    for (let below; (below = 2 * at + 1) < heap.length; at = below) {
+      if (below + 1 < heap.length && startOf(heap[below + 1]!) < startOf(heap[below]!)) below++;
+      if (start <= startOf(heap[below]!)) break;
+      (heap[at] = heap[below]!).at = at;
+    }
+    (heap[at] = window).at = at;
+  }
+}
+
+/** No timer of the window's key group is earlier than this. */
+function startOf({ ids, readTo }: Window): TimerId {
+  return ids.length > 0 ? ids[ids.length - 1]! : readTo!;
+}
+
+/** Where `id` is, or belongs, in `ids`, which are sorted latest first. */
+function positionOf(ids: readonly TimerId[], id: TimerId): number {
+  let low = 0;
+  for (let high = ids.length; low < high;) {
+    const middle = (low + high) >> 1;
+    if (ids[middle]! > id) low = middle + 1;
+    else high = middle;
+  }
+  return low;
 }

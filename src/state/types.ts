@@ -5,11 +5,11 @@ export interface Codec<V> {
   encode(value: V): Uint8Array;
   decode(bytes: Uint8Array): V;
   /**
-   * Names the encoding, such as `'user-v2'`. It is stored with the state. From then on, opening the state
-   * with a codec that neither has nor reads this id is CODEC.
+   * Names the encoding, such as `'user-v2'`. The first write stores it with the state. From then on, opening the
+   * state with a codec that neither has nor reads this id is CODEC.
    */
   id?: string | undefined;
-  /** The ids of other codecs whose bytes `decode` understands. */
+  /** The ids of other codecs whose bytes `decode` understands. The default codec's is `'keygroups/msgpack'`. */
   reads?: readonly string[] | undefined;
 }
 

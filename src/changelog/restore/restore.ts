@@ -4,7 +4,7 @@ import type { CheckpointRecord } from '../../format/checkpoint.js';
 import { notRetained, readHead, retains } from '../../format/head.js';
 import type { Meter } from '../../shards/report.js';
 import type { Connection } from '../connection.js';
-import { InferredCatalog } from './inferred-catalog.js';
+import { Catalog } from '../../state/catalog.js';
 import { isOverdue, lengthOfAll, planReplay, type ReplayPlan, type Survey } from './plan.js';
 import { replay } from './replay.js';
 import { Surveyor, type SurveyRequest } from './surveyor.js';
@@ -29,7 +29,7 @@ export interface Replayed<S> {
   readonly plan: ReplayPlan;
   /** The survey that the plan was made from. Undefined if the changelog was not needed. */
   readonly survey?: Survey;
-  readonly catalog?: InferredCatalog | undefined;
+  readonly catalog?: Catalog | undefined;
   readonly records: number;
   readonly replayMs: number;
 }
@@ -68,7 +68,7 @@ export async function restore<S extends Shards>(
     }
 
     // 3. Replay.
-    const catalog = exact ? undefined : new InferredCatalog(sources);
+    const catalog = exact ? undefined : new Catalog(sources);
     const [start, startedAt] = [performance.now(), Date.now()];
     const { records, compacted, damage } = await replay({
       connection,
@@ -76,7 +76,7 @@ export async function restore<S extends Shards>(
       shards: shards.layout,
       signal,
       advance: meter.progress('replay', lengthOfAll(spans)),
-      onRecord: catalog && ((record) => catalog.add(record)),
+      onRecord: catalog && (({ key, value }) => value && catalog.addRow(key, value)),
     });
     replayMs += performance.now() - start;
     if (damage && !survey.committed && !survey.bestEffort) throw damage;

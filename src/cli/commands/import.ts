@@ -10,7 +10,7 @@ import { checkInteger, checkName, MAX_INT32 } from '../../base/arguments.js';
 import { invalid, hasCode, KeyGroupsError, typed, messageOf, describe } from '../../base/errors.js';
 import { HandleSchema, mergeStates, type StoredState } from '../../format/handle.js';
 import { checkKey, type Key } from '../../format/key-groups.js';
-import { MAX_VALUE_BYTES, NEVER } from '../../rows/stored-value.js';
+import { MAX_VALUE_BYTES, NEVER } from '../../format/rows.js';
 import { StateCodec } from '../../state/codec.js';
 import { resolveStore } from '../../store/location.js';
 import { type Context, defineCommand, keyGroupCount } from '../define.js';

@@ -12,9 +12,8 @@ import type { Backend } from '../../backend/types.js';
 import { hasCode, KeyGroupsError, describe, messageOf } from '../../base/errors.js';
 import { filesOf, isLight, storedBytesOf, type StoredState } from '../../format/handle.js';
 import type { Key } from '../../format/key-groups.js';
-import { NEVER } from '../../rows/stored-value.js';
+import { NEVER, hasPassed } from '../../format/rows.js';
 import type { Progress } from '../../shards/report.js';
-import { hasPassed } from '../../state/expiry.js';
 import { unpack } from '../../state/msgpack.js';
 import {
   addReadOptions,

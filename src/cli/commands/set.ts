@@ -2,7 +2,7 @@ import type { Command } from 'commander';
 import { replaceKey } from '../../admin/amend.js';
 import type { Row } from '../../admin/stored-rows.js';
 import { describe, invalid } from '../../base/errors.js';
-import { NEVER } from '../../rows/stored-value.js';
+import { NEVER } from '../../format/rows.js';
 import { changelogOption, type CommandText, type Context, defineCommand, parseTime } from '../define.js';
 import { assertChangeable, assertForced, forceOption, noteUnlogged } from '../report.js';
 import { EXIT, type Terminal } from '../terminal.js';

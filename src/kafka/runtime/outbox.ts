@@ -14,9 +14,8 @@ import { hasCode, KeyGroupsError, messageOf } from '../../base/errors.js';
 import { nonce } from '../../format/objects.js';
 import type { Backend, ValueState } from '../../index.js';
 import type { Keyspace } from '../../rows/keyspace.js';
-import { NEVER, payloadAt } from '../../rows/stored-value.js';
+import { NEVER, payloadAt, copyScratch, StateKeys } from '../../format/rows.js';
 import { pack, unpack } from '../../state/msgpack.js';
-import { copyScratch, StateKeys } from '../../state/stored-key.js';
 import type { KafkaOutput, KafkaProducer } from '../client/types.js';
 import { retrying } from '../outage.js';
 import { javaPartition } from '../partitioners.js';
@@ -84,7 +83,7 @@ export class StoredChunks {
 
   constructor(backend: Backend) {
     this.#keyspace = LocalBackend.keyspaceOf(backend);
-    this.#keys = new StateKeys(OUTBOX_STATE, 'value', backend.keyGroups, backend.range);
+    this.#keys = new StateKeys(OUTBOX_STATE, 'value', this.#keyspace);
   }
 
   put(number: number, chunk: Chunk): void {

@@ -9,10 +9,40 @@ function json(id?: string, reads?: string[]): { codec: Codec<unknown> } {
   return { codec: { id, reads, encode, decode: (bytes) => JSON.parse(Buffer.from(bytes).toString()) } };
 }
 
+// The JSON text `7` is also MessagePack for 55.
+describe('the default codec', () => {
+  it('does not read what a codec with no id wrote', async () => {
+    const cluster = await startCluster(1);
+    cluster.backends[0]!.value('s', json()).set('k', 7);
+    const [backend] = await cluster.rescale(1);
+    expect(() => backend!.value('s')).toThrow(coded('CODEC', /"s".*codec of your own/));
+    expect(backend!.value('s', json()).get('k')).toBe(7);
+  });
+
+  it('keeps out other codecs, unless they name its id in their reads', async () => {
+    const cluster = await startCluster(1);
+    cluster.backends[0]!.value('s').set('k', 55);
+    const [upgraded] = await cluster.rescale(1);
+    for (const options of [json(), json('v1')])
+      expect(() => upgraded!.value('s', options)).toThrow(
+        coded('CODEC', /"keygroups\/msgpack" in its reads/),
+      );
+    const reader = json('v1', ['keygroups/msgpack']);
+    upgraded!.value('s', reader).set('other', 1);
+    const [backend] = await cluster.rescale(1);
+    for (const options of [{}, json('v1')])
+      expect(() => backend!.value('s', options)).toThrow(coded('CODEC'));
+    expect(backend!.value('s', reader).get('other')).toBe(1);
+  });
+});
+
 describe('a codec id', () => {
   it.each(['value', 'map', 'list'] as const)('keeps other codecs out of restored %s state', async (kind) => {
     const cluster = await startCluster(1);
-    cluster.backends[0]![kind]('s', json('v1'));
+    const [writer] = cluster.backends;
+    if (kind === 'value') writer!.value('s', json('v1')).set('k', 7);
+    else if (kind === 'map') writer!.map('s', json('v1')).set('k', 'f', 7);
+    else writer!.list('s', json('v1')).push('k', 7);
     for (const backend of await cluster.rescale(2)) {
       for (const options of [{}, json(), json('v2'), json('v2', ['v0'])])
         expect(() => backend[kind]('s', options)).toThrow(coded('CODEC', /"s".*"v1"/));
@@ -20,15 +50,39 @@ describe('a codec id', () => {
     }
   });
 
-  it('lets in a codec that reads it, and from then on asks for both', async () => {
+  it('lets in a codec that reads it, and from its first write on asks for both', async () => {
     const cluster = await startCluster(1);
     cluster.backends[0]!.value('s', json('v1')).set('k', 7);
     const [upgraded] = await cluster.rescale(1);
-    expect(upgraded!.value('s', json('v2', ['v1'])).get('k')).toBe(7);
+    expect(upgraded!.value('s', json('v2', ['v1'])).update('k', (old) => old)).toBe(7);
     const [backend] = await cluster.rescale(1);
     expect(() => backend!.value('s', json('v1'))).toThrow(coded('CODEC', /"v2"/));
     expect(() => backend!.value('s', json('v2'))).toThrow(coded('CODEC', /"v1"/));
     expect(backend!.value('s', json('v1', ['v2'])).get('k')).toBe(7);
+  });
+
+  it('is not recorded by opening, reading, refreshing or deleting, so that program can be rolled back', async () => {
+    const cluster = await startCluster(1);
+    const state = cluster.backends[0]!.value('s', { ...json('v1'), ttlMs: 1e6 });
+    for (const key of ['k', 'other']) state.set(key, 7);
+    const [upgraded] = await cluster.rescale(1);
+    const newer = upgraded!.value('s', { ...json('v2', ['v1']), ttlMs: 1e9, ttlRefresh: 'read' });
+    expect(newer.get('k')).toBe(7);
+    newer.delete('other');
+    upgraded!.value('unwritten', json('v2'));
+    const [backend] = await cluster.rescale(1);
+    expect([...backend!.value('s', json('v1')).entries()]).toEqual([['k', 7]]);
+    for (const options of [{}, json(), json('v1')])
+      expect(backend!.value('unwritten', options).get('k')).toBeUndefined();
+  });
+
+  it('can be rolled back after a write, to a program whose codec reads the new id', async () => {
+    const cluster = await startCluster(1);
+    const prepared = json('v1', ['v2']);
+    cluster.backends[0]!.value('s', prepared).set('old', 1);
+    (await cluster.rescale(1))[0]!.value('s', json('v2', ['v1'])).set('new', 2);
+    const state = (await cluster.rescale(1))[0]!.value('s', prepared);
+    expect([state.get('old'), state.get('new')]).toEqual([1, 2]);
   });
 
   it('can be given to state that was written without one', async () => {
@@ -36,13 +90,17 @@ describe('a codec id', () => {
     const unnamed = backend.value('s', json());
     unnamed.set('k', 7);
     expect(backend.value('s', json('v1')).get('k')).toBe(7);
+    backend.value('s', json('v1')).set('other', 8);
     for (const use of [() => unnamed.get('k'), () => unnamed.set('k', 8), () => unnamed.entries()])
       expect(use).toThrow(coded('CODEC'));
   });
 
   it('is joined with those of other subtasks by a rescale, whether or not the state is opened', async () => {
     const cluster = await startCluster(2);
-    cluster.backends.forEach((backend, subtask) => backend.value('s', json(`v${subtask}`)));
+    for (let key = 0; key < 20; key++) {
+      const owner = cluster.ownerOf(key);
+      owner.value('s', json(`v${cluster.backends.indexOf(owner)}`)).set(key, key);
+    }
     await cluster.rescale(1);
     const [backend] = await cluster.rescale(1);
     for (const id of ['v0', 'v1']) expect(() => backend!.value('s', json(id))).toThrow(coded('CODEC'));

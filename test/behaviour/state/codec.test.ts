@@ -45,7 +45,6 @@ describe('the default codec', () => {
       new TypeError('e', { cause: 1 }),
     ],
     ['an array with a hole and a name', Object.assign(Array(1), { a: 1 }), [undefined]],
-    ['a function', { f: () => 1 }, { f: undefined }],
     ['a symbol-keyed property', { [Symbol('s')]: 1 }, {}],
     ['an object with toJSON', new URL('file:///a'), 'file:///a'],
   ])('changes %s', async (_, value, expected) => {
@@ -148,15 +147,16 @@ describe("a caller's codec", () => {
   it('fails as CODEC, with its error as the cause', async () => {
     const backend = await emptyBackend();
     const cause = new Error('mine');
+    const reads = ['keygroups/msgpack'];
     const fail = (): never => {
       throw cause;
     };
     backend.value('v').set('k', 1);
-    const state = backend.value('v', { codec: { encode: fail, decode: fail } });
+    const state = backend.value('v', { codec: { encode: fail, decode: fail, reads } });
     for (const use of [() => state.set('k', 2), () => state.get('k')]) {
       expect(use).toThrow(expect.objectContaining({ code: 'CODEC', cause }));
     }
-    const text = { ...raw, encode: () => 'text' as never };
+    const text = { ...raw, reads, encode: () => 'text' as never };
     expect(() => backend.value('v', { codec: text }).set('k', Buffer.of())).toThrow(
       coded('CODEC', /not a Uint8Array/),
     );

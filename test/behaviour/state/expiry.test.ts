@@ -98,6 +98,44 @@ describe('ttlMs', () => {
     expect([...backend.value('v').entries()]).toHaveLength(10);
   });
 
+  it.each(['the wall clock', "the caller's clock"])(
+    'deletes the rows of a state that nobody opens, on %s',
+    async (clock) => {
+      let now = 0;
+      const cluster = await startCluster(1, clock === 'the wall clock' ? {} : { now: () => now });
+      const [writer] = cluster.backends;
+      // Too few for a write to set off the sweep, and the event loop does not turn before the barrier.
+      for (let key = 0; key < 200; key++) writer!.map('m', { ttlMs: key < 190 ? 1 : 1e9 }).set(key, 'f', key);
+      const [backend] = await cluster.rescale(1);
+      now = 1;
+      await backend!.compact();
+      expect(backend!.stats().keysExpired).toBe(190);
+      const [early] = await cluster.rescale(1, { now: () => -1 }); // What was only hidden would come back.
+      expect([...early!.map('m').keys()]).toHaveLength(10);
+    },
+  );
+
+  it("never sweeps by the wall clock what was written under the caller's clock", async () => {
+    const cluster = await startCluster(1, { now: () => 0 });
+    for (const name of ['unopened', 'opened', 'written'])
+      for (let key = 0; key < 100; key++) cluster.backends[0]!.value(name, { ttlMs: 10 }).set(key, key);
+    const [onWallClock] = await cluster.rescale(1, { now: undefined });
+    onWallClock!.value('opened', { ttlMs: 10 });
+    for (let key = 100; key < 2000; key++) onWallClock!.value('written', { ttlMs: 1e9 }).set(key, key);
+    await onWallClock!.compact();
+    await (await cluster.rescale(1, { now: undefined }))[0]!.compact();
+    const [backend] = await cluster.rescale(1);
+    const counts = backend!.states().map(({ name }) => [name, [...backend!.value(name).entries()].length]);
+    expect(Object.fromEntries(counts)).toEqual({ unopened: 100, opened: 100, written: 2000 });
+  });
+
+  it("does not sweep by the caller's clock a state of the wall clock that nobody opens", async () => {
+    const cluster = await startCluster(1);
+    cluster.backends[0]!.value('v', { ttlMs: 1e9 }).set('k', 1);
+    await (await cluster.rescale(1, { now: () => Date.now() * 1000 }))[0]!.compact();
+    expect((await cluster.rescale(1))[0]!.value('v').get('k')).toBe(1);
+  });
+
   it('works with a clock that uses state itself', async () => {
     let tick = (): void => {};
     const backend = await emptyBackend({ memoryBytes: 2 ** 16, now: () => (tick(), 0) });

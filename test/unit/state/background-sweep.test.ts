@@ -14,11 +14,10 @@ async function restored(idle: number, expired: number): Promise<{ backend: Backe
   for (let key = 0; key < expired; key++) writer.value('tokens', { ttlMs: 1 }).set(key, 0);
   await job.checkpoint([writer]);
   await writer.close();
-  const backend = await rig.backend({ ...options, now: () => 1 });
   const work = watchReads();
   vi.useFakeTimers({ toFake: ['setTimeout', 'clearTimeout'] });
   onTestFinished(() => void vi.useRealTimers());
-  for (const name of [...names, 'tokens']) backend.value(name);
+  const backend = await rig.backend({ ...options, now: () => 1 });
   return { backend, work };
 }
 

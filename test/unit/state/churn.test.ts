@@ -2,7 +2,7 @@
 import { describe, expect, it } from 'vitest';
 import { CHURN_WORKLOADS } from '../../../bench/suites/churn-workloads.js';
 import { RunIndexes } from '../../../src/rows/run-indexes.js';
-import { startingWith } from '../../../src/rows/runs.js';
+import { startingWith } from '../../../src/format/rows.js';
 import { Rig } from '../../support/rig.js';
 import { watchReads, watchTombstones } from './shard-work.js';
 
