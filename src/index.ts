@@ -23,8 +23,8 @@ export { type ErrorCode, KeyGroupsError } from './base/errors.js';
 export { copyCheckpoint, type CopyOptions } from './admin/copy.js';
 export { openJob } from './job/job.js';
 export type { CollectReport, Job, JobOptions } from './job/job.js';
-export { type Key, keyGroupOf, subtaskOf } from './format/key-groups.js';
-export { type KeyGroupRange, rangeOf } from './format/key-groups.js';
+export { assign, type Assignment, type AssignOptions, rangesOf, subtaskOf } from './format/assignment.js';
+export { type Key, keyGroupOf, type KeyGroupRange, rangeOf, type Ranges } from './format/key-groups.js';
 export { planRestore } from './shards/plan.js';
 export type {
   ChangelogReport,

@@ -9,7 +9,12 @@ export interface KeyGroupRange {
   readonly end: number;
 }
 
+/** One range, or any number of them. `[]` is no key group at all. */
+export type Ranges = KeyGroupRange | readonly KeyGroupRange[];
+
 export const DEFAULT_KEY_GROUPS = 128;
+/** Of the job-wide grid of shards. */
+export const DEFAULT_CELLS = 16;
 export const MAX_KEY_GROUPS = 32768;
 
 export function checkKeyGroups(keyGroups: unknown): number {
@@ -37,6 +42,39 @@ export function checkRange(range: KeyGroupRange, keyGroups: number): KeyGroupRan
   return Object.freeze({ start, end: checkInteger('range.end', range.end, start + 1, keyGroups) });
 }
 
+/** Returns them sorted and joined, in a copy that the caller cannot change afterwards. */
+export function checkRanges(ranges: Ranges, keyGroups: number): readonly KeyGroupRange[] {
+  const checked = [ranges].flat().map((range) => checkRange(range, keyGroups));
+  return Object.freeze(joinRanges(checked).map((range) => Object.freeze(range)));
+}
+
+/** The same key groups in as few ranges as can be, in order. The functions on lists of ranges take this form. */
+export function joinRanges(ranges: readonly KeyGroupRange[]): KeyGroupRange[] {
+  const joined: KeyGroupRange[] = [];
+  for (const { start, end } of ranges.toSorted((a, b) => a.start - b.start)) {
+    const touches = start <= (joined.at(-1)?.end ?? -1);
+    joined.push(touches ? hull([joined.pop()!, { start, end }]) : { start, end });
+  }
+  return joined;
+}
+
+export function intersectAll(a: readonly KeyGroupRange[], b: readonly KeyGroupRange[]): KeyGroupRange[] {
+  return a.flatMap((range) => b.flatMap((other) => intersect(range, other) ?? []));
+}
+
+/** What is left of `ranges` without `holes`. */
+export function subtract(ranges: readonly KeyGroupRange[], holes: readonly KeyGroupRange[]): KeyGroupRange[] {
+  const starts = [0, ...holes.map(({ end }) => end)];
+  return intersectAll(
+    ranges,
+    starts.map((start, at) => ({ start, end: holes[at]?.start ?? Infinity })),
+  );
+}
+
+export function groupsIn(ranges: readonly KeyGroupRange[]): number {
+  return ranges.reduce((sum, range) => sum + widthOf(range), 0);
+}
+
 export function widthOf(range: KeyGroupRange): number {
   return range.end - range.start;
 }
@@ -47,17 +85,10 @@ export function intersect(a: KeyGroupRange, b: KeyGroupRange): KeyGroupRange | u
   return start < end ? { start, end } : undefined;
 }
 
-/** The smallest range that holds all of these. */
+/** The smallest range that holds all of these. For none, it is `[0, 0)`. */
 export function hull(ranges: readonly KeyGroupRange[]): KeyGroupRange {
-  return ranges.reduce((a, b) => ({ start: Math.min(a.start, b.start), end: Math.max(a.end, b.end) }));
-}
-
-/** The parts of `range` below and above `hole`. */
-export function subtract(range: KeyGroupRange, hole: KeyGroupRange): KeyGroupRange[] {
-  return [
-    { start: range.start, end: Math.min(range.end, hole.start) },
-    { start: Math.max(range.start, hole.end), end: range.end },
-  ].filter((part) => part.start < part.end);
+  const first = ranges[0] ?? { start: 0, end: 0 };
+  return ranges.reduce((a, b) => ({ start: Math.min(a.start, b.start), end: Math.max(a.end, b.end) }), first);
 }
 
 /** Cuts a range into `count` even parts, or into single key groups if it has fewer. */
@@ -92,12 +123,6 @@ export type Key = string | number | bigint | Uint8Array;
 
 export function keyGroupOf(key: Key, keyGroups: number = DEFAULT_KEY_GROUPS): number {
   return hashKey(key) % checkKeyGroups(keyGroups);
-}
-
-/** The subtask whose `rangeOf` holds the key. */
-export function subtaskOf(key: Key, parallelism: number, keyGroups: number = DEFAULT_KEY_GROUPS): number {
-  const keyGroup = keyGroupOf(key, keyGroups);
-  return Math.floor((keyGroup * checkInteger('parallelism', parallelism, 1, keyGroups)) / keyGroups);
 }
 
 /** A non-negative 31-bit hash. Throws INVALID for what is not a key. */

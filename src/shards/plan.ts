@@ -8,6 +8,7 @@ import { assertSnapshot, type CheckpointRecord, operatorsOf, parseCheckpoint } f
 import { filesOf, MAX_SHARDS, type StoredFile, type StoredShard, storedBytesOf } from '../format/handle.js';
 import {
   checkRange,
+  DEFAULT_CELLS,
   hull,
   intersect,
   type KeyGroupRange,
@@ -18,7 +19,6 @@ import {
 import type { Checkpoint } from '../format/types.js';
 import type { PlannedSource, PlanOptions, RestorePlan, ShardPlan } from './report.js';
 
-const DEFAULT_CELLS = 16;
 /** Under `auto`, a piece up to this size is merged: about 10,000 keys, or 50 ms. */
 const QUICK_MERGE_BYTES = 2 ** 20;
 
@@ -160,7 +160,7 @@ export function planJoin(pieces: readonly Cut[]): Recipe {
 
 /** The key groups beyond `range` that a piece's files reach into. */
 function straysOf({ tables, logs }: StoredShard | Cut, range: KeyGroupRange): KeyGroupRange[] {
-  return subtract(hull([range, ...[...tables, ...logs].map((file) => file.range)]), range);
+  return subtract([hull([range, ...[...tables, ...logs].map((file) => file.range)])], [range]);
 }
 
 function emptyShard(range: KeyGroupRange): ShardPlan {
