@@ -1,8 +1,9 @@
-// Members talk through Kafka's consumer protocol, so its tools can show the group. What that protocol has no
-// field for travels as JSON in its user data: see the two schemas.
+// How the members of a group share partitions out. They talk through version 0 of Kafka's consumer protocol, so its
+// tools can show the group. What that protocol has no field for travels as JSON in its user data: see the two schemas.
 import { createHash } from 'node:crypto';
 import * as v from 'valibot';
-import type { ConsumerProtocol, JoinRequest, MemberBytes } from './driver.js';
+import type { MemberBytes } from './requests.js';
+import { WireReader, WireWriter } from './wire.js';
 
 const Index = v.pipe(v.number(), v.integer(), v.minValue(0));
 const SubscriptionSchema = v.object({
@@ -11,67 +12,63 @@ const SubscriptionSchema = v.object({
   owned: v.array(Index),
   holding: v.array(Index),
 });
-const OwnersSchema = v.object({
-  /** Each member's `advertise`. */
-  members: v.array(v.nullable(v.string())),
-  /** By partition, an index into `members`, or -1. */
-  owners: v.array(v.number()),
-});
+/** The broker keeps all assignments in one record of limited size, so nothing here may grow with the group. */
+const AssignmentSchema = v.object({ partitionCount: Index, anyAdvertises: v.boolean() });
 
-export type Subscription = v.InferOutput<typeof SubscriptionSchema>;
-
-const STICKY = 'keygroups-sticky';
-const NO_CLAIM: Subscription = { generationId: -1, owned: [], holding: [] };
+type Subscription = v.InferOutput<typeof SubscriptionSchema>;
 
 /**
- * A broker admits a member only if the whole group has a protocol name in common. With several topics, the name
- * includes them. A member with other topics would checkpoint a partition without their offsets, so the broker
- * has to refuse it, which leaves the running members undisturbed.
+ * A broker admits a member only if it offers the group's protocol name, so the name stands for all that members must
+ * have in common. One with other topics would checkpoint a partition without their offsets, and one with another store
+ * would start it from nothing. The broker refuses them, which leaves the running members undisturbed.
  */
-export function protocolsOf(
-  codec: ConsumerProtocol,
-  topics: readonly string[],
-  subscription: Subscription,
-): JoinRequest['protocols'] {
-  const metadata = codec.encodeSubscription(topics, Buffer.from(JSON.stringify(subscription)));
-  const digest = createHash('sha256').update(topics.join()).digest('hex').slice(0, 16);
-  return [{ name: topics.length === 1 ? STICKY : `${STICKY}-${digest}`, metadata }];
+export function protocolName(topics: readonly string[], storeId: string | undefined): string {
+  return `keygroups-${createHash('sha256').update(`${topics.join()} ${storeId}`).digest('hex').slice(0, 16)}`;
 }
 
-/** The leader's work, for members that all read the same topics. */
+export function encodeSubscription(topics: readonly string[], subscription: Subscription): Buffer {
+  const writer = new WireWriter().int16(0);
+  return writer
+    .array(topics, (topic) => writer.string(topic))
+    .bytes(Buffer.from(JSON.stringify(subscription)))
+    .finish();
+}
+
+export function decodeSubscription(bytes: Buffer): Subscription {
+  const reader = new WireReader(bytes.subarray(2));
+  reader.structs(() => reader.string()); // The topics.
+  return v.parse(SubscriptionSchema, JSON.parse(reader.bytes().toString()));
+}
+
+/** The leader's work: from each member's subscription to its assignment. */
 export function assign(
-  codec: ConsumerProtocol,
   topics: readonly string[],
   partitionCount: number,
   members: readonly MemberBytes[],
 ): MemberBytes[] {
-  const claims = members.map(({ memberId, bytes }) => ({
-    memberId,
-    ...(parse(SubscriptionSchema, codec.decodeSubscription(bytes).userData) ?? NO_CLAIM),
-  }));
+  const claims = members.map(({ memberId, bytes }) => ({ memberId, ...decodeSubscription(bytes) }));
   const owners = assignPartitions(claims, partitionCount);
-  const table: v.InferOutput<typeof OwnersSchema> = {
-    members: claims.map(({ advertise }) => advertise ?? null),
-    owners: owners.map((owner) => claims.findIndex(({ memberId }) => memberId === owner)),
-  };
-  const userData = Buffer.from(JSON.stringify(table));
+  const anyAdvertises = claims.some(({ advertise }) => advertise !== undefined);
+  const userData = Buffer.from(JSON.stringify({ partitionCount, anyAdvertises }));
   return members.map(({ memberId }) => {
     const own = [...owners.keys()].filter((partition) => owners[partition] === memberId);
-    const partitions = Object.fromEntries(topics.map((topic) => [topic, own]));
-    return { memberId, bytes: codec.encodeAssignment(partitions, userData) };
+    const writer = new WireWriter().int16(0);
+    writer.structs(topics, (topic) =>
+      writer.string(topic).array(own, (partition) => writer.int32(partition)),
+    );
+    return { memberId, bytes: writer.bytes(userData).finish() };
   });
 }
 
-/** By partition, its owner's `advertise`. */
-export function ownersIn(userData: Buffer | null): (string | undefined)[] {
-  const table = parse(OwnersSchema, userData);
-  return table?.owners.map((index) => table.members[index] ?? undefined) ?? [];
-}
-
-/** Other assignors send no user data, or some of their own. */
-function parse<T>(schema: v.GenericSchema<unknown, T>, userData: Buffer | null): T | undefined {
-  const result = v.safeParse(v.pipe(v.string(), v.parseJson(), schema), String(userData));
-  return result.success ? result.output : undefined;
+export function decodeAssignment(
+  bytes: Buffer,
+): v.InferOutput<typeof AssignmentSchema> & { partitions: number[] } {
+  const reader = new WireReader(bytes.subarray(2));
+  const [first] = reader.structs(() => ({ topic: reader.string(), partitions: reader.int32s() }));
+  return {
+    ...v.parse(AssignmentSchema, JSON.parse(reader.bytes().toString())),
+    partitions: first!.partitions,
+  };
 }
 
 /** What a member says about itself when it joins. */

@@ -1,26 +1,63 @@
+// Gets a request to the right broker: the leader of a partition, the coordinator of a group, or any that answers.
+//
+// A broker that is paused or cut off keeps its sockets open. It may be silent until a request times out, or answer
+// from what it last knew, long after the cluster has replaced it. Hence three rules:
+//
+// 1. A question that any broker can answer goes to one more broker for each second without an answer.
+// 2. Metadata is read from each broker in turn: every few seconds, and every second while a request is slow. The
+//    cluster takes a broker off its list when it fails over, and the requests to that broker then fail at once.
+// 3. Metadata that is older than what is known counts as no answer, as in Java's client (KIP-320).
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import pLimit from 'p-limit';
 import { untilAborted } from '../../base/abort.js';
-import { backoffMs, pause } from '../../base/backoff.js';
+import { backoffMs, pause, retry } from '../../base/backoff.js';
 import { KeyGroupsError } from '../../base/errors.js';
+import { within } from '../waiting.js';
+import type { Decompress } from './record-batches.js';
 import {
   type Address,
+  type Answer,
+  answered,
+  apiVersions,
+  BrokerError,
+  CODES,
   type Coordinated,
-  type Link,
-  LOG_END,
-  LOG_START,
-  READ_COMMITTED,
-  READ_UNCOMMITTED,
-  type Driver,
-  type Metadata,
-} from './driver.js';
-import { type Answer, answered, BrokerError, CODES } from './failure.js';
-import type { KafkaBounds, KafkaPartition } from './types.js';
+  findCoordinator,
+  metadata,
+  type Request,
+  type TopicMetadata,
+  type Traffic,
+} from './requests.js';
+import type { KafkaPartition } from './types.js';
+import { WireReader, WireWriter } from './wire.js';
 
+/** What a Kafka library has to supply. */
+export interface Driver {
+  /** The brokers to start from. */
+  seeds(): Promise<Address[]>;
+  /** Connects and logs in. If `signal` aborts first, it leaves nothing open. */
+  dial(address: Address, signal: AbortSignal): Promise<Link>;
+  /** Repeats the first contact with the brokers as often as the user's settings say, while it is UNAVAILABLE. */
+  retryFirstContact(attempt: () => Promise<unknown>): Promise<unknown>;
+  readonly decompress: Decompress;
+}
+
+/** One socket to one broker, which gets one request at a time. */
+export interface Link {
+  isOpen(): boolean;
+  /** At once, whatever is in progress. */
+  close(): void;
+  /** Adds the header up to the client id, and resolves to what follows the reply's correlation id. */
+  send(api: Request<unknown>['api'], body: Buffer, heldMs: number): Promise<Buffer>;
+}
+
+/** After this long without an answer, a broker may be hung, and another one is asked about it. */
+const SUSPICION_MS = 1000;
+const METADATA_MAX_AGE_MS = 3000;
 /** A broker that has just started knows no topics yet. One that stays unknown for this long was deleted. */
 const MISSING_TOPIC_MS = 30_000;
 /** The answers that mean "in a moment". Every transaction that follows another closely gets one. */
-const BUSY: readonly Answer[] = [
+export const BUSY: readonly Answer[] = [
   'COORDINATOR_LOAD_IN_PROGRESS',
   'COORDINATOR_NOT_AVAILABLE',
   'NOT_COORDINATOR',
@@ -28,75 +65,72 @@ const BUSY: readonly Answer[] = [
   'UNSTABLE_OFFSET_COMMIT',
   'NOT_ENOUGH_REPLICAS', // Also what a leader says if it cannot reach a transaction's coordinator.
 ];
-const BUSY_FOR_MS = 10_000;
+const MOMENT_MS = 10_000;
 
-interface Topic {
-  readonly id: string;
-  /** By partition. An entry is undefined if the partition has no leader, or a request to its leader failed. */
-  readonly leaders: (Address | undefined)[];
-  missingSince?: number;
-}
+export const nameOf = ({ host, port }: Address): string => `${host}:${port}`;
 
-/** Finds the broker that leads a partition or coordinates a group. One partition's trouble holds up no other. */
+/** One partition's trouble holds up no other. */
 export class Cluster {
-  readonly brokers: Brokers;
-  readonly #topics = new Map<string, Topic>();
-  readonly #lookups = new Map<string, Promise<Topic>>();
+  readonly #driver: Driver;
+  readonly #closed = new AbortController();
+  /** By `nameOf`. */
+  readonly #brokers = new Map<string, Broker>();
+  /** The one that answered last comes first. */
+  #listed: Address[] = [];
+  readonly #topics = new Map<string, TopicMetadata & { missingSince?: number }>();
+  readonly #lookups = new Map<string, Promise<TopicMetadata>>();
   readonly #coordinators = new Map<string, Address>();
+  #refreshing = false;
+  #refreshedAt = -Infinity;
 
-  constructor(brokers: Brokers) {
-    this.brokers = brokers;
+  constructor(driver: Driver) {
+    this.#driver = driver;
   }
 
-  /** Asks a broker. */
-  async partitionCount(topic: string): Promise<number> {
-    return (await this.#lookUpShared(topic)).leaders.length;
+  get closed(): AbortSignal {
+    return this.#closed.signal;
   }
 
-  async topicId(topic: string): Promise<string> {
-    return (await this.#lookUpShared(topic)).id;
+  async connect(): Promise<void> {
+    await this.#anyBroker((address) => this.#learnFrom(address, []));
   }
 
-  bounds(at: KafkaPartition): Promise<KafkaBounds> {
-    return this.askLeader(at, async (link) => ({
-      start: await link.listOffset(at, LOG_START, READ_COMMITTED),
-      end: await link.listOffset(at, LOG_END, READ_COMMITTED),
-      highWatermark: await link.listOffset(at, LOG_END, READ_UNCOMMITTED),
-    }));
+  close(): void {
+    this.#closed.abort(new KeyGroupsError('CLOSED', 'The connection to Kafka is closed'));
+    for (const broker of this.#brokers.values()) broker.close(this.closed.reason);
   }
 
-  /** It does no I/O while the leader is known. */
-  async leaderOf({ topic, partition }: KafkaPartition): Promise<Address> {
-    const leader =
-      this.#topics.get(topic)?.leaders[partition] ?? (await this.#lookUpShared(topic)).leaders[partition];
-    if (!leader) throw new Error(`${topic}-${partition} has no leader`);
-    return leader;
+  async ask<T>(address: Address, request: Request<T>): Promise<T> {
+    if (performance.now() - this.#refreshedAt > METADATA_MAX_AGE_MS) this.#refresh();
+    const watch = setInterval(() => this.#refresh(), SUSPICION_MS);
+    try {
+      return await this.#broker(address).ask(request);
+    } finally {
+      clearInterval(watch);
+    }
   }
 
-  forgetLeader({ topic, partition }: KafkaPartition): void {
-    const leaders = this.#topics.get(topic)?.leaders;
-    if (leaders?.[partition]) leaders[partition] = undefined;
+  askAny<T>(request: Request<T>): Promise<T> {
+    return this.#anyBroker((address) => this.#broker(address).ask(request));
   }
 
-  async askLeader<T>(at: KafkaPartition, request: (link: Link) => Promise<T>, traffic?: Traffic): Promise<T> {
+  async askLeader<T>(at: KafkaPartition, request: Request<T>): Promise<T> {
     const leader = await this.leaderOf(at);
     try {
-      return await this.brokers.ask(leader, request, traffic);
+      return await this.ask(leader, request);
     } catch (error) {
       this.forgetLeader(at);
       throw error;
     }
   }
 
-  askCoordinator<T>(coordinated: Coordinated, request: (link: Link) => Promise<T>): Promise<T> {
+  askCoordinator<T>(coordinated: Coordinated, request: Request<T>): Promise<T> {
     const name = `${coordinated.type} ${coordinated.key}`;
-    return whileBusy(async () => {
-      const address =
-        this.#coordinators.get(name) ??
-        (await this.brokers.askAny((link) => link.findCoordinator(coordinated)));
+    return repeatWhile(BUSY, async () => {
+      const address = this.#coordinators.get(name) ?? (await this.askAny(findCoordinator(coordinated)));
       this.#coordinators.set(name, address);
       try {
-        return await this.brokers.ask(address, request);
+        return await this.ask(address, request);
       } catch (error) {
         const mayHaveMoved =
           !(error instanceof BrokerError) || answered(error, 'NOT_COORDINATOR', 'COORDINATOR_NOT_AVAILABLE');
@@ -106,27 +140,52 @@ export class Cluster {
     });
   }
 
-  #lookUpShared(topic: string): Promise<Topic> {
-    const lookup = this.#lookups.get(topic) ?? this.#lookUp(topic);
-    this.#lookups.set(topic, lookup);
-    return lookup;
+  /** Asks a broker, as does the next. */
+  async partitionCount(topic: string): Promise<number> {
+    return (await this.#lookUp(topic)).partitions.length;
   }
 
-  async #lookUp(name: string): Promise<Topic> {
-    await nextTurn();
-    this.#lookups.delete(name); // A request that has been sent may be older than a later caller's news.
-    const { brokers, topics } = await this.brokers.metadata([name]);
-    const { errorCode, id, partitions } = topics[0]!;
-    if (errorCode === CODES.UNKNOWN_TOPIC_OR_PARTITION && this.#isGone(name)) {
+  async topicId(topic: string): Promise<string | undefined> {
+    return (await this.#lookUp(topic)).id;
+  }
+
+  /** It does no I/O while the leader is known. */
+  async leaderOf({ topic, partition }: KafkaPartition): Promise<Address> {
+    const leader =
+      this.#topics.get(topic)?.partitions[partition]?.leader ??
+      (await this.#lookUp(topic)).partitions[partition]?.leader;
+    if (!leader) throw new Error(`${topic}-${partition} has no leader`);
+    return leader;
+  }
+
+  forgetLeader({ topic, partition }: KafkaPartition): void {
+    const known = this.#topics.get(topic)?.partitions[partition];
+    if (known) known.leader = undefined;
+  }
+
+  /** Asks every broker, and throws if one knows of a later leader. */
+  async confirmLeader(at: KafkaPartition, leader: Address): Promise<void> {
+    await within(
+      2 * SUSPICION_MS,
+      Promise.allSettled(this.#listed.map((one) => this.#learnFrom(one, [at.topic]))),
+    );
+    if (nameOf(await this.leaderOf(at)) !== nameOf(leader))
+      throw new BrokerError(CODES.NOT_LEADER_OR_FOLLOWER);
+  }
+
+  /** Calls in one turn share a request. */
+  #lookUp(name: string): Promise<TopicMetadata> {
+    const send = async (): Promise<TopicMetadata> => {
+      await nextTurn();
+      this.#lookups.delete(name); // A request that has been sent may be older than a later caller's news.
+      const { errorCode } = (await this.#anyBroker((address) => this.#learnFrom(address, [name])))[0]!;
+      if (errorCode === 0) return this.#topics.get(name)!;
+      if (errorCode !== CODES.UNKNOWN_TOPIC_OR_PARTITION || !this.#isGone(name))
+        throw new BrokerError(errorCode);
       throw new KeyGroupsError('NOT_FOUND', `There is no topic ${name}; check the name, or create the topic`);
-    }
-    if (errorCode !== 0) throw new BrokerError(errorCode);
-    const leaders = partitions
-      .toSorted((a, b) => a.partition - b.partition)
-      .map(({ leader }) => brokers.find(({ nodeId }) => nodeId === leader));
-    const topic = { id, leaders };
-    this.#topics.set(name, topic);
-    return topic;
+    };
+    if (!this.#lookups.has(name)) this.#lookups.set(name, send());
+    return this.#lookups.get(name)!;
   }
 
   #isGone(name: string): boolean {
@@ -135,81 +194,59 @@ export class Cluster {
     known.missingSince ??= performance.now();
     return performance.now() - known.missingSince >= MISSING_TOPIC_MS;
   }
-}
 
-/** Repeats a request for as long as the broker's answer is "in a moment", within reason. */
-export async function whileBusy<T>(attempt: () => Promise<T>): Promise<T> {
-  const deadline = performance.now() + BUSY_FOR_MS;
-  for (let failures = 1; ; failures++) {
-    try {
-      return await attempt();
-    } catch (error) {
-      if (!answered(error, ...BUSY) || performance.now() > deadline) throw error;
-    }
-    await pause(backoffMs(failures) / 25); // Such a moment lasts milliseconds, and output waits for it.
-  }
-}
-
-/** After this long without an answer, a broker may be hung, and another one is asked about it. */
-const SUSPICION_MS = 1000;
-
-export const nameOf = ({ host, port }: Address): string => `${host}:${port}`;
-
-/**
- * Which brokers there are. A broker that is paused or cut off keeps its sockets open, so a request to it
- * would wait for its whole timeout, long after the cluster has replaced it. Hence two rules:
- *
- * 1. A question that any broker can answer goes to one more broker for each second without an answer.
- * 2. While a request is slow, the list of brokers is read every second. The cluster takes a broker off that
- *    list when it fails over, and the requests to that broker then fail at once.
- */
-export class Brokers {
-  readonly #driver: Driver;
-  readonly #open = new Map<string, Broker>();
-  /** The one that answered last comes first. */
-  #listed: Address[] = [];
-  #checking = false;
-  #closed: Error | undefined;
-
-  constructor(driver: Driver) {
-    this.#driver = driver;
+  /** In the background, from the broker that has gone longest without answering. */
+  #refresh(): void {
+    if (this.#refreshing) return;
+    this.#refreshing = true;
+    this.#refreshedAt = performance.now();
+    const names = [...this.#topics.keys()];
+    void this.#anyBroker((address) => this.#learnFrom(address, names), this.#listed.toReversed())
+      .catch(() => {}) // A request that needs the brokers reports its own failure.
+      .finally(() => (this.#refreshing = false));
   }
 
-  async ask<T>(address: Address, request: (link: Link) => Promise<T>, traffic?: Traffic): Promise<T> {
-    const watch = setInterval(() => this.#checkList(), SUSPICION_MS);
-    try {
-      return await this.#broker(address).ask(request, traffic);
-    } finally {
-      clearInterval(watch);
+  async #learnFrom(address: Address, names: readonly string[]): Promise<TopicMetadata[]> {
+    const knownBefore = new Map(this.#topics);
+    const { brokers, topics } = await this.#broker(address).ask(metadata(names));
+    if (topics.some((topic) => isOlder(topic, knownBefore.get(topic.name))))
+      throw new Error(`the metadata of ${nameOf(address)} is out of date`);
+    // A reply may also have been overtaken on its way, which is no fault of the broker's.
+    if (topics.some((topic) => isOlder(topic, this.#topics.get(topic.name)))) return topics;
+    for (const topic of topics) if (topic.errorCode === 0) this.#topics.set(topic.name, topic);
+    if (brokers.length > 0) this.#relist(brokers);
+    return topics;
+  }
+
+  #relist(brokers: readonly Address[]): void {
+    const names = new Set(brokers.map(nameOf));
+    const order = this.#listed.map(nameOf);
+    const rank = (address: Address): number => order.indexOf(nameOf(address)) >>> 0; // A new one comes last.
+    this.#listed = brokers.toSorted((a, b) => rank(a) - rank(b));
+    for (const [key, address] of this.#coordinators)
+      if (!names.has(nameOf(address))) this.#coordinators.delete(key);
+    for (const [name, broker] of this.#brokers) {
+      if (names.has(name)) continue;
+      this.#brokers.delete(name);
+      broker.close(new Error(`${name} is not among the cluster's brokers`));
     }
   }
 
   /** The seeds are for the start, and for when every listed broker has gone. */
-  async askAny<T>(request: (link: Link) => Promise<T>): Promise<T> {
-    const tried = this.#listed.map(nameOf);
-    if (tried.length === 0) return this.#firstAnswer(await this.#driver.seeds(), request);
+  async #anyBroker<T>(ask: (address: Address) => Promise<T>, listed = this.#listed): Promise<T> {
+    const tried = listed.map(nameOf);
+    if (tried.length === 0) return this.#firstAnswer(await this.#driver.seeds(), ask);
     try {
-      return await this.#firstAnswer(this.#listed, request);
+      return await this.#firstAnswer(listed, ask);
     } catch (error) {
-      if (error instanceof BrokerError || this.#closed) throw error;
+      if (error instanceof BrokerError || this.closed.aborted) throw error;
       const seeds = (await this.#driver.seeds()).filter((seed) => !tried.includes(nameOf(seed)));
       if (seeds.length === 0) throw error;
-      return this.#firstAnswer(seeds, request);
+      return this.#firstAnswer(seeds, ask);
     }
   }
 
-  async metadata(topics: readonly string[]): Promise<Metadata> {
-    const metadata = await this.askAny((link) => link.metadata(topics));
-    if (metadata.brokers.length > 0) this.#relist(metadata.brokers);
-    return metadata;
-  }
-
-  close(): void {
-    this.#closed = new KeyGroupsError('CLOSED', 'The connection to Kafka is closed');
-    for (const broker of this.#open.values()) broker.close(this.#closed);
-  }
-
-  #firstAnswer<T>(addresses: readonly Address[], request: (link: Link) => Promise<T>): Promise<T> {
+  #firstAnswer<T>(addresses: readonly Address[], ask: (address: Address) => Promise<T>): Promise<T> {
     const untried = [...addresses];
     let unfailed = untried.length;
     let timer: NodeJS.Timeout | undefined;
@@ -219,7 +256,7 @@ export class Brokers {
         if (!address) return;
         timer?.refresh();
         try {
-          resolve(await this.#broker(address).ask(request));
+          resolve(await ask(address));
           this.#putFirst(address);
         } catch (error) {
           if (--unfailed === 0 || error instanceof BrokerError || error instanceof KeyGroupsError)
@@ -240,83 +277,104 @@ export class Brokers {
     if (at > 0) this.#listed.unshift(...this.#listed.splice(at, 1));
   }
 
-  #relist(brokers: readonly Address[]): void {
-    const [first] = this.#listed;
-    this.#listed = [...brokers];
-    if (first) this.#putFirst(first);
-    const names = new Set(brokers.map(nameOf));
-    for (const [name, broker] of this.#open) {
-      if (names.has(name)) continue;
-      this.#open.delete(name);
-      broker.close(new Error(`${name} is not among the cluster's brokers`));
-    }
-  }
-
-  #checkList(): void {
-    if (this.#checking) return;
-    this.#checking = true;
-    void this.metadata([])
-      .catch(() => {}) // The slow request reports its own failure.
-      .finally(() => (this.#checking = false));
-  }
-
   #broker(address: Address): Broker {
-    if (this.#closed) throw this.#closed;
+    this.closed.throwIfAborted();
     const name = nameOf(address);
-    if (!this.#open.has(name)) this.#open.set(name, new Broker(this.#driver, address));
-    return this.#open.get(name)!;
+    if (!this.#brokers.has(name)) this.#brokers.set(name, new Broker(this.#driver, address));
+    return this.#brokers.get(name)!;
   }
 }
 
-const MAX_SOCKETS = 8;
+/** Epochs and partition counts only rise, but they start again in a topic that was created anew. */
+function isOlder({ id, partitions }: TopicMetadata, known: TopicMetadata | undefined): boolean {
+  if (id === undefined || id !== known?.id) return false;
+  return known.partitions.some(
+    ({ leaderEpoch }, at) => (partitions[at]?.leaderEpoch ?? -Infinity) < leaderEpoch,
+  );
+}
 
-/** A broker enforces a byte quota by ignoring a socket for a while, which must not hold up a heartbeat. */
-export type Traffic = 'records' | 'control';
+/** Repeats a request for as long as the broker gives one of these answers, within reason. */
+export function repeatWhile<T>(answers: readonly Answer[], attempt: () => Promise<T>): Promise<T> {
+  const deadline = performance.now() + MOMENT_MS;
+  return retry(attempt, (error, failures) => {
+    if (!answered(error, ...answers) || performance.now() > deadline) throw error;
+    return backoffMs(failures) / 25; // Such a moment lasts milliseconds, and output waits for it.
+  });
+}
 
 /**
- * The sockets to one broker. A broker answers a socket's requests in turn, and it may hold a join for
- * minutes or a fetch until data arrives. So each request has a socket to itself while it runs.
+ * The sockets to one broker. A broker answers a socket's requests in turn, and it may hold a join for minutes or a
+ * fetch until data arrives. So each request has a socket to itself while it runs. A broker also enforces a quota by
+ * ignoring a socket for a while (KIP-219), which must not hold up a heartbeat. So each kind of traffic has its own.
  */
-export class Broker {
+class Broker {
   readonly #driver: Driver;
   readonly #address: Address;
-  readonly #limit = pLimit(MAX_SOCKETS);
-  readonly #idle: Record<Traffic, Link[]> = { records: [], control: [] };
+  readonly #limits = { fetch: pLimit(1), produce: pLimit(8), group: pLimit(4), other: pLimit(8) };
+  readonly #idle: Record<Traffic, Link[]> = { fetch: [], produce: [], group: [], other: [] };
   readonly #closed = new AbortController();
+  #versions = new Map<number, number>();
 
   constructor(driver: Driver, address: Address) {
     this.#driver = driver;
     this.#address = address;
   }
 
-  ask<T>(request: (link: Link) => Promise<T>, traffic: Traffic = 'control'): Promise<T> {
+  /** Resolves as soon as the reply is there. A socket that is throttled stays taken for longer. */
+  async ask<T>(wanted: Request<T>): Promise<T> {
     const { signal } = this.#closed;
-    return this.#limit(async () => {
-      signal.throwIfAborted();
-      const link = this.#takeIdle(traffic) ?? (await untilAborted(this.#dial(signal), signal));
-      let reusable = true;
-      try {
-        return await untilAborted(request(link), signal);
-      } catch (error) {
-        reusable = error instanceof BrokerError;
-        throw error;
-      } finally {
-        if (reusable && !signal.aborted) this.#idle[traffic].push(link);
-        else link.close();
-      }
-    });
+    const traffic = wanted.traffic ?? 'other';
+    const { request, reply } = await new Promise<{ request: Request<T>; reply: WireReader }>(
+      (resolve, reject) => {
+        this.#limits
+          [traffic](async () => {
+            signal.throwIfAborted();
+            const link = this.#takeIdle(traffic) ?? (await untilAborted(this.#dial(signal), signal));
+            try {
+              const request = this.#supported(wanted);
+              const { reply, throttleMs } = await untilAborted(exchange(link, request), signal);
+              resolve({ request, reply });
+              if (throttleMs > 0) await pause(throttleMs, signal);
+              signal.throwIfAborted();
+              this.#idle[traffic].push(link);
+            } catch (error) {
+              link.close();
+              throw error;
+            }
+          })
+          .catch(reject);
+      },
+    );
+    return request.read(reply);
   }
 
   /** The requests in progress reject with `reason`. */
-  close(reason: Error): void {
+  close(reason: unknown): void {
     this.#closed.abort(reason);
     for (const link of Object.values(this.#idle).flatMap((idle) => idle.splice(0))) link.close();
   }
 
+  /** A broker that comes back may be of another release, so each socket asks for its versions. */
   async #dial(signal: AbortSignal): Promise<Link> {
     const link = await this.#driver.dial(this.#address, signal);
-    if (signal.aborted) link.close();
-    return link;
+    try {
+      this.#versions = apiVersions.read((await untilAborted(exchange(link, apiVersions), signal)).reply);
+      signal.throwIfAborted();
+      return link;
+    } catch (error) {
+      link.close();
+      throw error;
+    }
+  }
+
+  #supported<T>(request: Request<T>): Request<T> {
+    const [name, key, version] = request.api;
+    if ((this.#versions.get(key) ?? -1) >= version) return request;
+    if (request.orElse) return this.#supported(request.orElse);
+    throw new KeyGroupsError(
+      'UNSUPPORTED',
+      `The broker ${nameOf(this.#address)} lacks version ${version} of ${name}; use Kafka 2.5 or later`,
+    );
   }
 
   #takeIdle(traffic: Traffic): Link | undefined {
@@ -325,4 +383,16 @@ export class Broker {
     }
     return undefined;
   }
+}
+
+async function exchange(
+  link: Link,
+  request: Request<unknown>,
+): Promise<{ reply: WireReader; throttleMs: number }> {
+  const body = new WireWriter(request.flexible).noTags(); // Those of the header.
+  request.write(body);
+  const bytes = await link.send(request.api, body.noTags().finish(), request.heldMs ?? 0);
+  const reply = new WireReader(bytes, request.flexible);
+  reply.skipTags();
+  return { reply, throttleMs: request.throttleLast ? bytes.readInt32BE(bytes.length - 4) : reply.int32() };
 }

@@ -1,15 +1,16 @@
+// A whole `KafkaConnection` on top of a library's sockets, and the options that both libraries share.
 import * as v from 'valibot';
 import { checkInteger, MAX_INT32 } from '../../base/arguments.js';
-import { KeyGroupsError } from '../../base/errors.js';
+import { type ErrorCode, isBug, KeyGroupsError, messageOf, typed } from '../../base/errors.js';
 import { CheckedLater, integer, parseOptions, type Schemas } from '../../base/options.js';
 import { InFlight } from '../../base/task-group.js';
-import { Brokers, Cluster } from './cluster.js';
-import { type Call, Membership } from './group.js';
 import { within } from '../waiting.js';
-import type { Driver } from './driver.js';
-import { answered, typedFailure } from './failure.js';
-import { Fetcher } from './reader.js';
-import { BatchLimit, Transactions } from './transactions.js';
+import { Cluster, type Driver } from './cluster.js';
+import { type Call, GroupMember, type Timing } from './group.js';
+import { TopicReader } from './reader.js';
+import { encodeBatch } from './record-batches.js';
+import { type Answer, answered, describeGroup, produce, topicConfig } from './requests.js';
+import { OutputLimits, Transactions } from './transactions.js';
 import type { KafkaConnection } from './types.js';
 
 export interface ClientOptions {
@@ -21,12 +22,6 @@ export interface ClientOptions {
   rebalanceTimeoutMs?: number | undefined;
   /** Of one read. A record batch that is larger still arrives. Default 256 KiB. */
   maxBytesPerPartition?: number | undefined;
-}
-
-export interface Timing {
-  readonly sessionTimeoutMs: number;
-  readonly heartbeatIntervalMs: number;
-  readonly rebalanceTimeoutMs: number;
 }
 
 export interface ClientSettings {
@@ -57,13 +52,11 @@ export function checkClientOptions(client: string, options: ClientOptions): Clie
 const LEAVE_TIMEOUT_MS = 5000;
 const DRAIN_TIMEOUT_MS = 1000;
 
-/** A whole `KafkaConnection` on top of one library. */
 export async function connectThrough(
   driver: Driver,
   { timing, maxBytesPerPartition }: ClientSettings,
 ): Promise<KafkaConnection> {
-  const brokers = new Brokers(driver);
-  const cluster = new Cluster(brokers);
+  const cluster = new Cluster(driver);
   const calls = new InFlight();
   let closed: Promise<void> | undefined;
   const call: Call = async (doing, work) => {
@@ -74,21 +67,24 @@ export async function connectThrough(
       throw typedFailure(error, doing);
     }
   };
-  const fetcher = new Fetcher(cluster, maxBytesPerPartition, (codec, bytes) =>
-    driver.decompress(codec, bytes),
-  );
-  const membership = new Membership({ cluster, codec: driver.consumerProtocol, timing, call });
-  const batchLimit = new BatchLimit();
+  const reader = new TopicReader(cluster, maxBytesPerPartition, driver.decompress);
+  const member = new GroupMember(cluster, timing, call);
+  const limits = new OutputLimits(cluster.closed);
 
   const close = async (): Promise<void> => {
-    await within(LEAVE_TIMEOUT_MS, membership.leave());
+    await within(LEAVE_TIMEOUT_MS, member.leave());
     await within(DRAIN_TIMEOUT_MS, calls.settled());
-    brokers.close();
+    cluster.close();
     await calls.settled();
   };
+  const configOf = (topic: string): Promise<Record<string, string> | undefined> =>
+    cluster.askAny(topicConfig(topic)).catch((error: unknown) => {
+      if (answered(error, 'TOPIC_AUTHORIZATION_FAILED')) return undefined;
+      throw error;
+    });
 
   try {
-    await driver.retryFirstContact(() => call('connect to Kafka', () => brokers.metadata([])));
+    await driver.retryFirstContact(() => call('connect to Kafka', () => cluster.connect()));
   } catch (error) {
     await close();
     throw error;
@@ -96,35 +92,29 @@ export async function connectThrough(
   return {
     join: (request) =>
       call(`join the group ${request.group} on ${(request.topics ?? [request.topic]).join(', ')}`, () =>
-        membership.join(request),
+        member.join(request),
       ),
-    read: (request) => call(`read ${request.topic}-${request.partition}`, () => fetcher.read(request)),
-    bounds: (at) => call(`find the offsets of ${at.topic}-${at.partition}`, () => cluster.bounds(at)),
+    read: (request) => call(`read ${request.topic}-${request.partition}`, () => reader.read(request)),
+    bounds: (at) => call(`find the offsets of ${at.topic}-${at.partition}`, () => reader.bounds(at)),
     // One request holds one record batch, which the broker appends whole. Nothing is sent twice from here.
-    append: (batch) =>
-      call(`append to ${batch.topic}-${batch.partition}`, () =>
-        cluster.askLeader(batch, (link) => link.produce([{ ...batch, firstSequence: 0 }]), 'records'),
-      ),
+    append: ({ records, ...at }) =>
+      call(`append to ${at.topic}-${at.partition}`, async () => {
+        return (await cluster.askLeader(at, produce([{ ...at, bytes: encodeBatch(records) }], null))).offset;
+      }),
     describe: ({ topic }) =>
       call(`describe ${topic}`, async () => ({
         partitionCount: await cluster.partitionCount(topic),
-        config: await brokers
-          .askAny((link) => link.topicConfig(topic))
-          .catch((error: unknown) => {
-            if (!answered(error, 'TOPIC_AUTHORIZATION_FAILED')) throw error;
-            return undefined;
-          }),
+        config: await configOf(topic),
       })),
     partitionCount: ({ topic }) => call(`describe ${topic}`, () => cluster.partitionCount(topic)),
     topicId: ({ topic }) => call(`describe ${topic}`, () => cluster.topicId(topic)),
     memberCount: ({ group }) =>
       call(`describe the group ${group}`, async () => {
-        return (await cluster.askCoordinator({ type: 0, key: group }, (link) => link.describeGroup(group)))
-          .length;
+        return (await cluster.askCoordinator({ type: 'group', key: group }, describeGroup(group))).length;
       }),
     producer: (request) =>
       call(`open the producer ${request.id}`, async () => {
-        const { transactions, progress } = await Transactions.open(cluster, request, batchLimit);
+        const { transactions, progress } = await Transactions.open(cluster, request, limits);
         return {
           progress,
           send: (records, next) => call(`send as ${request.id}`, () => transactions.send(records, next)),
@@ -132,4 +122,51 @@ export async function connectThrough(
       }),
     close: () => (closed ??= close()),
   };
+}
+
+const MEANINGS: readonly [answers: Answer[], code: ErrorCode, remedy: string][] = [
+  [
+    ['INCONSISTENT_GROUP_PROTOCOL'],
+    'INVALID',
+    'its members have another store or other topics, or run another program or an earlier release of keygroups. Give all members one store that they can all reach, and each job a group of its own; to change any of these, stop them all first (one that was killed counts until its session times out)',
+  ],
+  [
+    [
+      'TOPIC_AUTHORIZATION_FAILED',
+      'GROUP_AUTHORIZATION_FAILED',
+      'CLUSTER_AUTHORIZATION_FAILED',
+      'TRANSACTIONAL_ID_AUTHORIZATION_FAILED',
+      'UNSUPPORTED_SASL_MECHANISM',
+      'SASL_AUTHENTICATION_FAILED',
+      'INVALID_TOPIC',
+      'INVALID_GROUP_ID',
+      'INVALID_SESSION_TIMEOUT',
+      'INVALID_TRANSACTION_TIMEOUT',
+      'GROUP_MAX_SIZE_REACHED',
+      'OFFSET_METADATA_TOO_LARGE',
+    ],
+    'INVALID',
+    "check the client's settings and permissions",
+  ],
+  [
+    ['MESSAGE_TOO_LARGE', 'RECORD_LIST_TOO_LARGE'],
+    'INVALID',
+    "a value is too large for the topic, so raise the topic's max.message.bytes, and retry",
+  ],
+  [
+    ['INVALID_RECORD', 'INVALID_TIMESTAMP'],
+    'INVALID',
+    'a compacted topic takes no record without a key, and a topic may limit timestamps',
+  ],
+  [['INVALID_PRODUCER_EPOCH', 'PRODUCER_FENCED'], 'FENCED', 'a newer producer has taken over'],
+  [['UNSUPPORTED_VERSION'], 'UNSUPPORTED', 'use Kafka 2.5 or later'],
+];
+
+/** Gives a failure a code. `doing` completes "Could not …". */
+function typedFailure(error: unknown, doing: string): unknown {
+  if (error instanceof KeyGroupsError || isBug(error)) return typed(error, doing);
+  const meaning = MEANINGS.find(([answers]) => answered(error, ...answers));
+  const remedy = meaning?.[2] ?? 'check that the brokers can be reached, and retry later';
+  const message = `Could not ${doing}: ${messageOf(error)}; ${remedy}`;
+  return new KeyGroupsError(meaning?.[1] ?? 'UNAVAILABLE', message, { cause: error });
 }

@@ -1,40 +1,63 @@
+// One member's side of Kafka's classic group protocol: join, sync, heartbeat, commit, leave.
 import { setTimeout as sleep } from 'node:timers/promises';
 import pLimit from 'p-limit';
 import { KeyGroupsError } from '../../base/errors.js';
 import { commonCount } from '../partitioners.js';
-import { assign, ownersIn, protocolsOf } from './assignment.js';
+import {
+  assign,
+  decodeAssignment,
+  decodeSubscription,
+  encodeSubscription,
+  protocolName,
+} from './assignment.js';
 import type { Cluster } from './cluster.js';
-import type { Timing } from './connection.js';
-import type { ConsumerProtocol, Generation, Joined, Link, MemberBytes } from './driver.js';
-import { answered } from './failure.js';
-import type { KafkaAssignment, KafkaJoin } from './types.js';
+import {
+  answered,
+  commitOffset,
+  describeGroup,
+  type Generation,
+  heartbeat,
+  joinGroup,
+  leaveGroup,
+  type MemberBytes,
+  type Request,
+  syncGroup,
+} from './requests.js';
+import type { KafkaAssignment, KafkaJoin, KafkaPartition } from './types.js';
+
+export interface Timing {
+  readonly sessionTimeoutMs: number;
+  readonly heartbeatIntervalMs: number;
+  readonly rebalanceTimeoutMs: number;
+}
 
 /** Runs a call of the public interface, so that its failure is typed. `doing` completes "Could not …". */
 export type Call = <T>(doing: string, work: () => Promise<T>) => Promise<T>;
 
-export interface MembershipParts {
-  readonly cluster: Cluster;
-  readonly codec: ConsumerProtocol;
-  readonly timing: Timing;
-  readonly call: Call;
-}
-
-/** One member's side of Kafka's classic group protocol: join, sync, heartbeat, commit, leave. */
-export class Membership {
-  readonly #parts: MembershipParts;
-  /** Commits that hang must not take the sockets that heartbeats need. */
+export class GroupMember {
+  readonly #cluster: Cluster;
+  readonly #timing: Timing;
+  readonly #call: Call;
+  /** Commits that hang must not take the sockets that other requests need. */
   readonly #oneCommitAtATime = pLimit(1);
   #group = '';
   #memberId = '';
   #last = { generationId: -1, owned: [] as number[] };
   #session: Session | undefined;
+  #joining: Promise<KafkaAssignment> | undefined;
   #left = false;
 
-  constructor(parts: MembershipParts) {
-    this.#parts = parts;
+  constructor(cluster: Cluster, timing: Timing, call: Call) {
+    this.#cluster = cluster;
+    this.#timing = timing;
+    this.#call = call;
   }
 
-  async join(request: KafkaJoin): Promise<KafkaAssignment> {
+  join(request: KafkaJoin): Promise<KafkaAssignment> {
+    return (this.#joining = this.#join(request));
+  }
+
+  async #join(request: KafkaJoin): Promise<KafkaAssignment> {
     const previous = this.#session;
     previous?.stop();
     this.#group = request.group;
@@ -62,90 +85,96 @@ export class Membership {
     this.#session?.stop();
     if (this.#memberId === '') return;
     // The group drops a member that cannot say goodbye when its session times out.
-    await this.#ask((link) => link.leaveGroup(this.#group, this.#memberId)).catch(() => {});
+    await this.#ask(leaveGroup(this.#group, this.#memberId)).catch(() => {});
   }
 
   /** Resolves to undefined if the broker has only handed out a member id. */
   async #joinAndSync(request: KafkaJoin): Promise<KafkaAssignment | undefined> {
-    const { codec, timing } = this.#parts;
-    const { group, topic, advertise } = request;
+    const { group, topic, advertise, storeId } = request;
     const topics = (request.topics ?? [topic]).toSorted();
-    await this.#partitionCount(topics); // A member that cannot work must not disturb the group.
+    commonCount(topics, await this.#counts(topics)); // A member that cannot work must not disturb the group.
     const holding = this.#session?.lost.aborted ? [] : [...(request.holding ?? [])];
-    const subscription = { advertise, ...this.#last, holding };
-    const protocols = protocolsOf(codec, topics, subscription);
+    const subscription = encodeSubscription(topics, { advertise, ...this.#last, holding });
+    const protocol = { name: protocolName(topics, storeId), subscription };
     await this.#throwIfLeft();
 
-    const joined = await this.#ask((link) =>
-      link.joinGroup({ group, memberId: this.#memberId, ...timing, protocols }),
+    const { memberId, generationId, members } = await this.#ask(
+      joinGroup({ group, memberId: this.#memberId }, this.#timing, protocol),
     );
-    this.#memberId = joined.memberId;
+    this.#memberId = memberId;
     await this.#throwIfLeft();
-    if (!('generationId' in joined)) return undefined;
-    const generation = { group, generationId: joined.generationId, memberId: joined.memberId };
-    const assignments = await this.#lead(joined);
-    const assigned = codec.decodeAssignment(
-      await this.#ask((link) => link.syncGroup(generation, assignments)),
+    if (generationId === undefined) return undefined;
+    const generation = { group, generationId, memberId };
+    const { partitions, partitionCount, anyAdvertises } = decodeAssignment(
+      await this.#sync(generation, topics, members),
     );
+    this.#last = { generationId, owned: [...partitions] };
+    const advertised = anyAdvertises ? await this.#advertised() : new Map<number, string>();
+    await this.#throwIfLeft();
 
-    const partitions = Object.hasOwn(assigned.partitions, topic) ? assigned.partitions[topic]! : [];
-    const owners = ownersIn(assigned.userData);
-    const partitionCount = owners.length;
-    await this.#throwIfLeft();
-    this.#last = { generationId: generation.generationId, owned: [...partitions] };
     const session = new Session(
       {
-        heartbeat: () => this.#ask((link) => link.heartbeat(generation)),
+        heartbeat: () => this.#ask(heartbeat(generation)),
         countsHold: async () => (await this.#counts(topics)).every((count) => count === partitionCount),
         owesJoin: holding.some((partition) => !partitions.includes(partition)),
       },
-      timing,
+      this.#timing,
     );
     this.#session = session;
     if (this.#left) session.stop();
+    if (!advertised) session.revoke();
     return {
       partitions,
       partitionCount,
-      owners,
+      owners: Array.from({ length: partitionCount }, (_, partition) => advertised?.get(partition)),
       revoked: session.revoked,
       lost: session.lost,
-      heartbeat: () => this.#parts.call(`reach the group ${group}`, () => session.heartbeat()),
-      commit: (partition, offset, of = topic) => this.#commit(generation, of, partition, offset),
+      heartbeat: () => this.#call(`reach the group ${group}`, () => session.heartbeat()),
+      commit: (partition, offset, of = topic) =>
+        this.#call(`commit the offset of ${of}-${partition}`, () =>
+          this.#oneCommitAtATime(() => this.#commit(generation, { topic: of, partition }, offset)),
+        ),
     };
   }
 
-  /** Members that read different topics may share a group's name. Each topic goes to its own readers. */
-  async #lead({ members }: Joined): Promise<MemberBytes[]> {
-    const readers = new Map<string, MemberBytes[]>();
-    for (const member of members) {
-      const key = this.#parts.codec.decodeSubscription(member.bytes).topics.toSorted().join();
-      readers.set(key, [...(readers.get(key) ?? []), member]);
-    }
-    const assignments: MemberBytes[] = [];
-    for (const [key, members] of readers) {
-      const topics = key.split(',');
-      const partitionCount = await this.#partitionCount(topics);
-      assignments.push(...assign(this.#parts.codec, topics, partitionCount, members));
-    }
-    return assignments;
+  /** Only the leader has `members`, and it assigns for them all. */
+  async #sync(generation: Generation, topics: readonly string[], members: MemberBytes[]): Promise<Buffer> {
+    const assignments =
+      members.length > 0 ? assign(topics, commonCount(topics, await this.#counts(topics)), members) : [];
+    return this.#ask(syncGroup(generation, assignments)).catch((cause: unknown) => {
+      if (!answered(cause, 'UNKNOWN_SERVER_ERROR')) throw cause;
+      const message = `The broker could not store the group ${generation.group}, most likely because it is too large for one record of 1 MiB; run fewer members, shorten advertise, or raise max.message.bytes of __consumer_offsets`;
+      throw new KeyGroupsError('UNAVAILABLE', message, { cause });
+    });
   }
 
-  async #partitionCount(topics: readonly string[]): Promise<number> {
-    return commonCount(topics, await this.#counts(topics));
-  }
-
-  async #counts(topics: readonly string[]): Promise<number[]> {
-    const counts = [];
-    for (const topic of topics) counts.push(await this.#parts.cluster.partitionCount(topic));
-    return counts;
-  }
-
-  async #commit(generation: Generation, topic: string, partition: number, offset: bigint): Promise<void> {
-    await this.#parts.call(`commit the offset of ${topic}-${partition}`, () =>
-      this.#oneCommitAtATime(() =>
-        this.#ask((link) => link.commitOffset(generation, { topic, partition }, offset)),
-      ),
+  /** By partition, its owner's `advertise`. Undefined if the next rebalance has begun. */
+  async #advertised(): Promise<Map<number, string | undefined> | undefined> {
+    const members = await this.#ask(describeGroup(this.#group));
+    if (members.some(({ assignment }) => assignment.length === 0)) return undefined;
+    return new Map(
+      members.flatMap(({ subscription, assignment }) => {
+        const { advertise } = decodeSubscription(subscription);
+        return decodeAssignment(assignment).partitions.map((partition) => [partition, advertise] as const);
+      }),
     );
+  }
+
+  #counts(topics: readonly string[]): Promise<number[]> {
+    return Promise.all(topics.map((topic) => this.#cluster.partitionCount(topic)));
+  }
+
+  /** Partitions that stay go on committing in a rebalance. Its last step refuses them, so they wait for its end. */
+  async #commit(generation: Generation, at: KafkaPartition, offset: bigint): Promise<void> {
+    try {
+      await this.#ask(commitOffset(generation, at, offset));
+    } catch (error) {
+      if (!answered(error, 'REBALANCE_IN_PROGRESS', 'ILLEGAL_GENERATION')) throw error;
+      await this.#joining?.catch(() => {});
+      const { generationId } = this.#last;
+      if (generationId === generation.generationId) throw error;
+      await this.#commit({ ...generation, generationId }, at, offset);
+    }
   }
 
   /** A member id that arrives after `leave` is given back, or the next rebalance would wait for it. */
@@ -155,12 +184,12 @@ export class Membership {
     throw new KeyGroupsError('CLOSED', `Could not join the group ${this.#group}: the connection is closed`);
   }
 
-  #ask<T>(request: (link: Link) => Promise<T>): Promise<T> {
-    return this.#parts.cluster.askCoordinator({ type: 0, key: this.#group }, request);
+  #ask<T>(request: Request<T>): Promise<T> {
+    return this.#cluster.askCoordinator({ type: 'group', key: this.#group }, request);
   }
 }
 
-export interface SessionChecks {
+interface SessionChecks {
   /** Sends one heartbeat. */
   heartbeat(): Promise<unknown>;
   /** Asks a broker whether the partition counts are still those of the assignment. */
@@ -170,7 +199,7 @@ export interface SessionChecks {
 }
 
 /** Keeps one assignment alive with heartbeats, and tells when it is revoked or lost. */
-export class Session {
+class Session {
   readonly #checks: SessionChecks;
   readonly #timing: Timing;
   readonly #revoked = new AbortController();
@@ -214,6 +243,10 @@ export class Session {
     }
     this.#answeredAt = performance.now();
     this.#expiry?.refresh();
+  }
+
+  revoke(): void {
+    this.#revoked.abort();
   }
 
   lose(): void {

@@ -1,12 +1,23 @@
 import { setImmediate as nextTurn } from 'node:timers/promises';
-import type { KafkaBatch, KafkaRead } from './types.js';
-import { nameOf, type Cluster } from './cluster.js';
-import { type Address, type Driver, type FetchRequest } from './driver.js';
-import { BrokerError, CODES } from './failure.js';
-import type { FetchedPartition } from './requests.js';
-import { committedMessages, damaged } from './record-batches.js';
+import { type Cluster, nameOf, repeatWhile } from './cluster.js';
+import { committedMessages, damaged, type Decompress } from './record-batches.js';
+import {
+  type Address,
+  type Answer,
+  BrokerError,
+  CODES,
+  endOfEpoch,
+  fetch,
+  type FetchedPartition,
+  listOffset,
+  LOG_END,
+  LOG_START,
+  READ_COMMITTED,
+  READ_UNCOMMITTED,
+} from './requests.js';
+import type { KafkaBatch, KafkaBounds, KafkaPartition, KafkaRead } from './types.js';
 
-interface Read extends FetchRequest {
+interface Read extends KafkaRead {
   readonly resolve: (fetched: FetchedPartition | undefined) => void;
   readonly reject: (error: unknown) => void;
 }
@@ -16,25 +27,49 @@ const IDLE_WAIT_MS = 100;
 /** The same, while some partition has a backlog and will be back for more. */
 const BUSY_WAIT_MS = 5;
 const BUSY_FOR_MS = 1000;
+/** A healthy cluster answers so for a moment, when a topic is new or a leader hands over. */
+const LEADER_CHANGING: readonly Answer[] = [
+  'NOT_LEADER_OR_FOLLOWER',
+  'LEADER_NOT_AVAILABLE',
+  'OFFSET_NOT_AVAILABLE',
+];
 
 /** Gathers reads into one fetch at a time for each broker. */
-export class Fetcher {
+export class TopicReader {
   readonly #cluster: Cluster;
   readonly #maxBytes: number;
-  readonly #decompress: Driver['decompress'];
+  readonly #decompress: Decompress;
   /** By address. A broker has an entry while its loop runs. */
   readonly #queues = new Map<string, Read[]>();
   #busyUntil = 0;
 
-  constructor(cluster: Cluster, maxBytesPerPartition: number, decompress: Driver['decompress']) {
+  constructor(cluster: Cluster, maxBytesPerPartition: number, decompress: Decompress) {
     this.#cluster = cluster;
     this.#maxBytes = maxBytesPerPartition;
     this.#decompress = decompress;
   }
 
-  async read(request: KafkaRead): Promise<KafkaBatch | undefined> {
+  bounds(at: KafkaPartition): Promise<KafkaBounds> {
+    return repeatWhile(LEADER_CHANGING, async () => ({
+      start: await this.#cluster.askLeader(at, listOffset(at, LOG_START, READ_COMMITTED)),
+      end: await this.#cluster.askLeader(at, listOffset(at, LOG_END, READ_COMMITTED)),
+      highWatermark: await this.#cluster.askLeader(at, listOffset(at, LOG_END, READ_UNCOMMITTED)),
+    }));
+  }
+
+  read(request: KafkaRead): Promise<KafkaBatch | undefined> {
+    return repeatWhile(LEADER_CHANGING, async () => {
+      const leader = await this.#cluster.leaderOf(request);
+      const batch = await this.#readFrom(leader, request);
+      // The caller acts on these two for good, and a former leader that has fallen behind would give them too.
+      if (!batch || batch.truncatedAt !== undefined) await this.#cluster.confirmLeader(request, leader);
+      return batch;
+    });
+  }
+
+  async #readFrom(leader: Address, request: KafkaRead): Promise<KafkaBatch | undefined> {
     const { offset, leaderEpoch: known = -1 } = request;
-    const fetched = await this.#fetch(request);
+    const fetched = await this.#fetch(leader, request);
     if (fetched?.errorCode === CODES.OFFSET_OUT_OF_RANGE) return undefined;
     const nothing = { messages: [], nextOffset: offset, leaderEpoch: known };
     // A throttled reply leaves partitions out.
@@ -45,7 +80,7 @@ export class Fetcher {
     // Without the end, a throttled reader would think that it had caught up.
     const { end, highWatermark } = fetched
       ? { end: fetched.lastStableOffset, highWatermark: fetched.highWatermark }
-      : await this.#cluster.bounds(request);
+      : await this.bounds(request);
     // Within one epoch there is one leader and one history. Only a change of epoch can hide a truncation.
     const truncatedAt =
       known < 0 || leaderEpoch === known ? undefined : await this.#truncation(request, known);
@@ -53,23 +88,24 @@ export class Fetcher {
     return { messages, nextOffset, end, highWatermark, leaderEpoch };
   }
 
-  /** The log still has what was read if the reader's epoch lasts at least up to the reader's offset. */
+  /**
+   * The log still has what was read if the reader's epoch lasts at least up to the reader's offset. The log need not
+   * know that epoch itself: a replica that was filled after compaction knows only those that have records left.
+   */
   async #truncation(request: KafkaRead, known: number): Promise<bigint | undefined> {
-    const { offset } = request;
-    const { leaderEpoch, endOffset } = await this.#cluster.askLeader(request, (link) =>
-      link.endOfEpoch(request, known),
-    );
-    if (endOffset < 0n) return 0n; // The log has never reached that epoch, so the topic was created anew.
-    if (endOffset < offset) return endOffset;
-    return leaderEpoch === known ? undefined : offset;
+    const end = await this.#cluster.askLeader(request, endOfEpoch(request, known));
+    if (end < 0n) return 0n; // The log has never reached that epoch, so the topic was created anew.
+    return end < request.offset ? end : undefined;
   }
 
-  async #fetch({ topic, partition, offset }: KafkaRead): Promise<FetchedPartition | undefined> {
+  async #fetch(
+    leader: Address,
+    { topic, partition, offset }: KafkaRead,
+  ): Promise<FetchedPartition | undefined> {
     const at = { topic, partition };
-    const leader = await this.#cluster.leaderOf(at);
     try {
       const fetched = await new Promise<FetchedPartition | undefined>((resolve, reject) => {
-        this.#enqueue(leader, { topic, partition, offset, maxBytes: this.#maxBytes, resolve, reject });
+        this.#enqueue(leader, { topic, partition, offset, resolve, reject });
       });
       const code = fetched?.errorCode ?? 0;
       if (code === CODES.CORRUPT_MESSAGE) throw damaged(at, offset);
@@ -97,11 +133,7 @@ export class Fetcher {
       reads.push(...reads.splice(0, Math.floor(Math.random() * reads.length)));
       const maxWaitMs = performance.now() < this.#busyUntil ? BUSY_WAIT_MS : IDLE_WAIT_MS;
       try {
-        const fetched = await this.#cluster.brokers.ask(
-          leader,
-          (link) => link.fetch(reads, maxWaitMs),
-          'records',
-        );
+        const fetched = await this.#cluster.ask(leader, fetch(reads, this.#maxBytes, maxWaitMs));
         for (const { topic, partition, resolve } of reads) {
           resolve(fetched.find((one) => one.partition === partition && one.topic === topic));
         }

@@ -1,3 +1,6 @@
+// Reads and writes Kafka's record batches. Neither library checks a batch's CRC, and kafkajs drops the batches that
+// compaction has emptied, so that a reader would never get past one.
+//
 // batch:  | first offset: i64 | length of the rest: i32 | leader epoch: i32 | magic: i8 | crc: u32 |
 //         | attributes: i16 | last offset delta: i32 | first timestamp: i64 | max timestamp: i64 |
 //         | producer: i64 | producer epoch: i16 | sequence: i32 | count: i32 | records, perhaps compressed |
@@ -5,12 +8,12 @@
 // In a record, numbers are varints and bytes follow their length. The CRC covers all that follows it.
 import { crc32c } from '@node-rs/crc32';
 import { KeyGroupsError } from '../../base/errors.js';
-import type { KafkaMessage, KafkaPartition } from './types.js';
-import type { Driver } from './driver.js';
-import type { FetchedPartition } from './requests.js';
-import { WireReader } from './wire.js';
+import type { FetchedPartition, ProducerId } from './requests.js';
+import type { KafkaMessage, KafkaOutput, KafkaPartition } from './types.js';
+import { WireReader, WireWriter } from './wire.js';
 
-type Decompress = Driver['decompress'];
+/** `codec` is the number in a record batch's attributes, from 1 to 4. */
+export type Decompress = (codec: number, bytes: Buffer) => Buffer | Promise<Buffer>;
 
 interface RecordBatch {
   readonly leaderEpoch: number;
@@ -167,4 +170,53 @@ async function decompressed(
 export function damaged({ topic, partition }: KafkaPartition, offset: bigint): KeyGroupsError {
   const message = `The record batch at offset ${offset} of ${topic}-${partition} is damaged; make a replica with a sound copy the partition's leader`;
   return new KeyGroupsError('CORRUPT', message);
+}
+
+/** One uncompressed batch. With a producer it is part of a transaction, and `sequence` numbers its first record. */
+export function encodeBatch(
+  records: readonly Omit<KafkaOutput, 'topic'>[],
+  producer?: ProducerId,
+  sequence = -1,
+): Buffer {
+  const now = Date.now();
+  const firstTimestamp = records[0]?.timestamp ?? now;
+  const maxTimestamp = records.reduce((max, { timestamp = now }) => Math.max(max, timestamp), 0);
+  const [batch, record] = [new WireWriter(), new WireWriter()];
+  batch.int64(0).int32(0).int32(-1).int8(2).int32(0); // The length and the CRC are filled in last.
+  batch
+    .int16(producer ? TRANSACTIONAL : 0)
+    .int32(records.length - 1)
+    .int64(firstTimestamp)
+    .int64(maxTimestamp);
+  batch
+    .int64(producer?.producerId ?? -1)
+    .int16(producer?.producerEpoch ?? -1)
+    .int32(sequence)
+    .int32(records.length);
+  for (const [index, { key, value, headers, timestamp = now }] of records.entries()) {
+    record
+      .int8(0)
+      .varint(timestamp - firstTimestamp)
+      .varint(index)
+      .varbytes(key)
+      .varbytes(value);
+    const pairs = headerPairs(headers);
+    record.varint(pairs.length);
+    for (const [name, bytes] of pairs) record.varbytes(Buffer.from(name)).varbytes(bytes);
+    batch.varbytes(record.finish());
+  }
+  const bytes = batch.finish();
+  bytes.writeInt32BE(bytes.length - 12, 8);
+  bytes.writeUInt32BE(crc32c(bytes.subarray(21)), 17);
+  return bytes;
+}
+
+export function headerPairs(headers: KafkaOutput['headers']): [name: string, value: Buffer | null][] {
+  const pairs: [string, Buffer | null][] = [];
+  for (const name in headers) {
+    const values = headers[name] ?? null;
+    if (values === null || values instanceof Uint8Array) pairs.push([name, values]);
+    else for (const value of values) pairs.push([name, value]);
+  }
+  return pairs;
 }

@@ -1,9 +1,26 @@
+import pLimit from 'p-limit';
+import { pause } from '../../base/backoff.js';
 import { invalid, KeyGroupsError } from '../../base/errors.js';
-import type { KafkaOutput, KafkaPartition } from './types.js';
 import { javaPartition } from '../partitioners.js';
-import { nameOf, type Cluster, whileBusy } from './cluster.js';
-import { type Address, byTopic, type Link, type OutgoingBatch, type ProducerId } from './driver.js';
-import { answered, BrokerError } from './failure.js';
+import { Bell } from '../waiting.js';
+import { BUSY, type Cluster, nameOf, repeatWhile } from './cluster.js';
+import { encodeBatch, headerPairs } from './record-batches.js';
+import {
+  addGroup,
+  addPartitions,
+  type Address,
+  answered,
+  BrokerError,
+  byTopic,
+  commitNote,
+  endTransaction,
+  initProducer,
+  produce,
+  type ProducerId,
+  readNote,
+  type Request,
+} from './requests.js';
+import type { KafkaOutput, KafkaPartition } from './types.js';
 
 /** How long a dead producer's open transaction holds readers back, unless its successor fences it first. */
 const TRANSACTION_TIMEOUT_MS = 30_000;
@@ -14,10 +31,51 @@ const OVERHEAD_BYTES = 24;
 const SEQUENCE_WRAP = 2 ** 31;
 /** How long a partition count is used for routing. */
 const COUNT_MAX_AGE_MS = 1000;
+/** Of all the open transactions of a connection. A quota that nobody has met yet must let this through in time. */
+const MAX_OPEN_BYTES = 4 * 2 ** 20;
+/** How long transactions go one at a time after a broker has throttled one. */
+const QUOTA_REMEMBERED_MS = 60_000;
 
-/** Outlives a producer, so that its successor sends smaller batches to a topic that refused one. */
-export class BatchLimit {
-  bytes = MAX_BATCH_BYTES;
+interface OutgoingBatch extends KafkaPartition {
+  readonly records: readonly KafkaOutput[];
+  readonly firstSequence: number;
+}
+
+/** What the producers of one connection have learnt of the brokers' limits. */
+export class OutputLimits {
+  /** It is lowered when a topic refuses a batch, so that the next producer sends smaller ones. */
+  batchBytes = MAX_BATCH_BYTES;
+  readonly #closed: AbortSignal;
+  readonly #inOrder = pLimit(1);
+  readonly #ended = new Bell();
+  #openBytes = 0;
+  #throttledUntil = -Infinity;
+
+  constructor(closed: AbortSignal) {
+    this.#closed = closed;
+  }
+
+  noteThrottle(ms: number): void {
+    if (ms > 0) this.#throttledUntil = Math.max(this.#throttledUntil, performance.now() + ms);
+  }
+
+  /** Waits for the quota before a transaction begins. Many that shared it while open would all time out. */
+  async admit(bytes: number, transaction: () => Promise<void>): Promise<void> {
+    const room = (): number =>
+      performance.now() < this.#throttledUntil + QUOTA_REMEMBERED_MS ? 0 : MAX_OPEN_BYTES;
+    await this.#inOrder(async () => {
+      while (this.#openBytes > 0 && this.#openBytes + bytes > room()) await this.#ended.next();
+      const throttleMs = this.#throttledUntil - performance.now();
+      if (throttleMs > 0) await pause(throttleMs, this.#closed);
+      this.#openBytes += bytes;
+    });
+    try {
+      await transaction();
+    } finally {
+      this.#openBytes -= bytes;
+      this.#ended.ring();
+    }
+  }
 }
 
 /** One epoch of a transactional id. After any failure it is spent, and the next epoch sorts out what is left. */
@@ -26,7 +84,7 @@ export class Transactions {
   readonly #id: ProducerId;
   /** Where the progress is kept. */
   readonly #home: KafkaPartition;
-  readonly #limit: BatchLimit;
+  readonly #limits: OutputLimits;
   /** By `<topic>-<partition>`. */
   readonly #nextSequences = new Map<string, number>();
   readonly #counts = new Map<string, { count: number; at: number }>();
@@ -34,50 +92,41 @@ export class Transactions {
   #batchBytes = 0;
   #state: 'ready' | 'sending' | 'spent' = 'ready';
 
-  private constructor(cluster: Cluster, id: ProducerId, home: KafkaPartition, limit: BatchLimit) {
+  private constructor(cluster: Cluster, id: ProducerId, home: KafkaPartition, limits: OutputLimits) {
     this.#cluster = cluster;
     this.#id = id;
     this.#home = home;
-    this.#limit = limit;
+    this.#limits = limits;
   }
 
   static async open(
     cluster: Cluster,
     { id, topic, partition }: KafkaPartition & { id: string },
-    limit: BatchLimit,
+    limits: OutputLimits,
   ): Promise<{ transactions: Transactions; progress: string | undefined }> {
     const home = { topic, partition };
     // 1. Fence. The broker answers only once the last transaction is committed or aborted.
-    const epoch = await cluster.askCoordinator({ type: 1, key: id }, (link) =>
-      link.initProducer(id, TRANSACTION_TIMEOUT_MS),
+    const producer = await cluster.askCoordinator(
+      { type: 'transaction', key: id },
+      initProducer(id, TRANSACTION_TIMEOUT_MS),
     );
     // 2. Read. No earlier producer can change the progress now, and a later one would fence this one.
-    const progress = await cluster.askCoordinator({ type: 0, key: id }, (link) =>
-      link.stableMetadata(id, home),
-    );
-    const transactions = new Transactions(cluster, { ...epoch, transactionalId: id }, home, limit);
+    const progress = await cluster.askCoordinator({ type: 'group', key: id }, readNote(id, home));
+    const transactions = new Transactions(cluster, producer, home, limits);
     return { transactions, progress: progress || undefined };
   }
 
   async send(records: readonly KafkaOutput[], progress: string): Promise<void> {
-    const id = this.#id;
-    const group = id.transactionalId;
     if (this.#state !== 'ready') {
-      throw new KeyGroupsError('CLOSED', `The producer ${group} is ${this.#state}; open another`);
+      throw new KeyGroupsError(
+        'CLOSED',
+        `The producer ${this.#id.transactionalId} is ${this.#state}; open another`,
+      );
     }
     this.#state = 'sending';
     try {
-      const queues = await this.#route(records);
-      const partitions = queues.map((queue) => queue[0]!);
-      if (partitions.length > 0) await this.#askCoordinator((link) => link.addPartitions(id, partitions));
-      await this.#askCoordinator((link) => link.addGroup(id, group));
-      await allEnded([
-        this.#produce(queues),
-        this.#cluster.askCoordinator({ type: 0, key: group }, (link) =>
-          link.commitMetadata(id, group, this.#home, progress),
-        ),
-      ]).catch((error: unknown) => this.#abortAfter(error));
-      await this.#askCoordinator((link) => link.endTransaction(id, true)); // The commit point.
+      const bytes = records.reduce((sum, record) => sum + sizeOf(record), 0);
+      await this.#limits.admit(bytes, () => this.#transact(records, progress));
       this.#state = 'ready';
     } catch (error) {
       this.#state = 'spent';
@@ -85,10 +134,27 @@ export class Transactions {
     }
   }
 
+  async #transact(records: readonly KafkaOutput[], progress: string): Promise<void> {
+    const id = this.#id;
+    const group = id.transactionalId;
+    const queues = await this.#route(records);
+    const partitions = queues.map((queue) => queue[0]!);
+    if (partitions.length > 0) await this.#askCoordinator(addPartitions(id, partitions));
+    await this.#askCoordinator(addGroup(id, group));
+    await allEnded([
+      this.#produce(queues),
+      this.#cluster.askCoordinator(
+        { type: 'group', key: group },
+        commitNote(id, group, this.#home, progress),
+      ),
+    ]).catch((error: unknown) => this.#abortAfter(error));
+    await this.#askCoordinator(endTransaction(id, 'commit')); // The commit point.
+  }
+
   /** A refusal may stop the consumer, and then no successor would come to end the transaction. */
   async #abortAfter(error: unknown): Promise<never> {
     if (error instanceof BrokerError) {
-      await this.#askCoordinator((link) => link.endTransaction(this.#id, false)).catch(() => {});
+      await this.#askCoordinator(endTransaction(this.#id, 'abort')).catch(() => {});
     }
     throw error;
   }
@@ -96,7 +162,7 @@ export class Transactions {
   /** The batches of each partition that gets any, in order. */
   async #route(records: readonly KafkaOutput[]): Promise<OutgoingBatch[][]> {
     const queues: OutgoingBatch[][] = [];
-    this.#batchBytes = this.#limit.bytes;
+    this.#batchBytes = this.#limits.batchBytes;
     for (const [topic, all] of byTopic(records)) {
       const partitions = byPartition(all, await this.#countOf(topic), this.#home.partition);
       for (const [partition, own] of partitions.entries())
@@ -149,25 +215,29 @@ export class Transactions {
   }
 
   async #produceTo(leader: Address, batches: readonly OutgoingBatch[]): Promise<void> {
+    const encoded = batches.map((batch) => ({
+      ...batch,
+      bytes: encodeBatch(batch.records, this.#id, batch.firstSequence),
+    }));
+    const request = produce(encoded, this.#id.transactionalId);
     try {
       // The broker knows a repeated batch by its sequence number.
-      await whileBusy(() =>
-        this.#cluster.brokers.ask(leader, (link) => link.produce(batches, this.#id), 'records'),
-      );
+      const { throttleMs } = await repeatWhile(BUSY, () => this.#cluster.ask(leader, request));
+      this.#limits.noteThrottle(throttleMs);
     } catch (error) {
       for (const batch of batches) this.#cluster.forgetLeader(batch);
       const tooLarge = answered(error, 'MESSAGE_TOO_LARGE', 'RECORD_LIST_TOO_LARGE');
       if (!tooLarge || batches.every(({ records }) => records.length === 1)) throw error;
       // Other producers may have been refused the same size meanwhile, which is no reason to go lower still.
-      this.#limit.bytes = Math.min(this.#limit.bytes, Math.floor(this.#batchBytes / 4));
+      this.#limits.batchBytes = Math.min(this.#limits.batchBytes, Math.floor(this.#batchBytes / 4));
       throw new Error('a batch is too large for its topic, so the next try sends smaller ones', {
         cause: error,
       });
     }
   }
 
-  #askCoordinator(request: (link: Link) => Promise<unknown>): Promise<unknown> {
-    return this.#cluster.askCoordinator({ type: 1, key: this.#id.transactionalId }, request);
+  #askCoordinator(request: Request<void>): Promise<void> {
+    return this.#cluster.askCoordinator({ type: 'transaction', key: this.#id.transactionalId }, request);
   }
 }
 
@@ -186,8 +256,8 @@ function byPartition(records: readonly KafkaOutput[], count: number, home: numbe
 
 function sizeOf({ key, value, headers }: KafkaOutput): number {
   let bytes = OVERHEAD_BYTES + (key?.length ?? 0) + (value?.length ?? 0);
-  for (const name in headers)
-    for (const one of [headers[name]].flat())
+  if (headers)
+    for (const [name, one] of headerPairs(headers))
       bytes += OVERHEAD_BYTES + Buffer.byteLength(name) + (one?.length ?? 0);
   return bytes;
 }

@@ -75,6 +75,8 @@ export interface KafkaJoin {
    * themselves, or are refused with INVALID.
    */
   readonly topics?: readonly string[] | undefined;
+  /** Stands for the member's store. One whose `storeId` or topics are not those of the group's members is INVALID. */
+  readonly storeId?: string | undefined;
   /** How others reach this member. They find it in `owners`. */
   readonly advertise?: string | undefined;
   /**

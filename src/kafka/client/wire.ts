@@ -1,10 +1,15 @@
-/** Reads the primitive types of Kafka's protocol. Reading past the end throws a RangeError. */
+// The primitive types of Kafka's protocol. In its newer, "flexible" versions a length is a varint that is one too
+// high, and every structure ends with a list of tagged fields, which may be skipped.
+
+/** Reading past the end throws a RangeError. */
 export class WireReader {
   readonly #bytes: Buffer;
+  readonly #flexible: boolean;
   #at = 0;
 
-  constructor(bytes: Buffer) {
+  constructor(bytes: Buffer, flexible = false) {
     this.#bytes = bytes;
+    this.#flexible = flexible;
   }
 
   get remaining(): number {
@@ -38,17 +43,13 @@ export class WireReader {
     return this.#bytes.readBigInt64BE(this.skip(8));
   }
 
-  /** Zigzag, seven bits to a byte. It is exact up to 2^52, which covers any difference of timestamps. */
+  /** Zigzag. It is exact up to 2^52, which covers any difference of timestamps. */
   varint(): number {
     // Most of a record's numbers fit in a byte, and this spares them the floating-point work below.
     const first = this.#bytes[this.skip(1)]!;
     if (first < 0x80) return (first >>> 1) ^ -(first & 1);
-    let zigzag = first & 0x7f;
-    for (let scale = 128; ; scale *= 128) {
-      const byte = this.#bytes[this.skip(1)]!;
-      zigzag += (byte & 0x7f) * scale;
-      if (byte < 0x80) return zigzag & 1 ? -(zigzag + 1) / 2 : zigzag / 2;
-    }
+    const zigzag = (first & 0x7f) + 128 * this.#unsigned();
+    return zigzag & 1 ? -(zigzag + 1) / 2 : zigzag / 2;
   }
 
   /** Bytes after their length as a varint, which is -1 for null. */
@@ -57,10 +58,139 @@ export class WireReader {
     return length < 0 ? null : this.take(length);
   }
 
-  /** Items after their count, which is -1 for none. */
-  array<T>(item: () => T): T[] {
+  /** Null is read as empty, here and in the next three. */
+  string(): string {
+    return this.take(Math.max(0, this.#flexible ? this.#unsigned() - 1 : this.int16())).toString();
+  }
+
+  bytes(): Buffer {
+    return this.take(this.#length());
+  }
+
+  int32s(): number[] {
+    return Array.from({ length: this.#length() }, () => this.int32());
+  }
+
+  structs<T>(read: () => T): T[] {
     const items: T[] = [];
-    for (let count = this.int32(); count > 0; count--) items.push(item());
+    for (let count = this.#length(); count > 0; count--) {
+      items.push(read());
+      this.skipTags();
+    }
     return items;
+  }
+
+  skipTags(): void {
+    for (let count = this.#flexible ? this.#unsigned() : 0; count > 0; count--) {
+      this.#unsigned(); // The tag.
+      this.skip(this.#unsigned());
+    }
+  }
+
+  #length(): number {
+    return Math.max(0, this.#flexible ? this.#unsigned() - 1 : this.int32());
+  }
+
+  /** Seven bits to a byte. */
+  #unsigned(): number {
+    for (let value = 0, scale = 1; ; scale *= 128) {
+      const byte = this.#bytes[this.skip(1)]!;
+      value += (byte & 0x7f) * scale;
+      if (byte < 0x80) return value;
+    }
+  }
+}
+
+export class WireWriter {
+  readonly #flexible: boolean;
+  #bytes = Buffer.allocUnsafe(256);
+  #at = 0;
+
+  constructor(flexible = false) {
+    this.#flexible = flexible;
+  }
+
+  /** A view of what was written, which the next write replaces. */
+  finish(): Buffer {
+    const written = this.#bytes.subarray(0, this.#at);
+    this.#at = 0;
+    return written;
+  }
+
+  raw(bytes: Uint8Array): this {
+    this.#roomFor(bytes.length).set(bytes, this.#at);
+    this.#at += bytes.length;
+    return this;
+  }
+
+  int8(value: number): this {
+    this.#roomFor(1)[this.#at++] = value;
+    return this;
+  }
+
+  int16(value: number): this {
+    this.#at = this.#roomFor(2).writeInt16BE(value, this.#at);
+    return this;
+  }
+
+  int32(value: number): this {
+    this.#at = this.#roomFor(4).writeInt32BE(value, this.#at);
+    return this;
+  }
+
+  int64(value: bigint | number): this {
+    this.#at = this.#roomFor(8).writeBigInt64BE(BigInt(value), this.#at);
+    return this;
+  }
+
+  varint(value: number): this {
+    return this.#unsigned(value < 0 ? -2 * value - 1 : 2 * value);
+  }
+
+  varbytes(bytes: Uint8Array | null): this {
+    return bytes ? this.varint(bytes.length).raw(bytes) : this.varint(-1);
+  }
+
+  string(text: string | null): this {
+    const length = text === null ? -1 : Buffer.byteLength(text);
+    return (this.#flexible ? this.#unsigned(length + 1) : this.int16(length)).raw(Buffer.from(text ?? ''));
+  }
+
+  bytes(bytes: Uint8Array): this {
+    return this.#length(bytes.length).raw(bytes);
+  }
+
+  /** Of numbers or strings, which have no tags. */
+  array<T>(items: readonly T[], write: (item: T) => unknown): this {
+    this.#length(items.length);
+    for (const item of items) write(item);
+    return this;
+  }
+
+  structs<T>(items: readonly T[], write: (item: T) => unknown): this {
+    return this.array(items, (item) => {
+      write(item);
+      this.noTags();
+    });
+  }
+
+  noTags(): this {
+    return this.#flexible ? this.int8(0) : this;
+  }
+
+  #length(length: number): this {
+    return this.#flexible ? this.#unsigned(length + 1) : this.int32(length);
+  }
+
+  #unsigned(value: number): this {
+    for (; value >= 0x80; value = Math.floor(value / 128)) this.int8(value | 0x80);
+    return this.int8(value);
+  }
+
+  #roomFor(length: number): Buffer {
+    if (this.#at + length <= this.#bytes.length) return this.#bytes;
+    const larger = Buffer.allocUnsafe(2 * this.#at + length);
+    this.#bytes.copy(larger, 0, 0, this.#at);
+    return (this.#bytes = larger);
   }
 }
