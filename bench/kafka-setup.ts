@@ -49,13 +49,16 @@ export async function createTopic(numPartitions: number): Promise<string> {
   const admin = kafka().admin();
   await admin.connect();
   await admin.createTopics({ topics: [{ topic, numPartitions }], waitForLeaders: false });
-  while (!(await admin.listTopics()).includes(topic)) await sleep(50);
+  // A topic is listed before its partitions take records. Each has to answer for its offsets first.
+  while (!(await admin.fetchTopicOffsets(topic).catch(() => undefined))) await sleep(50);
   await admin.disconnect();
   return topic;
 }
 
 export async function send(topic: string, count: number, message: (index: number) => Message): Promise<void> {
-  const producer = kafka().producer({ createPartitioner: kafkajs.Partitioners.DefaultPartitioner });
+  // A retry would send a whole request again, with the partitions that had taken their share.
+  const retry = { retries: 0 };
+  const producer = kafka().producer({ createPartitioner: kafkajs.Partitioners.DefaultPartitioner, retry });
   await producer.connect();
   for (let sent = 0; sent < count; sent += SEND_BATCH) {
     const length = Math.min(SEND_BATCH, count - sent);

@@ -1,4 +1,4 @@
-import { backoffMs, pause } from '../base/backoff.js';
+import { backoffMs, retry } from '../base/backoff.js';
 import { publish } from '../base/diagnostics.js';
 import { hasCode, typed } from '../base/errors.js';
 
@@ -35,21 +35,16 @@ export class Outage {
 }
 
 /** Tries until `attempt` succeeds, fails for good, or `signal` aborts. Codes in `alsoPassing` never end it. */
-export async function retrying<T>(
+export function retrying<T>(
   task: Task,
   signal: AbortSignal,
   attempt: () => Promise<T>,
   alsoPassing?: readonly string[],
 ): Promise<T> {
   const outage = new Outage(task);
-  for (let failures = 1; ; failures++) {
-    signal.throwIfAborted();
-    try {
-      return await attempt();
-    } catch (error) {
-      signal.throwIfAborted();
-      outage.bear(error, alsoPassing);
-    }
-    await pause(backoffMs(failures), signal);
-  }
+  const waitMsAfter = (error: unknown, failures: number): number => {
+    outage.bear(error, alsoPassing);
+    return backoffMs(failures);
+  };
+  return retry(() => attempt(), waitMsAfter, { signal });
 }

@@ -199,17 +199,30 @@ export function describeClientConformance(
       expect((await connection.join({ group, topic })).partitions).toEqual([0]);
     });
 
-    it('has every partition read, or is INVALID, when one group names different topics', async () => {
-      const { cluster, connect, topic, group } = await setUp(2);
-      const other = await cluster.createTopic(3);
-      const outcome = await joinBoth(connect, [
-        { group, topic },
-        { group, topic: other },
-      ]).then(
-        (both) => JSON.stringify(both.map(({ partitions }) => partitions)),
-        (error: { code: string }) => error.code,
-      );
-      expect(['[[0,1],[0,1,2]]', 'INVALID']).toContain(outcome);
+    it('refuses a member with another topic or another store, until the others have left', async () => {
+      const { cluster, connect, connection, topic, group } = await setUp(2);
+      const running = await connection.join({ group, topic, storeId: 'a' });
+      const late = await connect();
+      for (const differing of [{ topic: await cluster.createTopic(3) }, { storeId: 'b' }]) {
+        await expect(late.join({ group, topic, storeId: 'a', ...differing })).rejects.toMatchObject({
+          code: 'INVALID',
+        });
+      }
+      await running.heartbeat();
+      expect(running.revoked.aborted).toBe(false);
+      await connection.close();
+      expect((await late.join({ group, topic, storeId: 'b' })).partitions).toEqual([0, 1]);
+    });
+
+    it('commits an offset while the group rebalances', async () => {
+      const { connect, connection, topic, group } = await setUp(2);
+      const before = await connection.join({ group, topic });
+      const joining = (await connect()).join({ group, topic });
+      await revocationOf(before);
+      const both = Promise.all([connection.join({ group, topic, holding: [0, 1] }), joining]);
+      for (let i = 0; i < 20; i++) await before.commit(0, 1n);
+      await both;
+      await expect(before.commit(0, 2n)).resolves.toBeUndefined();
     });
 
     it('refuses a member whose topics overlap those of the group, and leaves the group alone', async () => {

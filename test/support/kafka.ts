@@ -35,6 +35,7 @@ export type ClientName = (typeof CLIENT_NAMES)[number];
 
 interface Reach {
   brokers?: string[];
+  clientId?: string;
   /** Of the SASL PLAIN user `ada`. */
   password?: string;
   requestTimeout?: number;
@@ -45,6 +46,7 @@ interface Reach {
 export function namedClient(name: ClientName, options: ClientOptions = {}, reach: Reach = {}): KafkaClient {
   const {
     brokers = [process.env.KEYGROUPS_TEST_KAFKA!],
+    clientId = 'test',
     password,
     requestTimeout = 30_000,
     retries = 10,
@@ -54,6 +56,7 @@ export function namedClient(name: ClientName, options: ClientOptions = {}, reach
     const retry = { initialRetryTime: 50, retries };
     return testClient(options, {
       brokers,
+      clientId,
       requestTimeout,
       retry,
       reauthenticationThreshold: 500,
@@ -62,7 +65,15 @@ export function namedClient(name: ClientName, options: ClientOptions = {}, reach
   }
   const sasl = login && { mechanism: 'PLAIN', ...login };
   return platformaticClient(
-    { bootstrapBrokers: brokers, connectTimeout: 30_000, requestTimeout, retries, retryDelay: 50, sasl },
+    {
+      bootstrapBrokers: brokers,
+      clientId,
+      connectTimeout: 30_000,
+      requestTimeout,
+      retries,
+      retryDelay: 50,
+      sasl,
+    },
     { sessionTimeoutMs: 60_000, heartbeatIntervalMs: 50, ...options },
   );
 }

@@ -2,7 +2,7 @@
 import { randomUUID } from 'node:crypto';
 import type { KafkaClient, KafkaMessage } from 'keygroups/kafka';
 import { vi } from 'vitest';
-import { memoryClient, MemoryCluster } from '../../src/kafka/client/memory.js';
+import { groupClient, GroupCluster } from './memory-group.js';
 import { javaPartition } from '../../src/kafka/partitioners.js';
 
 export interface SentMessage {
@@ -40,7 +40,7 @@ export interface ClusterClientOptions {
 
 export const onBroker = process.env.KEYGROUPS_TEST_ON_BROKER === 'true';
 const broker = onBroker ? await import('./broker-cluster.js') : undefined;
-export const memoryCluster = new MemoryCluster();
+export const memoryCluster = new GroupCluster();
 
 /** Retries `check` until it stops throwing, with the patience that a loaded machine needs. */
 export function eventually<T>(check: () => T | Promise<T>): Promise<T> {
@@ -50,7 +50,7 @@ export function eventually<T>(check: () => T | Promise<T>): Promise<T> {
 export function clusterClient(options: ClusterClientOptions = {}): KafkaClient {
   if (broker) return broker.brokerClient(options);
   const { tinyReads, ...rest } = options;
-  return memoryClient(memoryCluster, {
+  return groupClient(memoryCluster, {
     ...rest,
     maxMessages: tinyReads ? 1 : undefined,
   });

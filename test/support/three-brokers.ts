@@ -2,9 +2,10 @@
 import { type ChildProcess, execFile, spawn } from 'node:child_process';
 import { once } from 'node:events';
 import { mkdtemp, rm, writeFile } from 'node:fs/promises';
-import { type AddressInfo, createServer } from 'node:net';
+import { type AddressInfo, connect, createServer, type Socket } from 'node:net';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
+import { pipeline } from 'node:stream';
 import { fileURLToPath } from 'node:url';
 import { promisify } from 'node:util';
 
@@ -33,6 +34,22 @@ export async function startThreeBrokers() {
     number,
     number,
   ];
+  // Node 3 reaches the controller through this.
+  const links = new Set<Socket>();
+  let isCutOff = false;
+  const controllerProxy = createServer((socket) => {
+    if (isCutOff) return void socket.destroy();
+    const controller = connect(controllerPort, '127.0.0.1');
+    links.add(socket);
+    pipeline(socket, controller, socket, () => links.delete(socket));
+  }).listen(0, '127.0.0.1');
+  await once(controllerProxy, 'listening');
+  const proxyPort = (controllerProxy.address() as AddressInfo).port;
+  /** While it is cut off from the controller, node 3 goes on answering clients from what it last knew. */
+  const cutOffThird = (cut: boolean) => {
+    isCutOff = cut;
+    if (cut) for (const link of links) link.destroy();
+  };
   const addressOf = (node: NodeId) => `127.0.0.1:${ports.at(node - 1)}`;
   const logsOf = (node: NodeId) => join(dir, `logs-${node}`);
   const configOf = (node: NodeId) => join(dir, `${node}.properties`);
@@ -47,7 +64,7 @@ export async function startThreeBrokers() {
   const properties = (node: NodeId) => `
     node.id=${node}
     process.roles=${node === 1 ? 'broker,controller' : 'broker'}
-    controller.quorum.voters=1@127.0.0.1:${controllerPort}
+    controller.quorum.voters=1@127.0.0.1:${node === 3 ? proxyPort : controllerPort}
     controller.listener.names=CONTROLLER
     listener.security.protocol.map=CONTROLLER:PLAINTEXT,PLAINTEXT:PLAINTEXT,LOGIN:SASL_PLAINTEXT
     listeners=PLAINTEXT://${addressOf(node)}${node === 1 ? `,CONTROLLER://127.0.0.1:${controllerPort},LOGIN://127.0.0.1:${saslPort}` : ''}
@@ -62,6 +79,7 @@ export async function startThreeBrokers() {
     num.io.threads=2
     background.threads=2
     log.cleaner.dedupe.buffer.size=2097152
+    log.cleaner.backoff.ms=200
     offsets.topic.num.partitions=3
     transaction.state.log.num.partitions=3
     transaction.state.log.min.isr=1
@@ -91,6 +109,7 @@ export async function startThreeBrokers() {
   };
   const stop = async () => {
     await Promise.all(NODES.map(kill));
+    controllerProxy.close();
     await rm(dir, { recursive: true, force: true });
   };
 
@@ -108,5 +127,5 @@ export async function startThreeBrokers() {
     throw error;
   });
   const signal = (node: NodeId, name: 'SIGSTOP' | 'SIGCONT') => void running.get(node)!.kill(name);
-  return { addressOf, logsOf, saslPort, saslProxyPort, start, kill, signal, stop };
+  return { addressOf, logsOf, saslPort, saslProxyPort, start, kill, signal, cutOffThird, stop };
 }

@@ -1,4 +1,5 @@
-import { foreign, KeyGroupsError } from '../../base/errors.js';
+import { KeyGroupsError } from '../../base/errors.js';
+import { callUser } from '../../base/user-code.js';
 import type { KafkaAssignment, KafkaBatch, KafkaBounds, KafkaClient, KafkaConnection } from './types.js';
 
 type Names<T> = readonly (keyof T)[];
@@ -48,8 +49,8 @@ function withForeignCalls<T extends object>(object: T): T {
     get(_, name) {
       const member: unknown = Reflect.get(object, name);
       if (typeof member !== 'function') return member;
-      return async (...args: unknown[]): Promise<unknown> => {
-        try {
+      return (...args: unknown[]): Promise<unknown> =>
+        callUser(`call the KafkaClient's ${String(name)}`, undefined, async () => {
           const result = (await Reflect.apply(member, object, args)) as Record<string, unknown> | undefined;
           if (name === 'read' && !result) return undefined;
           const lacking = REQUIRED[name]?.filter((one) => result?.[one] === undefined) ?? [];
@@ -59,10 +60,7 @@ function withForeignCalls<T extends object>(object: T): T {
             'UNSUPPORTED',
             `The result of this KafkaClient's ${String(name)} lacks ${lacking.join(', ')}; implement all that its type declares, or use platformaticClient or kafkajsClient`,
           );
-        } catch (error) {
-          throw foreign(error);
-        }
-      };
+        });
     },
   });
 }

@@ -1,6 +1,6 @@
 // One member's side of Kafka's classic group protocol: join, sync, heartbeat, commit, leave.
-import { setTimeout as sleep } from 'node:timers/promises';
 import pLimit from 'p-limit';
+import { pause } from '../../base/backoff.js';
 import { KeyGroupsError } from '../../base/errors.js';
 import { commonCount } from '../partitioners.js';
 import {
@@ -275,9 +275,8 @@ class Session {
     const { signal } = this.#beating;
     while (!signal.aborted) {
       // If a failure lasts, the session expires, and the `join` that follows reports the cause.
-      await sleep(this.#timing.heartbeatIntervalMs, undefined, { signal })
-        .then(check)
-        .catch(() => {});
+      await pause(this.#timing.heartbeatIntervalMs, signal);
+      if (!signal.aborted) await check().catch(() => {});
     }
   }
 }

@@ -1,40 +1,33 @@
+// A Kafka in this thread's memory, for `testConsumer`. A group has one member, which gets every partition.
 import { randomUUID } from 'node:crypto';
-import { KeyGroupsError, invalid } from '../../base/errors.js';
+import { invalid, KeyGroupsError } from '../../base/errors.js';
 import { commonCount, javaPartition } from '../partitioners.js';
 import { Bell, within } from '../waiting.js';
-import { assignPartitions } from './assignment.js';
 import type {
+  KafkaAssignment,
   KafkaBatch,
+  KafkaBounds,
   KafkaClient,
   KafkaConnection,
-  KafkaRead,
+  KafkaJoin,
+  KafkaMessage,
   KafkaPartition,
   KafkaProducer,
+  KafkaRead,
   KafkaTopic,
-  KafkaBounds,
-  KafkaMessage,
-  KafkaAssignment,
-  KafkaJoin,
 } from './types.js';
-
-export interface MemoryClientOptions extends MemberOptions {
-  /** Of one read. Default 1,000. */
-  readonly maxMessages?: number | undefined;
-}
 
 /** How long a read waits for a message. */
 const READ_WAIT_MS = 100;
 
-/** A client of a cluster in memory. */
-export function memoryClient(cluster: MemoryCluster, options: MemoryClientOptions = {}): KafkaClient {
-  return { connect: async () => connect(cluster, options) };
+/** `maxMessages` is the size of one read. */
+export function memoryClient(cluster: MemoryCluster, maxMessages = 1000): KafkaClient {
+  return { connect: async () => connect(cluster, maxMessages) };
 }
 
-function connect(cluster: MemoryCluster, options: MemoryClientOptions): KafkaConnection {
-  const member = new GroupMember(options);
+function connect(cluster: MemoryCluster, maxMessages: number): KafkaConnection {
   /** One for each read that waits. */
   const reads = new Set<Bell>();
-  let group: Group | undefined;
   let closed = false;
 
   const whileOpen =
@@ -46,7 +39,7 @@ function connect(cluster: MemoryCluster, options: MemoryClientOptions): KafkaCon
 
   async function read(request: KafkaRead): Promise<KafkaBatch | undefined> {
     const log = cluster.log(request);
-    const readNow = (): KafkaBatch | undefined => log.read(request, options.maxMessages ?? 1000);
+    const readNow = (): KafkaBatch | undefined => log.read(request, maxMessages);
     const batch = readNow();
     if (batch?.nextOffset !== request.offset || batch.truncatedAt !== undefined) return batch;
     const wake = new Bell();
@@ -59,20 +52,38 @@ function connect(cluster: MemoryCluster, options: MemoryClientOptions): KafkaCon
   }
 
   return {
-    join: whileOpen((request) => (group = cluster.group(request.group)).join(member, request)),
+    join: whileOpen((request) => assignAll(cluster, request)),
     read: whileOpen(read),
     bounds: whileOpen((at) => cluster.log(at).bounds),
     append: whileOpen(({ records, ...at }) => records.map((record) => cluster.log(at).append(record))[0]!),
     describe: whileOpen(({ topic }) => cluster.describe(topic)),
     partitionCount: whileOpen(({ topic }) => cluster.describe(topic).partitionCount),
     topicId: whileOpen(({ topic }) => cluster.topicId(topic)),
-    memberCount: whileOpen((request) => cluster.group(request.group).members.size),
+    memberCount: whileOpen(() => 0),
     producer: whileOpen(({ id, partition }) => cluster.producer(id, partition)),
     async close() {
       closed = true;
       for (const wake of reads) wake.ring();
-      group?.leave(member);
     },
+  };
+}
+
+function assignAll(
+  cluster: MemoryCluster,
+  { topic, topics = [topic], advertise }: KafkaJoin,
+): KafkaAssignment {
+  const partitionCount = cluster.commonCount(topics);
+  const partitions = Array.from({ length: partitionCount }, (_, partition) => partition);
+  const { signal: never } = new AbortController();
+  const owners = partitions.map(() => advertise);
+  return {
+    partitions,
+    partitionCount,
+    owners,
+    revoked: never,
+    lost: never,
+    async heartbeat() {},
+    async commit() {},
   };
 }
 
@@ -89,10 +100,9 @@ export interface MemoryTransaction {
   end(outcome: 'committed' | 'aborted'): void;
 }
 
-/** Kafka's topics, groups and transactions, in this thread's memory. `memoryClient` connects to it. */
+/** Kafka's topics and transactions. */
 export class MemoryCluster {
   readonly #topics = new Map<string, Topic>();
-  readonly #groups = new Map<string, Group>();
   readonly #producers = new Map<string, { generation: number; progress?: string }>();
 
   /** Creates the topic, or adds partitions to it. */
@@ -105,7 +115,6 @@ export class MemoryCluster {
     this.#topics.set(topic, known);
     for (let partition = known.logs.length; partition < partitionCount; partition++)
       known.logs.push(new PartitionLog({ topic, partition }));
-    for (const group of this.#groups.values()) group.notify();
   }
 
   deleteTopic(topic: string): void {
@@ -127,10 +136,9 @@ export class MemoryCluster {
     throw new KeyGroupsError('NOT_FOUND', `There is no partition ${partition} of ${topic}; create it`);
   }
 
-  group(name: string): Group {
-    const group = this.#groups.get(name) ?? new Group((topics) => this.#commonCount(topics));
-    this.#groups.set(name, group);
-    return group;
+  commonCount(topics: readonly string[]): number {
+    const counts = topics.map((topic) => this.describe(topic).partitionCount);
+    return commonCount(topics, counts);
   }
 
   transaction(): MemoryTransaction {
@@ -179,11 +187,6 @@ export class MemoryCluster {
     const known = this.#topics.get(name);
     if (known) return known;
     throw new KeyGroupsError('NOT_FOUND', `There is no topic ${name}; create it`);
-  }
-
-  #commonCount(topics: readonly string[]): number {
-    const counts = topics.map((topic) => this.describe(topic).partitionCount);
-    return commonCount(topics, counts);
   }
 }
 
@@ -274,136 +277,4 @@ export class PartitionLog {
     this.#stableEnd = Math.min(this.#stableEnd, offset);
     this.#leaderEpoch++;
   }
-}
-
-export interface MemberOptions {
-  /** Partitions are dealt out in the order of these. */
-  readonly clientId?: string | undefined;
-  /** How long the member takes to hear of a change. Default 0. */
-  readonly heartbeatIntervalMs?: number | undefined;
-  /** How long a rebalance waits for members to join again. Default 300,000. */
-  readonly rebalanceTimeoutMs?: number | undefined;
-}
-
-/** A connection's place in a group. */
-export class GroupMember {
-  readonly options: MemberOptions;
-  request!: KafkaJoin;
-  /** Set while it waits for a rebalance to end. */
-  joining: { resolve(assignment: KafkaAssignment): void; reject(error: unknown): void } | undefined;
-  current: { partitionCount: number; revoked: AbortController; lost: AbortController } | undefined;
-  heartbeat: NodeJS.Timeout | undefined;
-
-  constructor(options: MemberOptions) {
-    this.options = options;
-  }
-}
-
-/** A consumer group's coordinator. */
-export class Group {
-  readonly members = new Set<GroupMember>();
-  /** By `<topic>/<partition>`. */
-  readonly offsets = new Map<string, bigint>();
-  readonly #countOf: (topics: readonly string[]) => number;
-  /** Runs while the group rebalances. */
-  #deadline: NodeJS.Timeout | undefined;
-
-  constructor(countOf: (topics: readonly string[]) => number) {
-    this.#countOf = countOf;
-  }
-
-  async join(member: GroupMember, request: KafkaJoin): Promise<KafkaAssignment> {
-    const topics = topicsOf(request);
-    this.#countOf(topics);
-    const other = [...this.members].find(
-      (one) => one !== member && topicsOf(one.request).join() !== topics.join(),
-    );
-    if (other)
-      throw invalid(`The group ${request.group} reads ${topicsOf(other.request).join()}; use another`);
-    const wasDropped = !this.members.has(member);
-    if (wasDropped) member.current?.lost.abort();
-    member.current?.revoked.abort();
-    member.request = wasDropped ? { ...request, holding: [] } : request;
-    this.members.add(member);
-    return new Promise((resolve, reject) => {
-      member.joining = { resolve, reject };
-      this.#rebalance();
-    });
-  }
-
-  leave(member: GroupMember): void {
-    clearTimeout(member.heartbeat);
-    member.joining?.reject(new KeyGroupsError('CLOSED', 'The connection is closed; make a new one'));
-    member.joining = undefined;
-    if (this.members.delete(member)) this.#rebalance();
-  }
-
-  /** Has each member ask for news after its heartbeat interval. */
-  notify(): void {
-    for (const member of this.members)
-      member.heartbeat ??= setTimeout(() => {
-        member.heartbeat = undefined;
-        this.#heartbeat(member);
-      }, member.options.heartbeatIntervalMs ?? 0);
-  }
-
-  #heartbeat(member: GroupMember): void {
-    const { current, request } = member;
-    if (!current) return;
-    if (!this.members.has(member) || this.#partitionCount(request) !== current.partitionCount)
-      current.lost.abort();
-    if (current.lost.signal.aborted || this.#deadline) current.revoked.abort();
-  }
-
-  #rebalance(): void {
-    const members = [...this.members];
-    if (members.every((member) => member.joining)) return this.#assign();
-    const timeoutMs = Math.max(...members.map(({ options }) => options.rebalanceTimeoutMs ?? 300_000));
-    this.#deadline ??= setTimeout(() => {
-      for (const member of this.members) if (!member.joining) this.members.delete(member);
-      this.#assign();
-    }, timeoutMs);
-    this.notify();
-  }
-
-  #assign(): void {
-    clearTimeout(this.#deadline);
-    this.#deadline = undefined;
-    const members = [...this.members];
-    if (members.length === 0) return;
-    const partitionCount = this.#partitionCount(members[0]!.request);
-    const claims = members.map(({ options, request: { holding = [] } }, at) => {
-      return { memberId: `${options.clientId ?? ''} ${at}`, generationId: 0, owned: holding, holding };
-    });
-    const ownerAt = assignPartitions(claims, partitionCount).map((owner) =>
-      claims.findIndex(({ memberId }) => memberId === owner),
-    );
-    const owners = ownerAt.map((at) => members[at]?.request.advertise);
-    for (const [at, member] of members.entries()) {
-      const { request, joining } = member;
-      const current = { partitionCount, revoked: new AbortController(), lost: new AbortController() };
-      Object.assign(member, { current, joining: undefined });
-      joining!.resolve({
-        partitions: [...ownerAt.keys()].filter((partition) => ownerAt[partition] === at),
-        partitionCount,
-        owners,
-        revoked: current.revoked.signal,
-        lost: current.lost.signal,
-        heartbeat: async () => this.#heartbeat(member),
-        commit: async (partition, offset, topic = request.topic) => {
-          if (!this.members.has(member))
-            throw new KeyGroupsError('UNAVAILABLE', 'The group dropped this member');
-          this.offsets.set(`${topic}/${partition}`, offset);
-        },
-      });
-    }
-  }
-
-  #partitionCount({ topic }: KafkaJoin): number {
-    return this.#countOf([topic]);
-  }
-}
-
-function topicsOf({ topic, topics }: KafkaJoin): string[] {
-  return topics?.toSorted() ?? [topic];
 }

@@ -110,7 +110,7 @@ export function byTopic<T extends { topic: string }>(items: readonly T[]): [topi
   return [...topics];
 }
 
-/** `write` adds what follows a partition's number. */
+/** `write` adds what follows a partition's number, with its tags if it has any. */
 function writePartitions<T extends KafkaPartition>(
   body: WireWriter,
   items: readonly T[],

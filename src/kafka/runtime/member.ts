@@ -1,5 +1,8 @@
+// One member of a consumer group, from its start to its stop.
+import { randomUUID } from 'node:crypto';
 import { onAbort, untilAborted, withLinkedAbort } from '../../base/abort.js';
-import { typed } from '../../base/errors.js';
+import { KeyGroupsError, typed } from '../../base/errors.js';
+import { readObject } from '../../store/object-store.js';
 import type { KafkaAssignment, KafkaConnection } from '../client/types.js';
 import { retrying } from '../outage.js';
 import { commonCount } from '../partitioners.js';
@@ -62,6 +65,9 @@ async function consume(settings: Settings, directory: Directory): Promise<void> 
   }
 }
 
+/** A random id in the first partition's store. The group admits only members that read the same one. */
+const STORE_ID = 'kafka/store-id';
+
 /** A partition that this member is restoring, processing or closing. */
 interface Held {
   readonly memoryBytes: number;
@@ -71,7 +77,7 @@ interface Held {
 }
 
 /** Follows a consumer group from one assignment to the next, and opens and closes partitions to match. */
-export class Member implements Membership {
+class Member implements Membership {
   readonly settings: Settings;
   readonly connection: KafkaConnection;
   readonly turns = new Turns();
@@ -82,6 +88,7 @@ export class Member implements Membership {
   readonly #failures: unknown[] = [];
   readonly #joined = new Bell();
   #assignment: KafkaAssignment | undefined;
+  #storeId: string | undefined;
   #joining = false;
   #stopping = new AbortController();
 
@@ -112,6 +119,7 @@ export class Member implements Membership {
       this.#stopping = stopping;
       try {
         await this.#retrying(() => this.#checkTopics());
+        this.#storeId = await this.#retrying(() => this.#identifyStore());
         for (;;) await this.#serveAssignment();
       } catch (error) {
         this.#fail(error);
@@ -130,6 +138,23 @@ export class Member implements Membership {
     const partitionCount = commonCount(topics, counts);
     checkAgainstTopic(this.settings, partitionCount);
     await (await changelog?.logOf(partitionCount - 1).connect({}))?.close();
+  }
+
+  /** A location proves nothing: one path is another directory on each machine, and one bucket has many names. */
+  async #identifyStore(): Promise<string> {
+    const { stores, topics } = this.settings;
+    const store = stores.named(topics.toSorted()[0]!, 0);
+    const options = { maxBytes: 255, signal: this.#stopping.signal };
+    const known = await readObject(store, STORE_ID, options);
+    if (known) return known.toString();
+    const offered = randomUUID();
+    if (await store.create(STORE_ID, Buffer.from(offered), { signal: options.signal })) return offered;
+    const winner = await readObject(store, STORE_ID, options);
+    if (winner) return winner.toString();
+    throw new KeyGroupsError(
+      'UNAVAILABLE',
+      `${store.location} refused ${STORE_ID} but does not have it; retry later`,
+    );
   }
 
   async #serveAssignment(): Promise<void> {
@@ -179,7 +204,14 @@ export class Member implements Membership {
     await this.#close([...this.#held].filter(([, held]) => isEnding(held)).map(([partition]) => partition));
     this.#stopping.signal.throwIfAborted();
     const holding = [...this.#held.keys()];
-    const assignment = await this.connection.join({ group, topic, topics, advertise, holding });
+    const assignment = await this.connection.join({
+      group,
+      topic,
+      topics,
+      advertise,
+      holding,
+      storeId: this.#storeId,
+    });
     return { assignment, holding };
   }
 

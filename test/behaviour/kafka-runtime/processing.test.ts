@@ -200,7 +200,10 @@ describe('outages', () => {
     const storage = { down: true };
     const errors = listenTo('keygroups:background-error');
     const tasks = () => errors.map(({ task }) => task);
-    const store = job.intercepted(() => (storage.down ? Promise.reject(new Error('down')) : undefined));
+    const store = job.intercepted(({ name }) => {
+      // The store's id is read before the join, so the outage begins after that.
+      if (storage.down && name !== 'kafka/store-id') throw new Error('down');
+    });
     storage.down = options.outageTimeoutMs === undefined;
     return { job, storage, tasks, member: job.start({ store, ...options }) };
   }

@@ -83,7 +83,7 @@ describe.each(CLIENT_NAMES)('%s', (name) => {
     const connection = await connect();
     await expect(connection.join({ group, topic })).rejects.toMatchObject({
       code: 'INVALID',
-      message: expect.stringMatching(/first release.*stop them all first/),
+      message: expect.stringMatching(/earlier release.*stop them all first/),
     });
     await older.disconnect();
     expect((await connection.join({ group, topic })).partitions).toEqual([0, 1]);

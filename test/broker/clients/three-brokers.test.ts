@@ -147,6 +147,76 @@ it('takes a reset during a login for an outage, and a wrong password for a mista
   }
 });
 
+it('reads on in a compacted topic whose new replica never saw the epoch that was read last', async () => {
+  const compacted = { 'cleanup.policy': 'compact', 'segment.ms': '100', 'min.cleanable.dirty.ratio': '0' };
+  const topic = await createTopic([[1]], compacted);
+  const both = await connectBoth();
+  const [writer, at] = [both[0]!, { topic, partition: 0 }];
+  const put = (key: string) =>
+    eventually(() =>
+      writer.append({ ...at, records: [{ key: Buffer.from(key), value: Buffer.from(key), headers: {} }] }),
+    );
+  const moveTo = async (node: NodeId) => {
+    await admin.alterPartitionReassignments({
+      topics: [{ topic, partitionAssignment: [{ partition: 0, replicas: [node] }] }],
+    });
+    await eventually(async () => {
+      const { topics } = await admin.fetchTopicMetadata({ topics: [topic] });
+      expect(topics[0]!.partitions[0]).toMatchObject({ leader: node, replicas: [node] });
+    });
+  };
+
+  await put('stays');
+  await moveTo(2);
+  const offset = await put('replaced');
+  const { nextOffset, leaderEpoch } = (await writer.read({ ...at, offset }))!;
+  await moveTo(1);
+  await put('replaced');
+  await eventually(async () => {
+    await put('next segment');
+    expect((await readToEnd(writer, topic)).map((message) => message.offset)).not.toContain(offset);
+  });
+  await moveTo(3);
+
+  for (const connection of both) {
+    const batch = await eventually(() => connection.read({ ...at, offset: nextOffset, leaderEpoch }));
+    expect([batch!.truncatedAt, String(batch!.messages[0]?.key)]).toEqual([undefined, 'replaced']);
+  }
+});
+
+it('leaves a broker that is cut off from the controller, although it answers promptly', async () => {
+  const topic = await createTopic([[3, 1]]);
+  const at = { topic, partition: 0 };
+  const through = (node: NodeId) =>
+    Promise.all(
+      CLIENT_NAMES.map((name) =>
+        testConnection(namedClient(name, {}, { brokers: [brokers.addressOf(node)] })),
+      ),
+    );
+  const readers = await through(3);
+  await append(readers[0]!, topic, 0, ['before']);
+  for (const reader of readers) expect(await valuesIn(reader, topic)).toEqual(['before']);
+
+  brokers.cutOffThird(true);
+  onTestFinished(async () => {
+    brokers.cutOffThird(false);
+    await eventually(async () => expect((await admin.describeCluster()).brokers).toHaveLength(3));
+  });
+  await eventually(async () => {
+    const fresh = testKafka({ brokers: [brokers.addressOf(1)] }).admin();
+    await fresh.connect();
+    const cluster = await fresh.describeCluster().finally(() => fresh.disconnect());
+    expect(cluster.brokers).toHaveLength(2);
+  });
+  const [writer] = await through(1);
+  await append(writer!, topic, 0, ['after', 'after']);
+  for (const reader of readers)
+    await expect.poll(() => valuesIn(reader, topic)).toEqual(['before', 'after', 'after']);
+  // The former leader's log ends before this offset.
+  for (const late of await through(3))
+    expect(await eventually(() => late.read({ ...at, offset: 2n }))).toMatchObject({ nextOffset: 3n });
+});
+
 it('goes on reading, beating and sending once a paused broker has been replaced', async () => {
   const topic = await createTopic([[2, 1]]);
   const output = await createTopic([[2, 1]]);

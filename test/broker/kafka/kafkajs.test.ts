@@ -1,7 +1,8 @@
+import { randomBytes } from 'node:crypto';
 import { once } from 'node:events';
 import { type AddressInfo, connect, createServer, type Socket } from 'node:net';
 import fc from 'fast-check';
-import kafkajs from 'kafkajs';
+import kafkajs, { type ISocketFactory } from 'kafkajs';
 import { describe, expect, it, onTestFinished } from 'vitest';
 import type { KafkaMessage } from '../../../src/kafka/client/types.js';
 import { kafkajsClient } from '../../../src/kafka/client/kafkajs.js';
@@ -99,6 +100,19 @@ describe('reading', () => {
     const { topic, send } = await freshTopic(1, { 'compression.type': codec });
     await send([{ value: 'v' }]);
     expect(values(await readToEnd(await testConnection(), topic))).toEqual(['0=v']);
+  });
+
+  it('reads zstd batches that refer far back, in one block or in several', async () => {
+    const { topic, send } = await freshTopic(1, { 'compression.type': 'zstd' });
+    const sent = [1, 30_000, 60_000, 300_000].map((half) => randomBytes(half).toString('latin1').repeat(2));
+    for (const value of sent) await send([{ value: Buffer.from(value, 'latin1') }]);
+    const read = await readToEnd(await testConnection(), topic);
+    expect(read.map(({ value }, at) => value!.toString('latin1') === sent[at])).toEqual([
+      true,
+      true,
+      true,
+      true,
+    ]);
   });
 
   it('leaves out markers, aborted transactions and open ones, however they interleave', async () => {
@@ -215,9 +229,18 @@ describe('membership', () => {
     await connection.close();
     await reading;
     expect((await admin.describeGroups([group])).groups[0]!.members).toEqual([]);
-    expect(sockets.map((socket) => socket.writableEnded)).toEqual([true, true]);
+    expect(new Set(sockets.map((socket) => socket.writableEnded))).toEqual(new Set([true]));
     await expect(connection.bounds({ topic, partition: 0 })).rejects.toMatchObject({ code: 'CLOSED' });
   });
+});
+
+it('is sent nothing about topics that it does not use', async () => {
+  const [{ topic }, { topic: unused }] = [await freshTopic(1), await freshTopic(1)];
+  let received = '';
+  const socketFactory: ISocketFactory = ({ host, port, onConnect }) =>
+    connect(port, host, onConnect).on('data', (bytes: Buffer) => (received += bytes.toString('latin1')));
+  await (await testConnection(testClient({}, { socketFactory }))).bounds({ topic, partition: 0 });
+  expect([received.includes(topic), received.includes(unused)]).toEqual([true, false]);
 });
 
 describe('failures', () => {

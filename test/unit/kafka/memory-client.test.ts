@@ -1,11 +1,11 @@
 import { randomUUID } from 'node:crypto';
-import { memoryClient, MemoryCluster } from '../../../src/kafka/client/memory.js';
+import { groupClient, GroupCluster } from '../../support/memory-group.js';
 import { describeClientConformance } from '../../support/client-conformance.js';
 
 describeClientConformance('memoryClient', () => {
-  const cluster = new MemoryCluster();
+  const cluster = new GroupCluster();
   return {
-    client: memoryClient(cluster),
+    client: groupClient(cluster),
     async createTopic(partitionCount) {
       const topic = randomUUID();
       cluster.setTopic(topic, partitionCount);
