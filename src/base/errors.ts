@@ -15,6 +15,8 @@ export type ErrorCode =
   | 'CLOSED'
   | 'INTERNAL';
 
+const DETAILS = ['snapshotId', 'advertise', 'topic', 'partition', 'offset'] as const;
+
 /** Everything that keygroups throws, except that an aborted call rejects with its signal's reason. */
 export class KeyGroupsError extends Error {
   override readonly name = 'KeyGroupsError';
@@ -23,16 +25,19 @@ export class KeyGroupsError extends Error {
   declare readonly snapshotId?: number;
   /** With NOT_OWNER: how to reach the member that owns the key, if it has said. */
   declare readonly advertise?: string;
+  /** With HANDLER: the partition, and the topic and offset of the message if there was one. */
+  declare readonly topic?: string;
+  declare readonly partition?: number;
+  declare readonly offset?: bigint;
 
   constructor(
     code: ErrorCode,
     message: string,
-    options?: { cause?: unknown; snapshotId?: number | undefined; advertise?: string | undefined },
+    options?: { cause?: unknown } & { [Name in (typeof DETAILS)[number]]?: KeyGroupsError[Name] | undefined },
   ) {
     super(message, options);
     this.code = code;
-    if (options?.snapshotId !== undefined) this.snapshotId = options.snapshotId;
-    if (options?.advertise !== undefined) this.advertise = options.advertise;
+    for (const name of DETAILS) if (options?.[name] !== undefined) Object.assign(this, { [name]: options[name] });
   }
 }
 

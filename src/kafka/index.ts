@@ -30,3 +30,4 @@ export type { RepartitionOptions } from './repartition.js';
 export { repartition } from './repartition.js';
 export { runConsumer, startConsumer } from './runtime/member.js';
 export type { Consumer, ConsumerOptions, EmittedRecord, PartitionContext } from './runtime/options.js';
+export type { ConsumerStatus, PartitionStatus } from './runtime/query.js';

@@ -1,21 +1,34 @@
-// How producers choose a keyed message's partition.
+// How producers choose a keyed message's partition, and how a member learns which way its inputs' producers do.
 import { crc32 } from '@node-rs/crc32';
 import { checkInteger, checkOneOf } from '../base/arguments.js';
 import { invalid } from '../base/errors.js';
+import { ignoreRejection } from '../base/user-code.js';
+import type { KafkaConnection, KafkaMessage } from './client/types.js';
+import type { Settings } from './runtime/options.js';
+import { isRecreated, type Position } from './runtime/source-record.js';
 
 /**
- * `'java'` is murmur2, the default of Java's producer and of kafkajs 2. `'librdkafka'` is CRC-32, the default
- * of librdkafka and the Python, Go and .NET clients that are built on it.
+ * `'java'` is the default of Java's producer and of kafkajs 2, and `'platformatic'` that of @platformatic/kafka.
+ * `'librdkafka'` is the default of librdkafka and the Python, Go and .NET clients that are built on it.
  */
-export type Partitioner = 'java' | 'librdkafka' | PartitionOf;
+export type Partitioner = 'java' | 'platformatic' | 'librdkafka' | PartitionOf;
 export type PartitionOf = (key: Buffer, partitionCount: number) => number;
 
+/** Checkpoints store these names. */
+export const PARTITIONERS: Readonly<Record<Exclude<Partitioner, PartitionOf>, PartitionOf>> = {
+  java: javaPartition,
+  platformatic: (key, count) => (murmur2(key) >>> 0) % count,
+  librdkafka: (key, count) => crc32(key) % count,
+};
+const NAMES = Object.keys(PARTITIONERS) as (keyof typeof PARTITIONERS)[];
+
 export function checkPartitioner(partitioner: Partitioner = 'java'): PartitionOf {
-  if (typeof partitioner === 'function')
-    return (key, count) => checkInteger("The partitioner's result", partitioner(key, count), 0, count - 1);
-  return checkOneOf('partitioner', partitioner, ['java', 'librdkafka']) === 'java'
-    ? javaPartition
-    : (key, count) => crc32(key) % count;
+  if (typeof partitioner !== 'function') return PARTITIONERS[checkOneOf('partitioner', partitioner, NAMES)];
+  return (key, count) => {
+    const partition = partitioner(key, count);
+    ignoreRejection(partition);
+    return checkInteger("The partitioner's result", partition, 0, count - 1);
+  };
 }
 
 /** The partition count of topics that are read together. With unequal ones, a key's messages would not meet. */
@@ -45,4 +58,176 @@ function murmur2(bytes: Buffer): number {
   if (whole < bytes.length) hash = Math.imul(hash, m);
   hash = Math.imul(hash ^ (hash >>> 13), m);
   return hash ^ (hash >>> 15);
+}
+
+/** This many of an input's first messages are all looked at. After them, a few of each batch are. */
+const FIRST_MESSAGES = 1024;
+const MESSAGES_PER_BATCH = 8;
+/** How many of an input's keys are held in memory, and the longest that is. */
+const MAX_KEYS = 1024;
+const MAX_KEY_BYTES = 256;
+/** A partitioner is believed once a wrong one would have fitted so many keys less than once in this many times. */
+const ODDS = 2 ** 20;
+const SAMPLE_MESSAGES = 32n;
+const SAMPLE_MAX_AGE_MS = 2000;
+
+/** What the keys of one input have shown. */
+interface Evidence {
+  readonly topicId: string | undefined;
+  /** The partitioners that would have put each key where it was found, the expected one first. */
+  fitting: readonly PartitionOf[];
+  /** How many different keys that rests on, at the least. */
+  keys: number;
+  messages: number;
+  /** Where the first keys were found. */
+  readonly found: Map<string, number>;
+}
+
+/**
+ * Learns each input's partitioner from where its keys are. Nothing else tells it, and with a wrong guess a query
+ * would ask a partition that lacks the key, and a join would never see both of its sides.
+ */
+export class InputPartitioners {
+  readonly #settings: Settings;
+  readonly #connection: KafkaConnection;
+  readonly #candidates: readonly PartitionOf[];
+  readonly #evidence = new Map<string, Evidence>();
+  #sample: { readonly fitting: Promise<PartitionOf[]>; readonly at: number } | undefined;
+
+  constructor(settings: Settings, connection: KafkaConnection) {
+    this.#settings = settings;
+    this.#connection = connection;
+    this.#candidates = [...new Set([settings.partitionOf, ...Object.values(PARTITIONERS)])];
+  }
+
+  /** Takes in what a checkpoint remembers. */
+  recall(position: Position): void {
+    const evidence = this.#evidence.get(position.topic) ?? this.#begin(position);
+    if (!position.partitioning || isRecreated(position, evidence.topicId)) return;
+    const { keys, ruledOut } = position.partitioning;
+    const wrong = NAMES.filter((name) => ruledOut.includes(name)).map((name) => PARTITIONERS[name]);
+    evidence.fitting = evidence.fitting.filter((one) => !wrong.includes(one));
+    evidence.keys = Math.max(evidence.keys, keys);
+  }
+
+  /**
+   * Looks at the batch that ends at `position`, and returns what a checkpoint should remember. Throws if the
+   * batch shows that two inputs are partitioned differently.
+   */
+  learn(position: Position, messages: readonly KafkaMessage[], count: number): Position['partitioning'] {
+    if (count === 1) return undefined;
+    let evidence = this.#evidence.get(position.topic);
+    if (!evidence || isRecreated(position, evidence.topicId)) evidence = this.#begin(position);
+    const stride = Math.ceil(messages.length / MESSAGES_PER_BATCH);
+    for (let at = 0; at < messages.length; at += ++evidence.messages < FIRST_MESSAGES ? 1 : stride)
+      this.#inspect(evidence, messages[at]!, count);
+    for (const [topic, { keys, fitting }] of this.#evidence) {
+      if (!isConclusive(keys, count) || fitting.length === 0) continue;
+      for (const [other, theirs] of this.#evidence)
+        if (!theirs.fitting.some((one) => fitting.includes(one))) this.#refuseJoin(topic, other);
+    }
+    const { keys, fitting } = evidence;
+    return { keys, ruledOut: NAMES.filter((name) => !fitting.includes(PARTITIONERS[name])) };
+  }
+
+  /** The partition that has the key's messages. INVALID if no known partitioner puts keys where they are. */
+  async partitionOf(key: Buffer, count: number): Promise<number> {
+    const { partitioner, partitionOf: expected, onPartitionerMismatch, topics } = this.#settings;
+    const all = [...this.#evidence.values()];
+    const fitting = this.#candidates.filter((one) => all.every((input) => input.fitting.includes(one)));
+    const guess = expected(key, count);
+    if (count === 1 || (partitioner && (fitting.includes(expected) || onPartitionerMismatch === 'continue')))
+      return guess;
+    const text = key.toString('latin1');
+    const isAgreed = new Set(fitting.map((one) => one(key, count))).size === 1;
+    const isKnown = isAgreed && all.some(({ keys, found }) => isConclusive(keys, count) || found.has(text));
+    const sampled = isKnown || fitting.length === 0 ? fitting : await this.#fittingSample(count);
+    const chosen = sampled.find((one) => fitting.includes(one));
+    if (chosen) return chosen(key, count);
+    throw invalid(
+      `No known partitioner puts the keys of ${topics.join(' and ')} where they are, so a query cannot find one; pass the producers' function as partitioner, or to overlook stray messages, name it and set onPartitionerMismatch: 'continue'`,
+    );
+  }
+
+  #begin({ topic, topicId }: Position): Evidence {
+    const evidence = { topicId, fitting: this.#candidates, keys: 0, messages: 0, found: new Map() };
+    this.#evidence.set(topic, evidence);
+    return evidence;
+  }
+
+  #inspect(evidence: Evidence, { topic, key, partition }: KafkaMessage, count: number): void {
+    if (!key?.length) return; // Producers spread such messages as they like.
+    const fitting = evidence.fitting.filter((one) => fits(one, key, partition, count));
+    // A job that goes on through a growth also reads keys that were placed among fewer partitions.
+    const mayBeOlder = this.#settings.onPartitionCountChange === 'continue';
+    if (mayBeOlder && evidence.fitting[0] && fitsFewer(evidence.fitting[0], [{ key, partition }], count)) return;
+    evidence.fitting = fitting;
+    if (evidence.found.size === MAX_KEYS) return;
+    const text = key.length > MAX_KEY_BYTES ? `${crc32(key)} ${murmur2(key)}` : key.toString('latin1');
+    if (evidence.found.has(text)) return;
+    evidence.found.set(text, partition);
+    evidence.keys = Math.max(evidence.keys, evidence.found.size);
+    for (const [other, { found }] of this.#evidence)
+      if ((found.get(text) ?? partition) !== partition) this.#refuseJoin(other, topic);
+  }
+
+  #refuseJoin(topic: string, other: string): void {
+    if (this.#settings.onPartitionerMismatch === 'continue') return;
+    const named = (one: string): string => {
+      const { fitting } = this.#evidence.get(one)!;
+      const names = NAMES.filter((name) => fitting.includes(PARTITIONERS[name]));
+      return `${one} (${names.join(' or ') || 'unknown'})`;
+    };
+    throw invalid(
+      `${named(topic)} and ${named(other)} were written with different partitioners, so a key's messages do not meet; copy one to a new topic with the other's partitioner, or if the job joins nothing, set onPartitionerMismatch: 'continue'`,
+    );
+  }
+
+  /**
+   * The candidates that fit the last messages of every partition, for a member that has seen too few keys of its
+   * own. Those messages may be from before a growth that the state was moved for, so none of this is remembered.
+   */
+  #fittingSample(count: number): Promise<PartitionOf[]> {
+    const read = async (): Promise<PartitionOf[]> => {
+      const tails = this.#settings.topics.flatMap((topic) =>
+        Array.from({ length: count }, async (_, partition) => {
+          const { start, end } = await this.#connection.bounds({ topic, partition });
+          const offset = end - start > SAMPLE_MESSAGES ? end - SAMPLE_MESSAGES : start;
+          const batch = start < end ? await this.#connection.read({ topic, partition, offset }) : undefined;
+          return batch?.messages ?? [];
+        }),
+      );
+      const placed = (await Promise.all(tails)).flat().filter((one): one is typeof one & Placed => !!one.key?.length);
+      const exact = this.#candidates.filter((one) => placed.every(({ key, partition }) => fits(one, key, partition, count)));
+      return exact.length > 0 ? exact : this.#candidates.filter((one) => fitsFewer(one, placed, count));
+    };
+    if (!this.#sample || performance.now() - this.#sample.at > SAMPLE_MAX_AGE_MS)
+      this.#sample = { fitting: read(), at: performance.now() };
+    return this.#sample.fitting;
+  }
+}
+
+interface Placed {
+  readonly key: Buffer;
+  readonly partition: number;
+}
+
+function isConclusive(keys: number, count: number): boolean {
+  return count ** keys >= ODDS;
+}
+
+function fits(partitionOf: PartitionOf, key: Buffer, partition: number, count: number): boolean {
+  try {
+    return partitionOf(key, count) === partition;
+  } catch {
+    return false; // A user's function that fails is reported by the query or the output that needs it.
+  }
+}
+
+/** Whether the keys that do not fit would, if the topic had once had some smaller number of partitions. */
+function fitsFewer(partitionOf: PartitionOf, placed: readonly Placed[], count: number): boolean {
+  const strays = placed.filter(({ key, partition }) => !fits(partitionOf, key, partition, count));
+  for (let fewer = 1; fewer < count && strays.length > 0; fewer++)
+    if (strays.every(({ key, partition }) => fits(partitionOf, key, partition, fewer))) return true;
+  return false;
 }

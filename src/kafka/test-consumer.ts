@@ -1,9 +1,11 @@
+// Runs a user's job in a test, on the real runtime and real state, with a Kafka in memory.
 import { mkdtemp, rm } from 'node:fs/promises';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { checkFields, type Fields } from '../base/options.js';
 import {
+  checkOptions,
   CONSUMER_OPTIONS,
   bytesOf,
   checkTopics,
@@ -20,12 +22,14 @@ import type { LivePartition } from './runtime/own-partition.js';
 import { Directory } from './runtime/query.js';
 import { startWith } from './runtime/member.js';
 
-type Logic = Pick<
-  ConsumerOptions,
-  'topic' | 'topics' | 'handler' | 'onTick' | 'prefetch' | 'now' | 'partitioner'
->;
+/** What decides a job's results. Its other options say where and how fast it runs. */
+const LOGIC = [
+  'topic', 'topics', 'handler', 'onOpen', 'onTick', 'onError', 'prefetch', 'now', 'handlerTimeoutMs', 'outputTopics',
+  'partitioner', 'onPartitionerMismatch', 'startFrom',
+] as const;
+type Logic = Pick<ConsumerOptions, (typeof LOGIC)[number]>;
 
-/** A job's other options may be there too, and are ignored. */
+/** A job's other options may be there too. They are checked, and then ignored. */
 export interface TestConsumerOptions extends Logic {
   /** Of each input. Default 1. */
   partitions?: number | undefined;
@@ -52,6 +56,11 @@ export interface TestConsumer extends AsyncDisposable {
   query<T>(key: string | Uint8Array, read: (backend: Backend) => T): Promise<T>;
   /** Stops the job and restores it from its checkpoints, optionally as its next version. */
   restart(changes?: Partial<Logic>): Promise<void>;
+  /**
+   * Like `restart`, but the job takes no last checkpoint and loses its local files. So it handles the messages since
+   * its last checkpoint again. Only the start, `output` and `restart` take one.
+   */
+  crash(changes?: Partial<Logic>): Promise<void>;
   /** Stops the job and deletes its files. */
   close(): Promise<void>;
 }
@@ -137,26 +146,40 @@ class MemoryJob implements TestConsumer {
     return this.#running!.consumer.query(key, read);
   }
 
-  async restart(changes: Partial<Logic> = {}): Promise<void> {
-    checkFields('The changes of restart', changes, FIELDS);
+  restart(changes: Partial<Logic> = {}): Promise<void> {
+    return this.#start(changes, false);
+  }
+
+  crash(changes: Partial<Logic> = {}): Promise<void> {
+    return this.#start(changes, true);
+  }
+
+  async #start(changes: Partial<Logic>, crash: boolean): Promise<void> {
+    checkFields('The changes of restart', changes, CONSUMER_OPTIONS, ['partitions']);
+    const inputs = (changes.topic ?? changes.topics) ? { topic: undefined, topics: undefined } : {};
+    const { partitions: _, ...job }: TestConsumerOptions = { ...this.#logic, ...inputs, ...changes };
+    const [directory, stop] = [new Directory(), new AbortController()];
+    const dir = join(this.#root, 'local');
+    const place = { client: this.#client(), group: 'test', store: join(this.#root, 'store'), dir };
+    const { topics, outputTopics } = checkOptions({ ...job, ...place });
+
     if (this.#running && !this.#running.ended) {
+      for (let partition = 0; crash && partition < this.#partitions; partition++)
+        this.#running.directory.live(partition)?.processor.abandon();
       this.#running.stop.abort();
       await this.#running.consumer.finished;
     }
-    const inputs = (changes.topic ?? changes.topics) ? { topic: undefined, topics: undefined } : {};
-    const { topic, topics, handler, onTick, prefetch, now, partitioner } = (this.#logic = {
-      ...this.#logic,
-      ...inputs,
-      ...changes,
-    });
-    for (const input of checkTopics(this.#logic)) this.#cluster.setTopic(input, this.#partitions);
-    const [directory, stop] = [new Directory(), new AbortController()];
-    const place = { group: 'test', store: join(this.#root, 'store'), dir: join(this.#root, 'local') };
+    if (crash) await rm(dir, { recursive: true, force: true });
+
+    this.#logic = job;
+    for (const topic of [...topics, ...outputTopics]) this.#cluster.setTopic(topic, this.#partitions);
+    const logic = Object.fromEntries(LOGIC.map((name) => [name, job[name]])) as Logic;
     const timing = { checkpointIntervalMs: NEVER_MS, tickIntervalMs: NEVER_MS, signal: stop.signal };
-    const logic = { topic, topics, handler, onTick, prefetch, now, partitioner };
-    const consumer = startWith({ client: this.#client(), ...place, ...timing, ...logic }, directory);
+    const consumer = startWith({ ...logic, ...place, ...timing }, directory);
     const running = (this.#running = { consumer, directory, stop, ended: false as boolean });
     void consumer.finished.catch(() => {}).then(() => (running.ended = true));
+    // A crash must not take the job back to before its start, where `startFrom` would apply again.
+    await this.#until(({ checkpointer }) => !checkpointer.isSaving);
     await this.#handled();
   }
 
@@ -170,7 +193,7 @@ class MemoryJob implements TestConsumer {
     return this.close();
   }
 
-  /** Output topics are created on first use, so that output which is also an input comes back. */
+  /** With `outputTopics`, no other output topic exists. Without, each is created on first use. */
   #client(): KafkaClient {
     return {
       connect: async () => {
@@ -178,7 +201,7 @@ class MemoryJob implements TestConsumer {
         return {
           ...connection,
           describe: ({ topic }) => {
-            this.#cluster.setTopic(topic, this.#partitions);
+            if (!this.#logic.outputTopics) this.#cluster.setTopic(topic, this.#partitions);
             return connection.describe({ topic });
           },
           producer: async (request) => {
@@ -202,16 +225,16 @@ class MemoryJob implements TestConsumer {
       ({ processor }, partition) =>
         processor.isBetween &&
         processor.progress.positions.every(
-          ({ topic, offset }) => offset === this.#cluster.log({ topic, partition }).bounds.end,
+          ({ topic, offset }) => offset === this.#cluster.log({ topic, partition }).bounds.highWatermark,
         ),
     );
   }
 
   async #until(isDone: (live: LivePartition, partition: number) => boolean): Promise<void> {
     const running = this.#running!;
-    for (const { live } = running.directory; !running.ended; await sleep(1)) {
-      const done = [...live].filter(([partition, one]) => isDone(one, partition));
-      if (done.length === this.#partitions) return;
+    for (; !running.ended; await sleep(1)) {
+      const all = Array.from({ length: this.#partitions }, (_, partition) => running.directory.live(partition));
+      if (all.filter((live, partition) => live && isDone(live, partition)).length === all.length) return;
     }
     await running.consumer.finished;
     throw new KeyGroupsError('CLOSED', 'The test consumer is closed; make a new one');

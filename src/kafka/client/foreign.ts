@@ -10,6 +10,7 @@ const REQUIRED: Readonly<Record<PropertyKey, readonly string[]>> = {
     'join',
     'read',
     'bounds',
+    'offsetAt',
     'append',
     'describe',
     'partitionCount',

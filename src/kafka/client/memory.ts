@@ -55,6 +55,7 @@ function connect(cluster: MemoryCluster, maxMessages: number): KafkaConnection {
     join: whileOpen((request) => assignAll(cluster, request)),
     read: whileOpen(read),
     bounds: whileOpen((at) => cluster.log(at).bounds),
+    offsetAt: whileOpen((at) => cluster.log(at).offsetAt(at.timestamp)),
     append: whileOpen(({ records, ...at }) => records.map((record) => cluster.log(at).append(record))[0]!),
     describe: whileOpen(({ topic }) => cluster.describe(topic)),
     partitionCount: whileOpen(({ topic }) => cluster.describe(topic).partitionCount),
@@ -228,6 +229,11 @@ export class PartitionLog {
       end: BigInt(this.#stableEnd),
       highWatermark: BigInt(this.#entries.length),
     };
+  }
+
+  offsetAt(timestamp: number): bigint | undefined {
+    const readable = this.#entries.slice(this.#start, Number(this.bounds.end));
+    return readable.find(({ message }) => message && message.timestamp >= timestamp)?.message?.offset;
   }
 
   /** Returns the offset. Without a record, it appends a transaction's marker. */

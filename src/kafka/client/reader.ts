@@ -57,6 +57,11 @@ export class TopicReader {
     }));
   }
 
+  async offsetAt(at: KafkaPartition, timestamp: number): Promise<bigint | undefined> {
+    const offset = await this.#cluster.askLeader(at, listOffset(at, timestamp, READ_COMMITTED));
+    return offset < 0n ? undefined : offset;
+  }
+
   read(request: KafkaRead): Promise<KafkaBatch | undefined> {
     return repeatWhile(LEADER_CHANGING, async () => {
       const leader = await this.#cluster.leaderOf(request);

@@ -30,6 +30,9 @@ export interface KafkaConnection {
   /** Asks the partition's leader now. */
   bounds(request: KafkaPartition): Promise<KafkaBounds>;
 
+  /** The first offset below `end` whose timestamp is this or later. Undefined if there is none. */
+  offsetAt(request: KafkaPartition & { timestamp: number }): Promise<bigint | undefined>;
+
   /**
    * Sends the records as one record batch, outside any transaction, and resolves to the offset of the first
    * once all in-sync replicas have them.

@@ -16,6 +16,8 @@ export interface Checkpointed {
 
 /** Checkpoints one open partition, between its messages, and only if something has changed. */
 export class Checkpointer {
+  /** The `Date.now()` of its last commit. */
+  committedAt: number | undefined;
   readonly #owned: Ownership;
   readonly #parts: Checkpointed;
   readonly #onFailure: (error: unknown) => void;
@@ -49,6 +51,10 @@ export class Checkpointer {
     this.#timer = setInterval(() => this.request(), intervalMs);
     this.request(); // Records a new partition's source.
     void this.#releaseHeldOutput();
+  }
+
+  get isSaving(): boolean {
+    return this.#requested || this.#saving !== undefined;
   }
 
   /** Starts a checkpoint after the running handler, unless one is in progress. */
@@ -131,6 +137,7 @@ export class Checkpointer {
     const version = this.#versionOf(progress); // The cut has changed it, by writing the rows that were waiting.
     const { snapshotId } = await committing;
     this.#stored = version;
+    this.committedAt = Date.now();
     this.#onlyLogged = snapshotId !== undefined;
     if (!this.#onlyLogged) this.#snapshotAt = start;
     sender.release({ end, heldFrom });

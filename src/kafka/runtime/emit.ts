@@ -50,33 +50,44 @@ export class Emitter {
     this.#keep = keep;
   }
 
-  /** If so, the call that emitted has not succeeded until `settle` has. */
-  get isWaiting(): boolean {
-    return this.#waiting.length > 0;
+  /** If so, await `lookUp` before `release`. */
+  get needsLookUp(): boolean {
+    return this.#waiting.length > 0 && this.#waiting.some(({ topic }) => !this.#owned.member.outputs.known(topic));
   }
 
-  /** `time` is for a record without a timestamp. If it throws, nothing of the record is kept. */
-  emit(emitted: EmittedRecord, time: number): void {
+  /**
+   * `time` is for a record without a timestamp. With `hold`, the record waits for `release` or `discard`. If it
+   * throws, nothing of the record is kept.
+   */
+  emit(emitted: EmittedRecord, time: number, hold = false): void {
     const record = checkRecord(emitted, time, this.#owned.partition);
     const limits = this.#owned.member.outputs.known(record.topic);
     if (!limits) checkTopic('The topic of emit', record.topic);
     checkLimits(record, limits ?? ANY_TOPIC);
-    if (limits && !this.isWaiting) this.#keep(record);
+    if (limits && !hold && this.#waiting.length === 0) this.#keep(record);
     else this.#waiting.push(copyOf(record));
   }
 
-  /** Throws what `emit` would have, if it had known the topics. */
-  async settle(signal: AbortSignal): Promise<void> {
+  /** Asks the broker about the topics of the records that wait. */
+  async lookUp(signal: AbortSignal): Promise<void> {
     const { outputs } = this.#owned.member;
-    // A record stays listed until it is kept, so that one which is emitted meanwhile cannot overtake it.
-    for (const record of this.#waiting) {
-      const { topic } = record;
+    for (const { topic } of this.#waiting) {
       const lookUp = (): Promise<Limits> => outputs.lookUp(topic);
       // A stop ends only the retries, so that a call which has finished is checkpointed.
       const tryAgain = (): Promise<Limits> => retrying(taskOf(this.#owned, 'look up', topic), signal, lookUp);
-      checkLimits(record, outputs.known(topic) ?? (await lookUp().catch(tryAgain)));
-      this.#keep(record);
+      if (!outputs.known(topic)) await lookUp().catch(tryAgain);
     }
+  }
+
+  /** Keeps all the records that wait, or none: it throws what `emit` would have, if it had known the topics. */
+  release(): void {
+    if (this.#waiting.length === 0) return;
+    const { outputs } = this.#owned.member;
+    for (const record of this.#waiting) checkLimits(record, outputs.known(record.topic) ?? ANY_TOPIC);
+    for (const record of this.#waiting.splice(0)) this.#keep(record);
+  }
+
+  discard(): void {
     this.#waiting.length = 0;
   }
 }

@@ -1,19 +1,31 @@
+// Reads a partition of each input topic, merges them by timestamp, and keeps the time that they have reached.
 import { untilAborted } from '../../base/abort.js';
+import { pause } from '../../base/backoff.js';
 import { KeyGroupsError } from '../../base/errors.js';
+import { ignoreRejection } from '../../base/user-code.js';
 import type { KafkaBatch, KafkaBounds, KafkaMessage } from '../client/types.js';
 import { retrying } from '../outage.js';
 import { Bell } from '../waiting.js';
 import { type Ownership, announce, taskOf } from './ownership.js';
 import { isRecreated, NO_EPOCH, partitionCountChanged, type Position } from './source-record.js';
 
+/** How often a partition that has messages waiting asks where its inputs end, to know its lag. */
+const LAG_INTERVAL_MS = 1000;
+/** A producer's clock may be this far ahead of ours without its timestamps counting as ahead. */
+const CLOCK_SKEW_MS = 1000;
+
 /** A partition's inputs, one for each topic, merged by timestamp. */
 export class Inputs {
   readonly #owned: Ownership;
   readonly #all: readonly Input[];
+  readonly #clock: PartitionClock;
+  readonly #signal: AbortSignal;
 
-  constructor(owned: Ownership, from: readonly Position[], signal: AbortSignal) {
+  constructor(owned: Ownership, from: readonly Position[], clock: PartitionClock, signal: AbortSignal) {
     this.#owned = owned;
     this.#all = from.map((position) => new Input(owned, position, signal));
+    this.#clock = clock;
+    this.#signal = signal;
   }
 
   get positions(): Position[] {
@@ -24,26 +36,37 @@ export class Inputs {
     return this.#all.every((input) => input.isAtEnd);
   }
 
+  /** How many offsets are yet to be taken. */
+  get lag(): number {
+    return this.#all.reduce((sum, input) => sum + input.lag, 0);
+  }
+
   /**
    * The input whose next message is the oldest. There is none while an input has a backlog but no message at
-   * hand, since that message may be older still.
+   * hand, since that message may be older still. So it is behind an open transaction.
    */
   earliest(): Input | undefined {
     const all = this.#all;
     if (all.length === 1) return all[0]!.next && all[0];
     let earliest: Input | undefined;
+    let lowest = Infinity;
     for (const input of all) {
       const { next } = input;
       if (!next && !input.isAtEnd) return undefined;
-      if (next && (!earliest || next.timestamp < earliest.next!.timestamp)) earliest = input;
+      if (!next) continue;
+      // A message that is ahead of the clock goes first, or all that follow it would wait for the other inputs to end.
+      const rank = next.timestamp - (this.#clock.isAhead(next.timestamp) ? Number.MAX_SAFE_INTEGER : 0);
+      if (rank >= lowest) continue;
+      earliest = input;
+      lowest = rank;
     }
     return earliest;
   }
 
   /** Reads until the signal aborts or a read fails for good. It never resolves. */
   pump(onChange: () => void): Promise<never> {
-    const listener = { onChange, beforeOffering: (input: Input) => this.survey(input) };
-    return Promise.race(this.#all.map((input) => input.pump(listener)));
+    const pumps = this.#all.map((input) => input.pump(() => this.survey(input), onChange));
+    return Promise.race([...pumps, this.#followEnds()]);
   }
 
   /**
@@ -63,19 +86,20 @@ export class Inputs {
 
   async #assertNotGrown(topic: string): Promise<void> {
     const { settings, member, partitionCount } = this.#owned;
-    const count =
-      settings.onPartitionCountChange === 'fail'
-        ? await member.connection.partitionCount({ topic })
-        : undefined;
-    if (count !== undefined && count > partitionCount)
-      throw partitionCountChanged(topic, partitionCount, count);
+    if (settings.onPartitionCountChange === 'continue') return;
+    const count = await member.connection.partitionCount({ topic });
+    if (count > partitionCount) throw partitionCountChanged(topic, partitionCount, count);
   }
-}
 
-export interface InputListener {
-  /** Awaited before messages are offered that lie beyond the end that was known at its last call. */
-  beforeOffering(input: Input): Promise<void>;
-  onChange(): void;
+  /** Reads say where the log ends, but they stop while a handler is slow or hangs. */
+  async #followEnds(): Promise<never> {
+    for (;;) {
+      await pause(LAG_INTERVAL_MS, this.#signal);
+      this.#signal.throwIfAborted();
+      const waiting = this.#all.filter((input) => input.next);
+      await Promise.allSettled(waiting.map((input) => input.refreshEnd())); // The reads report a broker's failures.
+    }
+  }
 }
 
 /** One topic's part of a partition. It offers one batch, message by message, and reads the next meanwhile. */
@@ -90,7 +114,10 @@ export class Input {
   /** The positions before and after the batch on offer. */
   #before: Position;
   #after: Position;
-  /** Of the log, at the least. Undefined until a broker has said. */
+  /**
+   * The high watermark, at the least. Reads stop short of it while a transaction is open, and the messages behind
+   * that are a backlog like any other. Undefined until a broker has said.
+   */
   #end: bigint | undefined;
   #endRefreshes = 0;
   #hasCheckedTopicId = false;
@@ -100,6 +127,7 @@ export class Input {
     this.#owned = owned;
     this.#signal = signal;
     this.#before = this.#after = from;
+    owned.member.partitioners.recall(from);
   }
 
   get next(): KafkaMessage | undefined {
@@ -113,6 +141,10 @@ export class Input {
 
   get isAtEnd(): boolean {
     return this.#taken === this.messages.length && this.#end !== undefined && this.#after.offset >= this.#end;
+  }
+
+  get lag(): number {
+    return Math.max(0, Number((this.#end ?? 0n) - (this.next ?? this.#after).offset));
   }
 
   /** After the messages that were taken. */
@@ -130,13 +162,14 @@ export class Input {
 
   /** Asks the broker now where the log ends. */
   async refreshEnd(): Promise<void> {
-    const { end } = await this.#bounds();
+    const { highWatermark: end } = await this.#bounds();
     this.#endRefreshes++;
     if (this.#end === undefined || end > this.#end) this.#end = end;
   }
 
-  /** Reads until the signal aborts or a read fails for good. It never resolves. */
-  async pump(listener: InputListener): Promise<never> {
+  /** `survey` is awaited before messages are offered that lie beyond the end that was known at its last call. */
+  async pump(survey: () => Promise<void>, onChange: () => void): Promise<never> {
+    const { member, partitionCount } = this.#owned;
     const task = taskOf(this.#owned, 'read', `${this.topic}-${this.#owned.partition}`);
     let clearedUpTo = 0n;
     for (;;) {
@@ -145,7 +178,7 @@ export class Input {
         const batch = await this.#read(from);
         if (batch.nextOffset < from.offset || batch.topicId !== from.topicId) clearedUpTo = 0n;
         if (batch.messages.length > 0 && batch.nextOffset > clearedUpTo) {
-          await untilAborted(listener.beforeOffering(this), this.#signal);
+          await untilAborted(survey(), this.#signal);
           clearedUpTo = batch.end;
         }
         return batch;
@@ -154,11 +187,14 @@ export class Input {
       await reading.catch(() => {});
       while (this.next) await untilAborted(this.#emptied.next(), this.#signal);
       const { messages, nextOffset, leaderEpoch, topicId } = await reading;
+      const after = { topic: this.topic, offset: nextOffset, leaderEpoch, topicId };
+      let partitioning = isRecreated(from, topicId) ? undefined : from.partitioning;
+      if (messages.length > 0) partitioning = member.partitioners.learn(after, messages, partitionCount);
       this.messages = messages;
       this.#taken = 0;
       this.#before = from;
-      this.#after = { ...from, offset: nextOffset, leaderEpoch, topicId };
-      listener.onChange();
+      this.#after = { ...from, ...after, partitioning };
+      onChange();
     }
   }
 
@@ -177,7 +213,7 @@ export class Input {
     if (isRecreated(from, topicId)) return { ...(await this.#reset(offset, 'recreated')), topicId };
     if (!isInLog) return { ...(await this.#reset(offset, batch?.truncatedAt)), topicId };
     this.#hasCheckedTopicId = true;
-    const { end } = batch;
+    const { highWatermark: end } = batch;
     const knowsBetter = refreshes !== this.#endRefreshes && this.#end! > end;
     if (!knowsBetter) this.#end = end;
     return { ...batch, topicId };
@@ -188,7 +224,7 @@ export class Input {
     const { settings, partition } = this.#owned;
     const name = `${this.topic}-${partition}`;
     const { start, end, highWatermark } = await this.#bounds();
-    if (truncatedAt === undefined && start <= missing && missing <= end)
+    if (truncatedAt === undefined && start <= missing && missing <= highWatermark)
       throw new KeyGroupsError('UNAVAILABLE', `The brokers disagree on the offsets of ${name}; retry later`);
     if (settings.onOffsetOutOfRange === 'fail') {
       let why =
@@ -199,11 +235,11 @@ export class Input {
         why = `the log was truncated at offset ${truncatedAt}, after it was read`;
       throw new KeyGroupsError(
         'NOT_FOUND',
-        `The state of ${name} is at offset ${missing}, but its log runs from ${start} to ${end}: ${why}; rebuild the state in a new store, or set onOffsetOutOfRange to 'earliest' or 'latest'`,
+        `The state of ${name} is at offset ${missing}, but its log runs from ${start} to ${highWatermark}: ${why}; rebuild the state in a new store, or set onOffsetOutOfRange to 'earliest' or 'latest'`,
       );
     }
     const nextOffset = settings.onOffsetOutOfRange === 'earliest' ? start : end;
-    this.#end = end;
+    this.#end = highWatermark;
     announce(this.#owned, 'reset', nextOffset, this.topic);
     return { messages: [], nextOffset, end, highWatermark, leaderEpoch: NO_EPOCH };
   }
@@ -211,5 +247,62 @@ export class Input {
   #bounds(): Promise<KafkaBounds> {
     const { member, partition } = this.#owned;
     return untilAborted(member.connection.bounds({ topic: this.topic, partition }), this.#signal);
+  }
+}
+
+/** A partition's stream time, and the time by which its state expires. */
+export class PartitionClock {
+  /** The highest timestamp that was handled and is not ahead of the clock. */
+  streamTime: number;
+  /** The user's `now`, for this partition's backend. */
+  readonly now: (() => number) | undefined;
+  /**
+   * Set for a `now` that takes no argument. It may return a variable that all partitions write, which is this one's
+   * time only just after its own handler has run. So that is when it is read for the sweep.
+   */
+  sweepTime: number | undefined;
+  #wallClock = 0;
+  /** The lowest timestamp that was left out for being ahead. */
+  #ahead = Infinity;
+
+  constructor({ settings: { now }, partition }: Ownership, streamTime: number) {
+    this.streamTime = streamTime;
+    if (!now || now === Date.now) return;
+    this.now = () => now({ partition, streamTime: this.streamTime });
+    if (now.length === 0) this.sweepTime = -Infinity;
+  }
+
+  /** Whether it is ahead of the wall clock and of the user's, with which a test can move time on. */
+  isAhead(timestamp: number): boolean {
+    if (timestamp <= this.#wallClock) return false;
+    this.#wallClock = Date.now() + CLOCK_SKEW_MS;
+    return timestamp > this.#wallClock && timestamp > this.read();
+  }
+
+  advance(timestamp: number): void {
+    if (timestamp <= this.streamTime) return;
+    if (this.isAhead(timestamp)) this.#ahead = Math.min(this.#ahead, timestamp);
+    else this.streamTime = timestamp;
+  }
+
+  /**
+   * Counts a timestamp once the clock has reached it, or a producer whose clock is fast would stop the stream time.
+   * That is safe only when no older message can be waiting.
+   */
+  catchUp(inputs: Inputs): void {
+    if (this.#ahead === Infinity || this.isAhead(this.#ahead) || !inputs.caughtUp) return;
+    this.streamTime = Math.max(this.streamTime, this.#ahead);
+    this.#ahead = Infinity;
+  }
+
+  /** The user's time, or -Infinity. A `now` that is broken is reported by the state that needs it. */
+  read(): number {
+    try {
+      const time: unknown = this.now?.();
+      ignoreRejection(time);
+      return typeof time === 'number' && !Number.isNaN(time) ? time : -Infinity;
+    } catch {
+      return -Infinity;
+    }
   }
 }

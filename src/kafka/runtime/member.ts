@@ -5,7 +5,7 @@ import { KeyGroupsError, typed } from '../../base/errors.js';
 import { readObject } from '../../store/object-store.js';
 import type { KafkaAssignment, KafkaConnection } from '../client/types.js';
 import { retrying } from '../outage.js';
-import { commonCount } from '../partitioners.js';
+import { commonCount, InputPartitioners } from '../partitioners.js';
 import { Bell } from '../waiting.js';
 import { OutputTopics } from './emit.js';
 import { LocalCache } from './local-cache.js';
@@ -17,7 +17,7 @@ import {
   type ConsumerOptions,
   checkAgainstTopic,
 } from './options.js';
-import { type LivePartition, ownPartition } from './own-partition.js';
+import { ownPartition } from './own-partition.js';
 import { announce, type Membership } from './ownership.js';
 import { Turns } from './processor.js';
 import { Directory } from './query.js';
@@ -40,11 +40,11 @@ export function startConsumer(options: ConsumerOptions): Consumer {
 }
 
 export function startWith(options: ConsumerOptions, directory: Directory): Consumer {
-  let settings: Settings | undefined;
-  const run = async (): Promise<void> => consume((settings = checkOptions(options)), directory);
+  const run = async (): Promise<void> => consume(checkOptions(options), directory);
   return {
     finished: run().finally(() => directory.close()),
-    query: (key, read) => directory.query(key, read, (bytes, count) => settings!.partitionOf(bytes, count)),
+    query: (key, read) => directory.query(key, read),
+    status: () => directory.status(),
   };
 }
 
@@ -82,8 +82,9 @@ class Member implements Membership {
   readonly connection: KafkaConnection;
   readonly turns = new Turns();
   readonly outputs: OutputTopics;
+  readonly partitioners: InputPartitioners;
+  readonly directory: Directory;
   readonly #cache: LocalCache;
-  readonly #directory: Directory;
   readonly #held = new Map<number, Held>();
   readonly #failures: unknown[] = [];
   readonly #joined = new Bell();
@@ -96,8 +97,9 @@ class Member implements Membership {
     this.settings = settings;
     this.connection = connection;
     this.outputs = new OutputTopics(connection);
+    this.partitioners = directory.partitioners = new InputPartitioners(settings, connection);
     this.#cache = cache;
-    this.#directory = directory;
+    this.directory = directory;
   }
 
   get assignment(): KafkaAssignment {
@@ -160,7 +162,7 @@ class Member implements Membership {
   async #serveAssignment(): Promise<void> {
     // 1. Join. The partitions that are held go on processing, and the group gives them to nobody else.
     this.#joining = true;
-    this.#directory.assignment = undefined;
+    this.directory.assignment = undefined;
     const { assignment, holding } = await this.#retrying(() => this.#join());
     this.#check(assignment);
     this.#assignment = assignment;
@@ -192,7 +194,7 @@ class Member implements Membership {
 
     // 4. A partition that was closed gets its new owner only in the next rebalance, so start that at once.
     if (holding.some((partition) => !partitions.includes(partition))) return;
-    this.#directory.assignment = assignment;
+    this.directory.assignment = assignment;
     await withLinkedAbort([revoked, this.#stopping.signal], ({ signal }) => {
       return new Promise<void>((resolve) => onAbort(signal, resolve));
     });
@@ -234,8 +236,7 @@ class Member implements Membership {
       const dir = await this.#cache.claim(partition);
       const name = `${settings.topic}-${partition}`;
       const owned = { settings, member: this, partition, partitionCount, name, dir, memoryBytes };
-      const onLive = (live: LivePartition): void => this.#directory.add(partition, live);
-      await withLinkedAbort([controller.signal], ({ signal }) => ownPartition(owned, onLive, signal));
+      await withLinkedAbort([controller.signal], ({ signal }) => ownPartition(owned, signal));
     };
     const closed = own()
       .catch((error: unknown) => this.#fail(error))

@@ -1,3 +1,5 @@
+// What a consumer takes and gives its user's code, and the checks on it. Each check throws INVALID.
+import { isDate } from 'node:util/types';
 import * as v from 'valibot';
 import { MAX_WRITE_BACK_ROWS } from '../../backend/memory.js';
 import { checkInteger, MAX_INT32, checkOneOf } from '../../base/arguments.js';
@@ -25,6 +27,7 @@ import { foreignClient } from '../client/foreign.js';
 import { type Partitioner, checkPartitioner, type PartitionOf } from '../partitioners.js';
 import { MIN_PARTITION_MEMORY_BYTES } from './memory-shares.js';
 import { PartitionStores } from './partition-stores.js';
+import type { ConsumerStatus } from './query.js';
 
 export interface ConsumerOptions {
   client: KafkaClient;
@@ -48,13 +51,24 @@ export interface ConsumerOptions {
    * must not use the backend after that.
    */
   handler: (message: KafkaMessage, backend: Backend, context: PartitionContext) => unknown;
-  /** Topics that `emit` will write to. The start then checks that they exist, and that the client can send. */
+  /** Topics that `emit` will write to. The start then checks that they exist. */
   outputTopics?: readonly string[] | undefined;
+  /**
+   * When `handler` throws. A message that is passed over leaves none of its writes or output. A dead letter has its
+   * key, value and headers, and its source and the error in headers named `keygroups.*`. Default `'fail'`.
+   */
+  onError?: 'fail' | 'skip' | { deadLetterTopic: string } | undefined;
+  /** A call of `handler`, `onTick`, `onOpen` or `prefetch` that takes longer stops the consumer. Default 300,000. */
+  handlerTimeoutMs?: number | undefined;
+  /** Where an input's partition begins if no checkpoint has an offset for it. Default `'earliest'`. */
+  startFrom?: 'earliest' | 'latest' | Date | undefined;
+  /** After each restore, before any message, tick or query. What it writes and emits is checkpointed. */
+  onOpen?: ((backend: Backend, context: PartitionContext) => unknown) | undefined;
   /** Called between messages, on idle partitions too. What it writes and emits is checkpointed. */
   onTick?: ((backend: Backend, context: PartitionContext) => unknown) | undefined;
   /** Default 1,000. */
   tickIntervalMs?: number | undefined;
-  /** Awaited before a batch's messages go to `handler`, to `prefetch` their keys. It must not write state. */
+  /** Awaited before a batch's messages go to `handler`, to `prefetch` their keys. It cannot change state. */
   prefetch?: ((messages: readonly KafkaMessage[], backend: Backend) => unknown) | undefined;
   /** Aborting it stops the consumer cleanly. */
   signal?: AbortSignal | undefined;
@@ -62,7 +76,7 @@ export interface ConsumerOptions {
   stopTimeoutMs?: number | undefined;
   /** How others reach this member, such as a URL. Their `query` names it. */
   advertise?: string | undefined;
-  /** The one that the input's producers use, which is how `query` finds a key. Default `'java'`. */
+  /** Places what is emitted, by default as `'java'`. `query` tries it first, and follows what the keys show. */
   partitioner?: Partitioner | undefined;
   /** Start on a partition before its files are here. See `openBackend`. Default false. */
   lazy?: boolean | undefined;
@@ -80,8 +94,8 @@ export interface ConsumerOptions {
   shards?: number | undefined;
   /** Checkpoints kept for each partition. Default: the stored setting, else 3. */
   retain?: number | undefined;
-  /** The clock for `ttlMs`. Default `Date.now`. */
-  now?: (() => number) | undefined;
+  /** A partition's clock for `ttlMs`. To expire by event time, return `streamTime`. Default `Date.now`. */
+  now?: ((at: { partition: number; streamTime: number }) => number) | undefined;
   /** Partitions whose latest checkpoint is kept in `dir` while other members own them. */
   standby?: readonly number[] | 'all' | undefined;
   /** How long the local files of any other partition stay after it has moved away. Default 600,000. */
@@ -92,21 +106,26 @@ export interface ConsumerOptions {
   onOffsetOutOfRange?: 'fail' | 'earliest' | 'latest' | undefined;
   /** For state written when the topic had another number of partitions. Default `'fail'`. */
   onPartitionCountChange?: 'fail' | 'continue' | undefined;
+  /** For inputs whose keys are placed differently, or not as `partitioner` would. Default `'fail'`. */
+  onPartitionerMismatch?: 'fail' | 'continue' | undefined;
   /** For state written by another consumer group. Default `'fail'`. */
   onGroupChange?: 'fail' | 'continue' | undefined;
 }
 
 export interface PartitionContext {
   readonly partition: number;
-  /** Whether every input of the partition has been read to its end. */
+  /** Whether every input of the partition has been read to its end, with nothing behind an open transaction. */
   readonly caughtUp: boolean;
-  /** The highest timestamp handled, this message's included, or 0 before the first. It is checkpointed. */
+  /**
+   * The highest timestamp handled, this message's included, or 0 before the first. One that is ahead of the clock
+   * does not count. It is checkpointed.
+   */
   readonly streamTime: number;
   /** Aborts when the partition is revoked or the consumer stops. */
   readonly signal: AbortSignal;
   /**
    * Sends a record once the checkpoint that holds it is committed. A read-committed reader sees it exactly
-   * once, and in order. It works detached from the context, but only while `handler` or `onTick` runs.
+   * once, and in order. It works detached from the context, but only while `handler`, `onTick` or `onOpen` runs.
    */
   readonly emit: (record: EmittedRecord) => void;
 }
@@ -130,18 +149,20 @@ export interface Consumer {
   readonly finished: Promise<void>;
   /**
    * Calls `read` with the backend of the key's partition, between two messages. `read` must be synchronous
-   * and must not write. If another member owns the key: NOT_OWNER, with that member's `advertise`.
+   * and cannot write. If another member owns the key: NOT_OWNER, with that member's `advertise`.
    */
   readonly query: <T>(key: string | Uint8Array, read: (backend: Backend) => T) => Promise<T>;
+  /** Synchronous, with no I/O. */
+  readonly status: () => ConsumerStatus;
 }
 
-type WithoutDefault = 'onTick' | 'prefetch' | 'signal' | 'shards' | 'retain' | 'now' | 'advertise';
+type WithoutDefault = 'partitioner' | 'onOpen' | 'onTick' | 'prefetch' | 'signal' | 'shards' | 'retain' | 'now' | 'advertise';
 type Given<T> = { [Name in keyof T]-?: NonNullable<T[Name]> };
 
 /** The options, checked and with their defaults. `topic` is the first of `topics` in alphabetical order. */
 export interface Settings
   extends
-    Given<Omit<ConsumerOptions, WithoutDefault | 'store' | 'changelog' | 'partitioner'>>,
+    Given<Omit<ConsumerOptions, WithoutDefault | 'store' | 'changelog'>>,
     Pick<ConsumerOptions, WithoutDefault> {
   changelog: ConsumerChangelog | undefined;
   stores: PartitionStores;
@@ -162,6 +183,10 @@ export const CONSUMER_OPTIONS = {
   dir: LocalDirectory,
   handler: callback<ConsumerOptions['handler']>(),
   outputTopics: v.optional(v.array(CheckedLater, 'an array of topics'), []),
+  onError: CheckedLater,
+  handlerTimeoutMs: v.optional(IntervalMs, 300_000),
+  startFrom: v.optional(v.custom<Settings['startFrom']>(isStart, `'earliest', 'latest' or a Date from 1970 on`), 'earliest'),
+  onOpen: v.optional(callback<ConsumerOptions['onOpen']>()),
   onTick: v.optional(callback<ConsumerOptions['onTick']>()),
   tickIntervalMs: v.optional(IntervalMs, 1000),
   prefetch: v.optional(callback<ConsumerOptions['prefetch']>()),
@@ -186,26 +211,30 @@ export const CONSUMER_OPTIONS = {
   outageTimeoutMs: v.optional(integer(0), 300_000),
   onOffsetOutOfRange: choice('fail', 'earliest', 'latest'),
   onPartitionCountChange: choice('fail', 'continue'),
+  onPartitionerMismatch: choice('fail', 'continue'),
   onGroupChange: choice('fail', 'continue'),
 } satisfies Schemas<ConsumerOptions>;
 
 /** A member that joins and then fails disturbs its whole group, so all that can be checked here is. */
 export function checkOptions(options: ConsumerOptions): Settings {
   const given = parseOptions('The options of a consumer', options, CONSUMER_OPTIONS);
-  const { client, group, store, changelog } = options;
+  const { client, group, store, changelog, partitioner, onError = 'fail' } = options;
   checkClient(client);
   checkGroup(group);
   const topics = checkTopics(options);
+  const deadLetterTopics = onError === 'fail' || onError === 'skip' ? [] : [checkDeadLetters(onError, topics)];
   return {
     ...given,
     client: foreignClient(client),
     group,
     topic: topics.toSorted()[0]!,
     topics,
-    outputTopics: given.outputTopics.map((one) => checkTopic('Each of outputTopics', one)),
+    outputTopics: [...given.outputTopics.map((one) => checkTopic('Each of outputTopics', one)), ...deadLetterTopics],
+    onError,
     changelog: changelog === undefined ? undefined : checkConsumerChangelog(changelog, client, topics),
     stores: new PartitionStores(store, topics),
-    partitionOf: checkPartitioner(options.partitioner),
+    partitioner,
+    partitionOf: checkPartitioner(partitioner),
   };
 }
 
@@ -222,14 +251,28 @@ export function checkAgainstTopic({ topic, memoryBytes, standby }: Settings, par
   for (const one of standby) checkInteger(`A standby partition of ${topic}`, one, 0, partitionCount - 1);
 }
 
+function checkDeadLetters(onError: { deadLetterTopic: string }, inputs: readonly string[]): string {
+  must(typeof onError === 'object' && onError !== null, 'onError', onError, `'fail', 'skip' or { deadLetterTopic }`);
+  const { deadLetterTopic } = checkFields('onError', onError, { deadLetterTopic: true });
+  return checkOtherTopic('onError.deadLetterTopic', deadLetterTopic, inputs);
+}
+
+function checkOtherTopic(name: string, topic: string, inputs: readonly string[]): string {
+  must(!inputs.includes(checkTopic(name, topic)), name, topic, 'the name of a topic other than the input');
+  return topic;
+}
+
+function isStart(start: unknown): boolean {
+  return start === 'earliest' || start === 'latest' || (isDate(start) && start.getTime() >= 0);
+}
+
 function isAddress(advertise: unknown): boolean {
   return (
     typeof advertise === 'string' && advertise !== '' && Buffer.byteLength(advertise) <= MAX_ADVERTISE_BYTES
   );
 }
 
-// The `changelog` option of `runConsumer`. Each input partition logs to the partition with its number.
-
+/** Each input partition logs to the partition with its number. */
 export interface ConsumerChangelogOptions {
   /** It must exist, with at least as many partitions as the input. */
   topic: string;
@@ -250,22 +293,19 @@ export interface ConsumerChangelog {
 
 const FIELDS: Fields<ConsumerChangelogOptions> = { topic: true, commitIntervalMs: true, onInexact: true };
 
-export function checkConsumerChangelog(
+function checkConsumerChangelog(
   options: ConsumerChangelogOptions,
   client: KafkaClient,
   inputs: readonly string[],
 ): ConsumerChangelog {
   const { topic, commitIntervalMs = 250, onInexact = 'fail' } = checkFields('changelog', options, FIELDS);
-  if (inputs.includes(checkTopic('changelog.topic', topic)))
-    throw invalid(`changelog.topic must be the name of a topic other than the input, not ${describe(topic)}`);
+  checkOtherTopic('changelog.topic', topic, inputs);
   return {
     commitIntervalMs: checkInteger('changelog.commitIntervalMs', commitIntervalMs, 1, MAX_INT32),
     onInexact: checkOneOf('changelog.onInexact', onInexact, ['fail', 'snapshot', 'best-effort']),
     logOf: (partition) => kafkaChangelog({ client, topic, partition }),
   };
 }
-
-// Checks on the arguments that a consumer, its output and `repartition` share. Each throws INVALID.
 
 export function must(holds: boolean, name: string, value: unknown, expected: string): void {
   if (!holds) throw invalid(`${name} must be ${expected}, not ${describe(value)}`);

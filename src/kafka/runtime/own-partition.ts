@@ -1,13 +1,17 @@
+// A partition's life on one member: it is restored, processed, checkpointed and closed, and reopened if need be.
+import { LocalBackend } from '../../backend/backend.js';
+import { backoffMs, pause } from '../../base/backoff.js';
 import { onAbort, untilAborted, withLinkedAbort } from '../../base/abort.js';
-import { hasCode, KeyGroupsError, invalid } from '../../base/errors.js';
+import { typed, hasCode, KeyGroupsError, invalid } from '../../base/errors.js';
 import type { CheckpointRecord } from '../../format/checkpoint.js';
 import { findCheckpoint, readHead } from '../../format/head.js';
 import { epochOf } from '../../format/objects.js';
 import { type Backend, type Job, openBackend, openJob } from '../../index.js';
 import type { ObjectStore } from '../../store/object-store.js';
-import { retrying } from '../outage.js';
+import { Outage, retrying } from '../outage.js';
 import { within } from '../waiting.js';
 import { Checkpointer } from './checkpointer.js';
+import { PartitionClock } from './inputs.js';
 import { loadOutboxSpan, Outbox, Sender } from './outbox.js';
 import { announce, type Ownership, taskOf, tolerate } from './ownership.js';
 import { assertNoStateExpected } from './partition-stores.js';
@@ -29,46 +33,58 @@ export interface LivePartition {
 }
 
 /** Restores and processes a partition until `signal` aborts, then checkpoints and closes it. */
-export async function ownPartition(
-  owned: Ownership,
-  onLive: (live: LivePartition) => void,
-  signal: AbortSignal,
-): Promise<void> {
-  while (!signal.aborted) {
-    let open: OpenPartition;
-    try {
-      open = await retrying(taskOf(owned, 'restore'), signal, () => openPartition(owned, signal), ['FENCED']);
-    } catch (error) {
-      if (error === signal.reason) return;
-      throw error;
-    }
-    try {
-      for (const { topic, offset } of open.progress.positions) announce(owned, 'restored', offset, topic);
-      // Output goes on being sent after the processing has stopped, so each has a signal of its own.
-      await withLinkedAbort([signal], (processing) =>
-        withLinkedAbort([], (sending) => work(owned, open, onLive, processing, sending)),
-      );
-    } catch (error) {
+export async function ownPartition(owned: Ownership, signal: AbortSignal): Promise<void> {
+  const { member, partition, settings } = owned;
+  const task = taskOf(owned, 'restore');
+  const outage = new Outage(task);
+  /** The failures of the store or the disk in a row, and the offsets from which the last one was met. */
+  let [failures, failedFrom] = [0, ''];
+  try {
+    while (!signal.aborted) {
+      member.directory.set(partition, 'restoring');
+      if (failures > 0) await pause(backoffMs(failures), signal);
+      const open = await retrying(task, signal, () => openPartition(owned, signal), ['FENCED']);
+      const openedAt = performance.now();
       // Reopening discards what it did since its last checkpoint.
-      if (isFenced(error)) announce(owned, 'fenced');
-      else if (isFailedFetch(error, open.backend)) tolerate(taskOf(owned, 'restore'), error);
-      else throw error;
-    } finally {
-      await open.backend.close().finally(() => open.job.close());
+      try {
+        for (const { topic, offset } of open.progress.positions) announce(owned, 'restored', offset, topic);
+        // Output goes on being sent after the processing has stopped, so each has a signal of its own.
+        const failure = await withLinkedAbort([signal], (processing) =>
+          withLinkedAbort([], (sending) => work(owned, open, processing, sending)),
+        );
+        if (!failure) continue;
+        if (member.isStopping) throw failure;
+        const from = open.progress.positions.map(({ offset }) => offset).join();
+        const isNew = from !== failedFrom || performance.now() - openedAt > settings.outageTimeoutMs;
+        [failures, failedFrom] = [isNew ? 1 : failures + 1, from];
+        if (isNew) outage.end();
+        // Any failure is worth one reopening, which replaces a damaged local file. NOT_FOUND means a newer owner.
+        outage.bear(failure, isNew ? [failure.code] : ['NOT_FOUND']);
+      } catch (error) {
+        if (!isFenced(error)) throw error;
+        announce(owned, 'fenced');
+      } finally {
+        await open.backend.close().finally(() => open.job.close());
+      }
     }
+  } catch (error) {
+    if (!signal.aborted || error !== signal.reason) throw error;
+  } finally {
+    member.directory.set(partition, 'released');
   }
 }
 
+/** Resolves to the failure of the store or the disk that ended it, if one did. */
 async function work(
   owned: Ownership,
   open: OpenPartition,
-  onLive: (live: LivePartition) => void,
   processing: AbortController,
   sending: AbortController,
-): Promise<void> {
+): Promise<KeyGroupsError | undefined> {
   const { signal } = processing;
   const { stopTimeoutMs } = owned.settings;
   const failures: unknown[] = [];
+  let stateFailure: KeyGroupsError | undefined;
   const fail = (error: unknown): void => {
     if (signal.aborted && error === signal.reason) return;
     failures.push(error);
@@ -78,7 +94,12 @@ async function work(
   // 1. Process until the partition is revoked, the consumer stops or something fails.
   const outbox = new Outbox(owned, open.backend);
   const sender = new Sender(owned, open, outbox);
-  const processor = new Processor(owned, open, outbox, signal);
+  const processor = new Processor(owned, open, outbox, signal, (error) => {
+    stateFailure ??= typed(error, `use the state of ${owned.name}`) as KeyGroupsError;
+    processing.abort();
+    sending.abort();
+  });
+  LocalBackend.supervise(open.backend, processor);
   const checkpointer = new Checkpointer(owned, { open, processor, outbox, sender }, fail);
   const room = async (): Promise<void> => {
     if (outbox.end - sender.committed >= CHUNKS_PER_CHECKPOINT) checkpointer.request();
@@ -97,7 +118,7 @@ async function work(
   running.catch((error: unknown) => {
     if (!overran) fail(error);
   });
-  onLive({ backend: open.backend, processor, checkpointer, outbox, signal });
+  owned.member.directory.set(owned.partition, { backend: open.backend, processor, checkpointer, outbox, signal });
   await new Promise<void>((resolve) => onAbort(signal, resolve));
 
   // 2. Wait for the running handler.
@@ -106,7 +127,7 @@ async function work(
     running.catch(() => {}),
   ));
   if (overran) {
-    processor.abandon();
+    if (!processor.isBetween) processor.abandon();
     tolerate(
       taskOf(owned, 'wait for the handler of'),
       timedOut(`The handler of ${owned.name}`, stopTimeoutMs),
@@ -131,22 +152,14 @@ async function work(
   }
   sending.abort();
   await Promise.all([senderEnded, checkpointer.close()]);
+  if (stateFailure) return stateFailure; // Other failures follow from it, or will come again.
   // Being fenced is no reason to stop, so it must not hide one.
   if (failures.length > 0) throw failures.find((error) => !isFenced(error)) ?? failures[0];
+  return undefined;
 }
 
 function isFenced(error: unknown): boolean {
   return hasCode(error, 'FENCED');
-}
-
-/**
- * Until a lazy restore has ended, a read throws into the handler if the store is down, or if a newer owner has
- * expired the checkpoint. That is a failure of the restore, which is tried again, and not of the handler.
- */
-function isFailedFetch(error: unknown, backend: Backend): boolean {
-  const cause = hasCode(error, 'HANDLER') ? (error as Error).cause : undefined;
-  const isOfTheStore = cause instanceof KeyGroupsError && hasCode(cause, 'UNAVAILABLE', 'NOT_FOUND');
-  return isOfTheStore && backend.restored.lazy && backend.stats().shardsRemote > 0;
 }
 
 function timedOut(what: string, ms: number): KeyGroupsError {
@@ -159,6 +172,7 @@ export interface OpenPartition {
   /** Of its store. */
   readonly location: string;
   readonly backend: Backend;
+  readonly clock: PartitionClock;
   /** What the restored state reflects. */
   readonly progress: Progress;
   /** Whether the store has a snapshot of that, with the present group, topics and partition count. */
@@ -168,7 +182,7 @@ export interface OpenPartition {
 }
 
 /** Fences the previous owner and restores the latest checkpoint. Leaves nothing open if it fails. */
-export async function openPartition(owned: Ownership, signal: AbortSignal): Promise<OpenPartition> {
+async function openPartition(owned: Ownership, signal: AbortSignal): Promise<OpenPartition> {
   const { settings, partition, member } = owned;
   const { store, leavePointers } = await settings.stores.findToWrite(partition, signal);
   // 1. Only the broker knows whether this member was dropped while it was paused. Without asking, a former
@@ -199,7 +213,7 @@ export async function openPartition(owned: Ownership, signal: AbortSignal): Prom
   }
 }
 
-type Restored = Pick<OpenPartition, 'backend' | 'progress' | 'isStored'>;
+type Restored = Pick<OpenPartition, 'backend' | 'clock' | 'progress' | 'isStored'>;
 
 /** Throws unless a partition that has no checkpoint may start empty. */
 async function checkNewPartition(owned: Ownership, store: ObjectStore, signal: AbortSignal): Promise<void> {
@@ -230,7 +244,7 @@ async function restore(
   from: CheckpointRecord | undefined,
   signal: AbortSignal,
 ): Promise<Restored> {
-  const { dir, memoryBytes, settings, partition, member } = owned;
+  const { dir, memoryBytes, settings, partition } = owned;
   const isOurs = from !== undefined && checkSource(owned, from);
   const stored = settings.topics.map((topic) => from && storedPosition(from, topic, partition));
   if (from && !stored.some(Boolean)) {
@@ -238,14 +252,14 @@ async function restore(
       `The checkpoint in ${store.location} has no offset for ${settings.topic}/${partition}; give each partition a store of its own`,
     );
   }
-  // A new job, or a topic that was added to one, starts where the log does.
   const positions = await Promise.all(
     settings.topics.map(async (topic, at) => {
       if (stored[at]) return stored[at];
-      const { start } = await untilAborted(member.connection.bounds({ topic, partition }), signal);
-      return { topic, offset: start, leaderEpoch: NO_EPOCH };
+      return { topic, offset: await untilAborted(firstOffset(owned, topic), signal), leaderEpoch: NO_EPOCH };
     }),
   );
+  const streamTime = (from && storedSource(from)?.streamTime) ?? 0;
+  const clock = new PartitionClock(owned, streamTime);
   // The signal ends only the opening. A lazy backend must go on fetching for the last handler and checkpoint.
   const opening = new AbortController();
   const unlink = onAbort(signal, () => opening.abort(signal.reason));
@@ -258,7 +272,7 @@ async function restore(
     writeBackRows: Math.floor(settings.writeBackRows * (memoryBytes / settings.memoryBytes)),
     changelog: settings.changelog?.logOf(partition),
     bestEffort: settings.changelog?.onInexact === 'best-effort',
-    now: settings.now,
+    now: clock.now,
     lazy: settings.lazy,
     lazyTuning: settings.lazyTuning,
     signal: opening.signal,
@@ -270,9 +284,20 @@ async function restore(
     });
   return {
     backend,
-    progress: { positions, streamTime: (from && storedSource(from)?.streamTime) ?? 0 },
+    clock,
+    progress: { positions, streamTime },
     isStored: isOurs && stored.every(Boolean) && from.snapshotId === undefined,
   };
+}
+
+/** Where a new job begins, and a topic that was added to one. */
+async function firstOffset({ settings, member, partition }: Ownership, topic: string): Promise<bigint> {
+  const { startFrom } = settings;
+  // The end is asked for first, so that a message which arrives between the two answers is not missed. It is the last
+  // stable offset, since a later one would cut an open transaction in two.
+  const { start, end } = await member.connection.bounds({ topic, partition });
+  if (typeof startFrom === 'string') return startFrom === 'earliest' ? start : end;
+  return (await member.connection.offsetAt({ topic, partition, timestamp: startFrom.getTime() })) ?? end;
 }
 
 /** Closes the backend if it fails. */

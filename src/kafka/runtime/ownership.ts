@@ -2,6 +2,8 @@ import { type DiagnosticEvents, publish } from '../../base/diagnostics.js';
 import { typed } from '../../base/errors.js';
 import type { KafkaAssignment, KafkaConnection } from '../client/types.js';
 import type { Task } from '../outage.js';
+import type { InputPartitioners } from '../partitioners.js';
+import type { Directory } from './query.js';
 import type { Settings } from './options.js';
 import type { OutputTopics } from './emit.js';
 import type { Turns } from './processor.js';
@@ -12,6 +14,8 @@ export interface Membership {
   readonly connection: KafkaConnection;
   readonly turns: Turns;
   readonly outputs: OutputTopics;
+  readonly partitioners: InputPartitioners;
+  readonly directory: Directory;
   /** The latest. A partition may outlive several. */
   readonly assignment: KafkaAssignment;
   /** Whether partitions are closing because the member is, and not because they move. */
