@@ -127,8 +127,8 @@ export class LocalBackend implements Backend {
 
   async ready(keys?: Iterable<Key>): Promise<void> {
     this.#keyspace.assertUsable();
-    const loading = keys === undefined ? this.#keyspace.shards.arrived() : this.#registry.load(keys);
-    await loading.catch(this.#keyspace.failed);
+    if (keys !== undefined) return this.#registry.load(keys);
+    await this.#keyspace.shards.arrived().catch(this.#keyspace.failed);
   }
 
   snapshot(options: SnapshotOptions): Promise<Handle> {
@@ -153,7 +153,6 @@ export class LocalBackend implements Backend {
     const { signal } = parseOptions('options', options, { signal: Signal });
     signal?.throwIfAborted();
     this.#keyspace.assertUsable();
-    this.#keyspace.supervisor?.assertMayManage();
     await this.#registry.expireAll(signal);
     await this.#maintenance.compact(signal);
   }

@@ -37,7 +37,8 @@ export class KeyGroupsError extends Error {
   ) {
     super(message, options);
     this.code = code;
-    for (const name of DETAILS) if (options?.[name] !== undefined) Object.assign(this, { [name]: options[name] });
+    for (const name of DETAILS)
+      if (options?.[name] !== undefined) Object.assign(this, { [name]: options[name] });
   }
 }
 

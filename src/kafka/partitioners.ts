@@ -160,7 +160,8 @@ export class InputPartitioners {
     const fitting = evidence.fitting.filter((one) => fits(one, key, partition, count));
     // A job that goes on through a growth also reads keys that were placed among fewer partitions.
     const mayBeOlder = this.#settings.onPartitionCountChange === 'continue';
-    if (mayBeOlder && evidence.fitting[0] && fitsFewer(evidence.fitting[0], [{ key, partition }], count)) return;
+    if (mayBeOlder && evidence.fitting[0] && fitsFewer(evidence.fitting[0], [{ key, partition }], count))
+      return;
     evidence.fitting = fitting;
     if (evidence.found.size === MAX_KEYS) return;
     const text = key.length > MAX_KEY_BYTES ? `${crc32(key)} ${murmur2(key)}` : key.toString('latin1');
@@ -197,8 +198,12 @@ export class InputPartitioners {
           return batch?.messages ?? [];
         }),
       );
-      const placed = (await Promise.all(tails)).flat().filter((one): one is typeof one & Placed => !!one.key?.length);
-      const exact = this.#candidates.filter((one) => placed.every(({ key, partition }) => fits(one, key, partition, count)));
+      const placed = (await Promise.all(tails))
+        .flat()
+        .filter((one): one is typeof one & Placed => !!one.key?.length);
+      const exact = this.#candidates.filter((one) =>
+        placed.every(({ key, partition }) => fits(one, key, partition, count)),
+      );
       return exact.length > 0 ? exact : this.#candidates.filter((one) => fitsFewer(one, placed, count));
     };
     if (!this.#sample || performance.now() - this.#sample.at > SAMPLE_MAX_AGE_MS)

@@ -24,8 +24,19 @@ import { startWith } from './runtime/member.js';
 
 /** What decides a job's results. Its other options say where and how fast it runs. */
 const LOGIC = [
-  'topic', 'topics', 'handler', 'onOpen', 'onTick', 'onError', 'prefetch', 'now', 'handlerTimeoutMs', 'outputTopics',
-  'partitioner', 'onPartitionerMismatch', 'startFrom',
+  'topic',
+  'topics',
+  'handler',
+  'onOpen',
+  'onTick',
+  'onError',
+  'prefetch',
+  'now',
+  'handlerTimeoutMs',
+  'outputTopics',
+  'partitioner',
+  'onPartitionerMismatch',
+  'startFrom',
 ] as const;
 type Logic = Pick<ConsumerOptions, (typeof LOGIC)[number]>;
 
@@ -233,7 +244,9 @@ class MemoryJob implements TestConsumer {
   async #until(isDone: (live: LivePartition, partition: number) => boolean): Promise<void> {
     const running = this.#running!;
     for (; !running.ended; await sleep(1)) {
-      const all = Array.from({ length: this.#partitions }, (_, partition) => running.directory.live(partition));
+      const all = Array.from({ length: this.#partitions }, (_, partition) =>
+        running.directory.live(partition),
+      );
       if (all.filter((live, partition) => live && isDone(live, partition)).length === all.length) return;
     }
     await running.consumer.finished;

@@ -7,7 +7,15 @@ import { publish } from '../base/diagnostics.js';
 import { backendClosed, describe, invalid, KeyGroupsError } from '../base/errors.js';
 import { readKeyGroup } from '../format/key-encoding.js';
 import { formatRange, hashKey, type Key, type KeyGroupRange, split, widthOf } from '../format/key-groups.js';
-import { groupOfRun, isEmpty, type Run, storedLength, writeValue } from '../format/rows.js';
+import {
+  deadlineOf,
+  payloadAt,
+  groupOfRun,
+  isEmpty,
+  type Run,
+  storedLength,
+  writeValue,
+} from '../format/rows.js';
 import type { Bounds, Rows } from '../shards/engine.js';
 import type { Layout, Shard } from '../shards/layout.js';
 import { type RowSink, unpackRows } from '../shards/write-behind.js';
@@ -29,7 +37,9 @@ interface KeyspaceOptions {
 export interface Supervisor {
   /** While it is false the state can only be read, and opening or reading it leaves no trace. */
   mayChange(state: string): boolean;
-  /** Throws if the caller may not close, snapshot or compact the backend. */
+  /** While changes to the state may have to be taken back: where each adds the step that does so. */
+  undoOf(state: string): (() => void)[] | undefined;
+  /** Throws if the caller may not close or snapshot the backend. */
   assertMayManage(): void;
   /** Hears of a call that failed, which its caller may catch with half of a change made. */
   onFailure(error: unknown): void;
@@ -126,8 +136,20 @@ export class Keyspace {
     if (!this.isReadOnly(state)) return;
     this.assertUsable();
     throw invalid(
-      `The state ${describe(state)} can be changed only while its partition's handler or onTick runs; change it there, and await whatever does`,
+      `The state ${describe(state)} can be changed only while its partition's handler, onTick or onOpen runs; change it there, and await whatever does`,
     );
+  }
+
+  /** Call before a row of the state is written or deleted. */
+  saveForUndo(state: string, key: Buffer, keyLength: number): void {
+    const undo = this.supervisor?.undoOf(state);
+    if (!undo) return;
+    const storedKey = copyOf(key, 0, keyLength);
+    const found = this.get(storedKey, keyLength);
+    if (!found) return void undo.push(() => this.delete(storedKey, keyLength));
+    const { bytes, start, end } = found;
+    const [payload, deadline] = [copyOf(bytes, payloadAt(bytes, start), end), deadlineOf(bytes, start)];
+    undo.push(() => this.put(storedKey, keyLength, payload, deadline));
   }
 
   /** Throws INVALID for a key that the backend does not own. The other methods take only keys that it does. */
@@ -409,4 +431,10 @@ class RowQueue {
     this.count = this.bytes = 0;
     return entries;
   }
+}
+
+function copyOf(bytes: Buffer, start: number, end: number): Buffer {
+  const copy = Buffer.allocUnsafe(end - start);
+  bytes.copy(copy, 0, start, end);
+  return copy;
 }

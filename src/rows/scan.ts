@@ -312,20 +312,29 @@ const MIN_POINT_DELETES_PER_RUN = 512;
 const MAX_KEY_BYTES = 4 * 2 ** 20;
 
 /** Deletes the rows of some runs, of which no two are in the same key group. If the store fails, it deletes none. */
-export function clearRuns(keyspace: Keyspace, runs: readonly Run[]): void {
+export function clearRuns(keyspace: Keyspace, state: string, runs: readonly Run[]): void {
+  const byRange = keyspace.canDeleteRanges && !keyspace.supervisor?.undoOf(state);
   // What was once read of a remote shard stays local, so after a dry run the store is no longer needed.
-  if (!keyspace.shards.isLocal()) visitKeys(keyspace, runs, () => {});
-  const large = visitKeys(keyspace, runs, (key) => keyspace.delete(key, key.length));
+  if (!keyspace.shards.isLocal()) visitKeys(keyspace, runs, byRange, () => {});
+  const large = visitKeys(keyspace, runs, byRange, (key) => {
+    keyspace.saveForUndo(state, key, key.length);
+    keyspace.delete(key, key.length);
+  });
   if (large.length > 0) keyspace.deleteRanges(large);
 }
 
 /** Visits the keys that are to be deleted one by one, and returns the runs that are too large for that. */
-function visitKeys(keyspace: Keyspace, runs: readonly Run[], visit: (storedKey: Buffer) => void): Run[] {
+function visitKeys(
+  keyspace: Keyspace,
+  runs: readonly Run[],
+  byRange: boolean,
+  visit: (storedKey: Buffer) => void,
+): Run[] {
   const limit = Math.max(MIN_POINT_DELETES_PER_RUN, Math.floor(POINT_DELETES / runs.length));
   return runs.filter((run) => {
     for (let rest: Run | undefined = run; rest;) {
       const found = gatherKeys(keyspace, rest, limit);
-      if (found.rest && keyspace.canDeleteRanges) return true;
+      if (found.rest && byRange) return true;
       for (const key of found.keys) visit(key);
       rest = found.rest;
     }

@@ -18,6 +18,8 @@ export class Catalog implements StateCatalog {
   listSequence = 0;
   /** Changes whenever a state's entry does, so that a check against an entry need not be repeated until then. */
   version = 0;
+  /** Told before a state's entry changes. */
+  beforeChange: ((name: string) => void) | undefined;
   readonly #states = new Map<string, StoredState>();
 
   constructor(catalogs: readonly StateCatalog[] = []) {
@@ -41,6 +43,7 @@ export class Catalog implements StateCatalog {
   /** Adds to what is known of the rows that a state may hold. */
   add(state: StoredState): void {
     this.assertKind(state.name, state.kind);
+    this.beforeChange?.(state.name);
     this.#states.set(state.name, mergeStates(this.#states.get(state.name) ?? state, state));
     this.version++;
   }
@@ -64,6 +67,7 @@ export class Catalog implements StateCatalog {
   }
 
   delete(name: string): void {
+    this.beforeChange?.(name);
     this.#states.delete(name);
     this.version++;
   }

@@ -224,12 +224,13 @@ export class StateRows<V> {
 
   delete(keyLength: number): void {
     this.keyspace.assertWritable(this.keys.name);
+    this.keyspace.saveForUndo(this.keys.name, scratch, keyLength);
     this.keyspace.delete(scratch, keyLength);
   }
 
   clear(run: Run): void {
     this.keyspace.assertWritable(this.keys.name);
-    clearRuns(this.keyspace, [run]);
+    clearRuns(this.keyspace, this.keys.name, [run]);
   }
 
   /** A caller's read of one row. It restarts the row's expiry if `ttlRefresh` says so. */
@@ -303,6 +304,7 @@ export class StateRows<V> {
   }
 
   #store(keyLength: number, payload: Uint8Array, now: number): void {
+    this.keyspace.saveForUndo(this.keys.name, scratch, keyLength);
     if (this.#ttlMs === undefined) return this.keyspace.put(scratch, keyLength, payload, NEVER);
     const deadline = now + this.#ttlMs;
     this.keyspace.put(scratch, keyLength, payload, deadline);

@@ -36,6 +36,7 @@ export class StateRegistry {
     this.#catalog = new Catalog(restored);
     this.#expiry = new Expiry(keyspace, this.#catalog, clock);
     this.#timerQueues = new TimerQueues(keyspace);
+    this.#catalog.beforeChange = (name) => this.#saveForUndo(name);
     for (const { name, kind, expiring } of this.#catalog.states)
       if (expiring) this.#expiry.restored(this.#keysOf(name, kind));
   }
@@ -69,10 +70,8 @@ export class StateRegistry {
     const state = this.#catalog.get(name);
     if (!state) return;
     this.#timerQueues.forget(name);
-    clearRuns(keyspace, [...runsOf(keyspace, this.#keysOf(name, state.kind))]);
-    this.#expiry.dropped(name);
-    this.#catalog.delete(name);
-    this.#keys.delete(name);
+    clearRuns(keyspace, name, [...runsOf(keyspace, this.#keysOf(name, state.kind))]);
+    this.#unlist(name);
   }
 
   /** Fetches the blocks that hold these keys in each state, so that using the keys does not wait for the store. */
@@ -85,7 +84,10 @@ export class StateRegistry {
     // Timers are stored in order of time, and the next one may belong to any key.
     const timers = states.filter(({ kind }) => kind === 'timers');
     const keyed = states.filter(({ kind }) => kind !== 'timers');
-    await Promise.all([this.#loadRows(keyed, keys), this.#timerQueues.load(timers)]);
+    await Promise.all([
+      this.#loadRows(keyed, keys),
+      this.#timerQueues.load(timers).catch(this.#keyspace.failed),
+    ]);
   }
 
   catalog(): StateCatalog {
@@ -111,6 +113,22 @@ export class StateRegistry {
     rows.assertReadable();
     this.#opened(keys);
     return rows;
+  }
+
+  #unlist(name: string): void {
+    this.#expiry.dropped(name);
+    this.#catalog.delete(name);
+    this.#keys.delete(name);
+  }
+
+  #saveForUndo(name: string): void {
+    const entry = this.#catalog.get(name);
+    this.#keyspace.supervisor?.undoOf(name)?.push(() => {
+      this.#timerQueues.forget(name);
+      this.#unlist(name);
+      if (entry) this.#catalog.add(entry);
+      if (entry?.expiring) this.#expiry.restored(this.#keysOf(name, entry.kind));
+    });
   }
 
   #opened({ name, kind }: StateKeys): void {
@@ -139,10 +157,10 @@ export class StateRegistry {
         else round.runs.push(state.ofKey(key));
       }
       if ((round.reads += Math.max(1, states.length)) < ROUND_READS) continue;
-      await Promise.all([keyspace.shards.load(round), setImmediate()]);
+      await Promise.all([keyspace.shards.load(round).catch(keyspace.failed), setImmediate()]);
       keyspace.assertUsable();
       round = { reads: 0, keys: [], runs: [] };
     }
-    await keyspace.shards.load(round);
+    await keyspace.shards.load(round).catch(keyspace.failed);
   }
 }

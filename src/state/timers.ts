@@ -3,7 +3,15 @@
 import { describe, invalid } from '../base/errors.js';
 import { readKeyGroup } from '../format/key-encoding.js';
 import { type Key, type KeyGroupRange, widthOf } from '../format/key-groups.js';
-import { groupOfRun, NEVER, restAfter, scratch, type StateKeys, textOf } from '../format/rows.js';
+import {
+  copyScratch,
+  groupOfRun,
+  NEVER,
+  restAfter,
+  scratch,
+  type StateKeys,
+  textOf,
+} from '../format/rows.js';
 import type { Keyspace } from '../rows/keyspace.js';
 import { GroupWalk, runsOf, scanState } from '../rows/scan.js';
 import type { Reads } from '../shards/engine.js';
@@ -30,6 +38,7 @@ export class StoredTimers<K extends Key> implements Timers<K> {
   set(key: K, time: number): void {
     const length = this.#beforeChange(key, time);
     this.#catalog.list(this.#keys.name, 'timers'); // Writing to a dropped state lists it anew.
+    this.#saveForUndo(length);
     this.#keyspace.put(scratch, length, NO_PAYLOAD, NEVER);
     this.#queues.find(this.#keys.name)?.added(readKeyGroup(scratch), this.#id(length));
   }
@@ -37,6 +46,7 @@ export class StoredTimers<K extends Key> implements Timers<K> {
   /** It reads nothing, so a failure of the store cannot come between deleting a timer and yielding it. */
   delete(key: K, time: number): void {
     const length = this.#beforeChange(key, time);
+    this.#saveForUndo(length);
     this.#keyspace.delete(scratch, length);
     this.#queues.find(this.#keys.name)?.removed(readKeyGroup(scratch), this.#id(length));
   }
@@ -85,6 +95,14 @@ export class StoredTimers<K extends Key> implements Timers<K> {
       throw invalid(`A timer's time must be a safe integer, not ${describe(time)}`);
     this.#keyspace.assertWritable(this.#keys.name);
     return this.#keys.writeRow(key, time);
+  }
+
+  /** Taking a change back through `set` and `delete` keeps the queue in step. */
+  #saveForUndo(length: number): void {
+    const undo = this.#keyspace.supervisor?.undoOf(this.#keys.name);
+    if (!undo) return;
+    const { key, time } = this.#timerIn(copyScratch(length));
+    undo.push(this.#keyspace.get(scratch, length) ? () => this.set(key, time) : () => this.delete(key, time));
   }
 
   #timerIn(storedKey: Buffer): Timer<K> {

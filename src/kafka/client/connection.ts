@@ -96,7 +96,8 @@ export async function connectThrough(
       ),
     read: (request) => call(`read ${request.topic}-${request.partition}`, () => reader.read(request)),
     bounds: (at) => call(`find the offsets of ${at.topic}-${at.partition}`, () => reader.bounds(at)),
-    offsetAt: (at) => call(`find a time in ${at.topic}-${at.partition}`, () => reader.offsetAt(at, at.timestamp)),
+    offsetAt: (at) =>
+      call(`find a time in ${at.topic}-${at.partition}`, () => reader.offsetAt(at, at.timestamp)),
     // One request holds one record batch, which the broker appends whole. Nothing is sent twice from here.
     append: ({ records, ...at }) =>
       call(`append to ${at.topic}-${at.partition}`, async () => {

@@ -52,7 +52,9 @@ export class Emitter {
 
   /** If so, await `lookUp` before `release`. */
   get needsLookUp(): boolean {
-    return this.#waiting.length > 0 && this.#waiting.some(({ topic }) => !this.#owned.member.outputs.known(topic));
+    return (
+      this.#waiting.length > 0 && this.#waiting.some(({ topic }) => !this.#owned.member.outputs.known(topic))
+    );
   }
 
   /**

@@ -156,7 +156,8 @@ export interface Consumer {
   readonly status: () => ConsumerStatus;
 }
 
-type WithoutDefault = 'partitioner' | 'onOpen' | 'onTick' | 'prefetch' | 'signal' | 'shards' | 'retain' | 'now' | 'advertise';
+type WithoutDefault =
+  'partitioner' | 'onOpen' | 'onTick' | 'prefetch' | 'signal' | 'shards' | 'retain' | 'now' | 'advertise';
 type Given<T> = { [Name in keyof T]-?: NonNullable<T[Name]> };
 
 /** The options, checked and with their defaults. `topic` is the first of `topics` in alphabetical order. */
@@ -185,7 +186,10 @@ export const CONSUMER_OPTIONS = {
   outputTopics: v.optional(v.array(CheckedLater, 'an array of topics'), []),
   onError: CheckedLater,
   handlerTimeoutMs: v.optional(IntervalMs, 300_000),
-  startFrom: v.optional(v.custom<Settings['startFrom']>(isStart, `'earliest', 'latest' or a Date from 1970 on`), 'earliest'),
+  startFrom: v.optional(
+    v.custom<Settings['startFrom']>(isStart, `'earliest', 'latest' or a Date from 1970 on`),
+    'earliest',
+  ),
   onOpen: v.optional(callback<ConsumerOptions['onOpen']>()),
   onTick: v.optional(callback<ConsumerOptions['onTick']>()),
   tickIntervalMs: v.optional(IntervalMs, 1000),
@@ -222,14 +226,18 @@ export function checkOptions(options: ConsumerOptions): Settings {
   checkClient(client);
   checkGroup(group);
   const topics = checkTopics(options);
-  const deadLetterTopics = onError === 'fail' || onError === 'skip' ? [] : [checkDeadLetters(onError, topics)];
+  const deadLetterTopics =
+    onError === 'fail' || onError === 'skip' ? [] : [checkDeadLetters(onError, topics)];
   return {
     ...given,
     client: foreignClient(client),
     group,
     topic: topics.toSorted()[0]!,
     topics,
-    outputTopics: [...given.outputTopics.map((one) => checkTopic('Each of outputTopics', one)), ...deadLetterTopics],
+    outputTopics: [
+      ...given.outputTopics.map((one) => checkTopic('Each of outputTopics', one)),
+      ...deadLetterTopics,
+    ],
     onError,
     changelog: changelog === undefined ? undefined : checkConsumerChangelog(changelog, client, topics),
     stores: new PartitionStores(store, topics),
@@ -252,7 +260,12 @@ export function checkAgainstTopic({ topic, memoryBytes, standby }: Settings, par
 }
 
 function checkDeadLetters(onError: { deadLetterTopic: string }, inputs: readonly string[]): string {
-  must(typeof onError === 'object' && onError !== null, 'onError', onError, `'fail', 'skip' or { deadLetterTopic }`);
+  must(
+    typeof onError === 'object' && onError !== null,
+    'onError',
+    onError,
+    `'fail', 'skip' or { deadLetterTopic }`,
+  );
   const { deadLetterTopic } = checkFields('onError', onError, { deadLetterTopic: true });
   return checkOtherTopic('onError.deadLetterTopic', deadLetterTopic, inputs);
 }

@@ -118,7 +118,13 @@ async function work(
   running.catch((error: unknown) => {
     if (!overran) fail(error);
   });
-  owned.member.directory.set(owned.partition, { backend: open.backend, processor, checkpointer, outbox, signal });
+  owned.member.directory.set(owned.partition, {
+    backend: open.backend,
+    processor,
+    checkpointer,
+    outbox,
+    signal,
+  });
   await new Promise<void>((resolve) => onAbort(signal, resolve));
 
   // 2. Wait for the running handler.

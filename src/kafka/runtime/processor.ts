@@ -49,7 +49,13 @@ export class Processor implements Supervisor {
   #undo: (() => void)[] | undefined;
 
   /** `onStateFailure` hears of a failure of the store or the disk, whether or not the user's code catches it. */
-  constructor(owned: Ownership, open: OpenPartition, outbox: Outbox, signal: AbortSignal, onStateFailure: (error: unknown) => void) {
+  constructor(
+    owned: Ownership,
+    open: OpenPartition,
+    outbox: Outbox,
+    signal: AbortSignal,
+    onStateFailure: (error: unknown) => void,
+  ) {
     const { clock } = open;
     this.#owned = owned;
     this.#backend = open.backend;
@@ -60,7 +66,8 @@ export class Processor implements Supervisor {
     this.#step = owned.settings.onOpen ? 'onOpen' : 'none';
     this.ticker = new Ticker(this.#inputs);
     this.#onStateFailure = onStateFailure;
-    const caughtUp = (): boolean => this.#inputs.caughtUp && (this.#step !== 'onTick' || this.ticker.knowsEnds);
+    const caughtUp = (): boolean =>
+      this.#inputs.caughtUp && (this.#step !== 'onTick' || this.ticker.knowsEnds);
     this.#context = {
       partition: owned.partition,
       signal,
@@ -122,7 +129,9 @@ export class Processor implements Supervisor {
 
   /** Once the signal aborts, it returns between two steps. It awaits `room` before each turn. */
   run(room: () => Promise<void>): Promise<void> {
-    return withLinkedAbort([], ({ signal }) => Promise.race([this.#runSteps(room), this.#watchCalls(signal)]));
+    return withLinkedAbort([], ({ signal }) =>
+      Promise.race([this.#runSteps(room), this.#watchCalls(signal)]),
+    );
   }
 
   // What the backend asks of its supervisor.
@@ -289,7 +298,10 @@ export class Processor implements Supervisor {
     const { handlerTimeoutMs } = this.#owned.settings;
     if (now - this.#calledAt <= handlerTimeoutMs) return;
     const cause = new Error(`It did not finish within handlerTimeoutMs, ${handlerTimeoutMs} ms`);
-    throw this.#failure(cause, 'onError passes over only what it throws, so give it a deadline or raise the limit,');
+    throw this.#failure(
+      cause,
+      'onError passes over only what it throws, so give it a deadline or raise the limit,',
+    );
   }
 
   /** Applies `onError` to a message whose handler threw, and returns the time. */
@@ -303,7 +315,8 @@ export class Processor implements Supervisor {
     this.#emitter.discard();
     try {
       for (const step of undo.reverse()) step();
-      if (typeof onError === 'object') this.#emitter.emit(deadLetter(onError.deadLetterTopic, message, cause), Date.now());
+      if (typeof onError === 'object')
+        this.#emitter.emit(deadLetter(onError.deadLetterTopic, message, cause), Date.now());
       if (this.#emitter.needsLookUp) await this.#lookUpTopics();
       this.#emitter.release();
     } catch (refusal) {
