@@ -156,6 +156,7 @@ export class Keyspace {
   groupOf(key: Key): number {
     const group = hashKey(key) % this.keyGroups;
     if (this.shards.of(group)) return group;
+    this.assertUsable(); // A closed backend owns nothing.
     throw invalid(
       `The key ${describe(key)} is in key group ${group}, outside this backend's ` +
         `${formatRange(this.shards.range)}; route keys with subtaskOf()`,
