@@ -5,7 +5,7 @@ import { CheckedLater, integer, parseOptions, type Schemas, Signal } from '../ba
 import { ChangelogSchema } from '../changelog/options.js';
 import type { Changelog } from '../changelog/types.js';
 import { assertSnapshot, type CheckpointRecord, operatorsOf } from '../format/checkpoint.js';
-import { type HandleRecord } from '../format/handle.js';
+import { type HandleRecord, RUNTIME_FIELD } from '../format/handle.js';
 import { findCheckpoint, whileRetained } from '../format/head.js';
 import { MAX_KEY_GROUPS, keyGroupOf, split, widthOf } from '../format/key-groups.js';
 import type { Checkpoint } from '../format/types.js';
@@ -130,10 +130,10 @@ async function rewriteOperator(
       }
       const uploaded: HandleRecord[] = [];
       for (const [at, writer] of writers.entries()) {
-        const { meta, kafka } = handles[at]!;
+        const { meta, [RUNTIME_FIELD]: record } = handles[at]!;
         const offsets = at === 0 ? checkpoint.offsets : {};
         const handle = await uploadRows(writer, { checkpointId: checkpoint.id, offsets, meta, signal });
-        uploaded.push({ ...handle, ...(kafka !== undefined && { kafka }) });
+        uploaded.push({ ...handle, ...(record !== undefined && { [RUNTIME_FIELD]: record }) });
       }
       return uploaded;
     },

@@ -6,13 +6,15 @@ import { checkFields, parseOptions, Signal } from '../base/options.js';
 import { Keyspace, type Supervisor } from '../rows/keyspace.js';
 import type { OpenChangelog } from '../changelog/plug-in.js';
 import type { ChangelogWriter } from '../changelog/write/writer.js';
-import { type HandleRecord, kafkaMetaOf, objectsOf, sumOfSizes } from '../format/handle.js';
+import { type CheckpointRecord, handedOn } from '../format/checkpoint.js';
+import { type HandleRecord, objectsOf, sumOfSizes } from '../format/handle.js';
 import { split, type Key, type KeyGroupRange } from '../format/key-groups.js';
 import { FORMAT } from '../format/objects.js';
-import type { Handle, Json, StateKind } from '../format/types.js';
+import type { Handle, StateKind } from '../format/types.js';
 import type { Laziness, RestoreReport } from '../shards/report.js';
 import { Maintenance } from '../shards/maintenance.js';
-import { Snapshotter, type UploadedShards } from '../files/snapshot.js';
+import { type DraftOptions, ON_DRAFT, Snapshotter } from '../files/snapshot.js';
+import type { UploadedShards } from '../files/upload.js';
 import { StateRegistry } from '../state/registry.js';
 import type { ListState, MapState, StateOptions, Timers, ValueState } from '../state/types.js';
 import { BackPressure } from './back-pressure.js';
@@ -36,7 +38,7 @@ export class LocalBackend implements Backend {
   readonly #registry: StateRegistry;
   readonly #snapshotter: Snapshotter;
   readonly #offsets: OffsetBook;
-  readonly #kafkaMeta: Json | undefined;
+  readonly #checkpoint: CheckpointRecord | undefined;
   readonly #maintenance: Maintenance;
   readonly #changelog: ChangelogWriter | undefined;
   readonly #backPressure: BackPressure;
@@ -67,9 +69,12 @@ export class LocalBackend implements Backend {
       keyspace.shards,
       ...(this.#changelog ? [this.#changelog] : []),
     ]);
-    this.#kafkaMeta = checkpoint?.handles.map(kafkaMetaOf).find(Boolean);
+    this.#checkpoint = checkpoint;
 
-    this.#snapshotter = new Snapshotter(store, local.cache, () => keyspace.shards.all);
+    this.#snapshotter = new Snapshotter(store, local.cache, () => keyspace.shards.all, {
+      head: opening.job,
+      checkpoint: checkpoint && { ...checkpoint, handles: sources },
+    });
     cleanup.defer(async () => {
       await this.#snapshots.settled();
       if (this.#foundDamage) local.cache.distrust();
@@ -188,7 +193,7 @@ export class LocalBackend implements Backend {
   }
 
   /** Everything before the first `await` is the barrier. */
-  async #snapshot(options: SnapshotOptions): Promise<Handle> {
+  async #snapshot(options: SnapshotOptions & DraftOptions): Promise<Handle> {
     const start = performance.now();
     this.#keyspace.assertUsable();
     const { offsets, meta, light, signal } = checkBarrierOptions(options, SNAPSHOT_OPTIONS);
@@ -201,13 +206,7 @@ export class LocalBackend implements Backend {
       const offsetsFor = this.#offsets.atBarrier(checkpointId, offsets);
       const { states, listSequence } = this.#registry.catalog();
       this.#keyspace.flush();
-      const take = (signal: AbortSignal | undefined): Promise<UploadedShards> =>
-        this.#snapshotter.take(checkpointId, signal);
-      const upload = this.#changelog?.cut(light ? undefined : take, signal) ?? take(signal);
-      event.pauseMs = this.#counts.lastPauseMs = performance.now() - start;
-
-      const { bytesUploaded, ...stored } = await upload;
-      const handle: HandleRecord = {
+      const handleOf = ({ bytesUploaded, ...stored }: UploadedShards): HandleRecord => ({
         format: FORMAT,
         checkpointId,
         operator,
@@ -218,11 +217,23 @@ export class LocalBackend implements Backend {
         bytesUploaded,
         offsets: offsetsFor(stored.storeId),
         ...(meta === undefined ? {} : { meta }),
-        ...(this.#kafkaMeta && !kafkaMetaOf({ meta }) ? { kafka: this.#kafkaMeta } : {}),
+        ...handedOn(this.#checkpoint, stored.storeId, meta),
         states: [...states],
         listSequence,
         ...stored,
-      };
+      });
+      // With a changelog there is no draft, since the handle also has to wait for the changelog's offsets.
+      const onDraft = options[ON_DRAFT];
+      const upload = this.#changelog
+        ? this.#changelog.cut(
+            light ? undefined : (signal) => this.#snapshotter.take(checkpointId, signal),
+            signal,
+          )
+        : this.#snapshotter.take(checkpointId, signal, (draft) => onDraft?.(handleOf(draft)));
+      event.pauseMs = this.#counts.lastPauseMs = performance.now() - start;
+
+      const handle = handleOf(await upload);
+      const { bytesUploaded } = handle;
       this.#counts.snapshots++;
       this.#counts.bytesUploaded += bytesUploaded;
       publish('keygroups:snapshot', { ...event, bytesUploaded, durationMs: performance.now() - start });

@@ -22,7 +22,7 @@ import type { Backend, BackendOptions } from './types.js';
 export async function openBackend(options: BackendOptions): Promise<Backend> {
   const start = performance.now();
   const settings = checkOptions(options);
-  const { dir, operator, changelogs, signal } = settings;
+  const { dir, operator, signal } = settings;
   const meter = new Meter(options.onProgress);
   const cleanup = new Cleanup();
   let target: Target | undefined;
@@ -41,11 +41,12 @@ export async function openBackend(options: BackendOptions): Promise<Backend> {
     const local = await claimDirectory(dir);
     cleanup.defer(() => local.release());
     if (settings.cleanStart) await local.cache.prune();
-    const layout = new Layout({ ...settings, ...target, local });
+    const layout = new Layout({ ...target, local });
     cleanup.defer(() => layout.close());
 
     // 3. Open the checkpoint's shards. A changelog picks the snapshot to open instead, and replays the rest.
-    const opening: Opening = { ...settings, ...target, local, layout, meter, cleanup };
+    const opening: Opening = { ...target, local, layout, meter, cleanup };
+    const { changelogs } = target;
     const open = (snapshot: CheckpointRecord | undefined): Promise<OpenShards> =>
       openShards(opening, snapshot);
     const { shards, changelog } = changelogs

@@ -4,11 +4,10 @@ import type { CheckpointRecord } from '../format/checkpoint.js';
 import type { Layout } from '../shards/layout.js';
 import { restore } from '../shards/move.js';
 import type { Meter, RestorePlan } from '../shards/report.js';
-import type { Settings } from './settings.js';
 import { fromSource, planFor, type Target } from './target.js';
 
 /** All that is known about a backend once its directory is locked. */
-export interface Opening extends Settings, Target {
+export interface Opening extends Target {
   readonly local: LocalDirectory;
   readonly layout: Layout;
   readonly meter: Meter;

@@ -1,15 +1,16 @@
 // Which checkpoint and which key groups `openBackend` and `warm` restore. Nothing here touches a local file.
-import { invalid, KeyGroupsError } from '../base/errors.js';
-import { type CheckpointRecord, operatorsOf, parseCheckpoint } from '../format/checkpoint.js';
+import { describe, invalid, KeyGroupsError } from '../base/errors.js';
+import { type CheckpointRecord, operatorsOf, parseCheckpoint, seedOf } from '../format/checkpoint.js';
 import type { HandleRecord } from '../format/handle.js';
 import { findCheckpoint, readHead, whileRetained, type Head } from '../format/head.js';
 import { checkRange, DEFAULT_KEY_GROUPS, intersect, type KeyGroupRange } from '../format/key-groups.js';
 import { cellsOf, makePlan, unknownOperator } from '../shards/plan.js';
 import type { RestorePlan } from '../shards/report.js';
-import type { Settings } from './settings.js';
+import { checkOptions, type Settings } from './settings.js';
 import type { BackendOptions } from './types.js';
 
-export interface Target {
+/** Its settings are those in force, which for a fork that has a checkpoint are without `fromStore`. */
+export interface Target extends Settings {
   /** Undefined if the backend starts empty. */
   readonly checkpoint: CheckpointRecord | undefined;
   /** The checkpoint's handles that own some of the range. */
@@ -23,6 +24,10 @@ export interface Target {
 
 export async function findTarget(options: BackendOptions, settings: Settings): Promise<Target> {
   const { store, operator } = settings;
+  if (await hasOutgrownSeed(options, settings)) {
+    const own = { ...options, fromStore: undefined, fromChangelog: undefined };
+    return findTarget(own, checkOptions(own));
+  }
   const { checkpoint, job } = await chooseCheckpoint(options, settings);
 
   const keyGroups = checkpoint?.keyGroups ?? job?.keyGroups ?? options.keyGroups ?? DEFAULT_KEY_GROUPS;
@@ -45,12 +50,52 @@ export async function findTarget(options: BackendOptions, settings: Settings): P
   const sources = (checkpoint?.handles ?? []).filter(
     (handle) => handle.operator === operator && intersect(handle.range, range),
   );
-  return { checkpoint, sources, job, keyGroups, cells: cellsOf(checkpoint, keyGroups, settings), range };
+  return {
+    ...settings,
+    checkpoint,
+    sources,
+    job,
+    keyGroups,
+    cells: cellsOf(checkpoint, keyGroups, settings),
+    range,
+  };
 }
 
 /** `snapshot` is the target's checkpoint, or the earlier one that a changelog is replayed over. */
-export function planFor(request: Settings & Target, snapshot: CheckpointRecord | undefined): RestorePlan {
+export function planFor(request: Target, snapshot: CheckpointRecord | undefined): RestorePlan {
   return makePlan(snapshot, request.keyGroups, request.range, { ...request, shards: request.cells });
+}
+
+/**
+ * Another store only seeds an empty one, or each restart of a fork would go back to its savepoint. Says whether the
+ * fork has a checkpoint of its own to go on from, and throws if that would not be what the caller asked for.
+ */
+async function hasOutgrownSeed(
+  { from, fromStore }: BackendOptions,
+  { store, source, operator, signal }: Settings,
+): Promise<boolean> {
+  if (fromStore === undefined || from === null) return false;
+  const own = await readHead(store, signal);
+  if (!own?.checkpoints.length) return false;
+  const refused = (why: string): Error =>
+    invalid(
+      `fromStore only seeds an empty store, and ${store.location} has checkpoints ${why}; ` +
+        'leave out fromStore to go on from them, or start again in a new store',
+    );
+  const seedId = (await readHead(source, signal))?.storeId;
+  if (seedId === own.storeId) return false; // It is the backend's own store.
+  if (from !== undefined) {
+    if (parseCheckpoint(from).storeId === own.storeId) return true;
+    throw refused('that `from` is not among');
+  }
+  // A seed that has since been deleted is no reason to stop.
+  const { checkpoint } = await findCheckpoint(store, undefined, signal);
+  const seededFrom = seedOf(checkpoint);
+  if (!seededFrom || seededFrom !== (seedId ?? seededFrom))
+    throw refused(`that are not known to stem from ${source.location}`);
+  if (!operatorsOf(checkpoint!.handles).includes(operator))
+    throw refused(`without operator ${describe(operator)}`);
+  return true;
 }
 
 async function chooseCheckpoint(

@@ -10,20 +10,21 @@ import type { BackendOptions } from './types.js';
 /** Fetches into `dir` what `openBackend` would download. It disturbs no running job, and can be repeated. */
 export async function warm(options: BackendOptions): Promise<void> {
   const settings = checkOptions(options);
-  const { dir, source, signal, cleanStart } = settings;
+  const { dir, signal, cleanStart } = settings;
   try {
     const target = await findTarget(options, settings);
+    const { source } = target;
     // A light checkpoint has no files, so fetch those of the snapshot that it builds on.
     const snapshotId = target.checkpoint?.snapshotId;
     const { checkpoint } =
       snapshotId === undefined ? target : await findCheckpoint(source, snapshotId, signal);
-    const plan = planFor({ ...settings, ...target }, checkpoint);
+    const plan = planFor(target, checkpoint);
     const meter = new Meter(options.onProgress);
     const local = await claimDirectory(dir);
     try {
       if (cleanStart) await local.cache.prune();
       const request = { checkpoint, plan, store: source, meter, signal };
-      await fromSource(settings, checkpoint, () => prefetch(local.cache, request));
+      await fromSource(target, checkpoint, () => prefetch(local.cache, request));
     } finally {
       await local.release();
     }

@@ -1,15 +1,30 @@
 // Takes a backend's snapshots: cuts its shards, waits for a turn, and uploads what the store lacks.
 import { KeyGroupsError } from '../base/errors.js';
 import { inTaskGroup } from '../base/task-group.js';
-import { type StoredShard, kindOf, type StoredPart, sumOfSizes } from '../format/handle.js';
-import { retains } from '../format/head.js';
-import { formatRange } from '../format/key-groups.js';
+import type { HandleRecord } from '../format/handle.js';
+import { type Head, readHead, readHeadRecord, retains } from '../format/head.js';
 import { Liveness } from '../format/liveness.js';
-import { gapIn } from '../rocksdb/write-log.js';
+import { epochOf } from '../format/objects.js';
 import type { ObjectStore } from '../store/object-store.js';
-import { type FileCache } from './cache.js';
-import { type Cut, filesIn, localDamage, writesIn, type LocalFile } from './cut.js';
-import { Upload } from './upload.js';
+import type { FileCache } from './cache.js';
+import { type Cut, filesIn } from './cut.js';
+import { Upload, type UploadedShards } from './upload.js';
+
+/**
+ * An option of `snapshot` that only `job.checkpoint` gives. It is called with the handle that the snapshot expects
+ * to resolve to, before the store has answered, so that the job can write the checkpoint's record meanwhile.
+ */
+export const ON_DRAFT = Symbol('onDraft');
+export interface DraftOptions {
+  [ON_DRAFT]?: (handle: HandleRecord) => void;
+}
+
+/** A backend's part of a checkpoint. */
+interface Share {
+  readonly id: number;
+  readonly storeId: string | null;
+  readonly handles: readonly Pick<HandleRecord, 'shards'>[];
+}
 
 interface Snapshot {
   readonly checkpointId: number;
@@ -18,14 +33,8 @@ interface Snapshot {
 }
 
 /** What a snapshot needs of a shard. */
-export interface Cuttable {
+interface Cuttable {
   cut(): Cut;
-}
-
-export interface UploadedShards {
-  readonly storeId: string | null;
-  readonly shards: StoredShard[];
-  readonly bytesUploaded: number;
 }
 
 /** Takes a backend's snapshots, and keeps the files of the recent ones in the local cache. */
@@ -36,10 +45,23 @@ export class Snapshotter {
   readonly #queue = new UploadQueue();
   #restored: readonly string[];
   #recent: Snapshot[] = [];
-  #liveness: Liveness | undefined;
+  /** What was restored, and then the last snapshot, unless that is unfinished or its id was used before. */
+  #previous: Share | undefined;
+  #highestId = 0;
+  #taken = 0;
+  /** Under the last head that was seen. It may take a `Share` on trust, which `#read` never does. */
+  #seen: Liveness | undefined;
+  #read: Liveness | undefined;
 
   /** The cache holds the files of the restored checkpoint, and keeps them until a later one is committed. */
-  constructor(store: ObjectStore, cache: FileCache, shards: () => readonly Cuttable[]) {
+  constructor(
+    store: ObjectStore,
+    cache: FileCache,
+    shards: () => readonly Cuttable[],
+    opened: { head: Head | undefined; checkpoint: Share | undefined },
+  ) {
+    this.#seen = opened.head && new Liveness(opened.head);
+    this.#previous = opened.checkpoint;
     this.#store = store;
     this.#cache = cache;
     this.#shards = shards;
@@ -48,14 +70,29 @@ export class Snapshotter {
   }
 
   /** Makes the cuts before it returns. All the rest happens after the barrier. */
-  take(checkpointId: number, signal: AbortSignal | undefined): Promise<UploadedShards> {
+  take(
+    checkpointId: number,
+    signal: AbortSignal | undefined,
+    onDraft?: (draft: UploadedShards) => void,
+  ): Promise<UploadedShards> {
     // 1. Cut each shard: hard links to its files, and the lengths of its logs.
     const cuts = this.#shards().map((shard) => shard.cut());
     const snapshot: Snapshot = { checkpointId, cuts, status: 'uploading' };
     this.#recent.push(snapshot);
+    const previous = this.#previous;
+    const isNewId = checkpointId > this.#highestId;
+    this.#highestId = Math.max(checkpointId, this.#highestId);
+    this.#previous = undefined;
+    const taken = ++this.#taken;
     // 2. Wait until the store has room for another upload.
     return this.#queue
-      .inTurn(snapshot, signal, () => this.#upload(snapshot, signal))
+      .inTurn(snapshot, signal, async () => {
+        const uploaded = await this.#upload(snapshot, previous, signal, onDraft);
+        snapshot.status = 'uploaded';
+        if (isNewId && taken === this.#taken)
+          this.#previous = { id: checkpointId, storeId: uploaded.storeId, handles: [uploaded] };
+        return uploaded;
+      })
       .finally(() => {
         if (snapshot.status === 'uploading')
           this.#recent = this.#recent.filter((other) => other !== snapshot);
@@ -68,20 +105,48 @@ export class Snapshotter {
     this.#prune();
   }
 
-  async #upload(snapshot: Snapshot, signal: AbortSignal | undefined): Promise<UploadedShards> {
-    // 3. Ask the head what is still in the store. What we uploaded earlier may have been collected.
-    const liveness = await Liveness.latest(this.#store, this.#liveness, signal);
-    const head = liveness?.head;
-    this.#liveness = liveness;
-    this.#markCommitted((id) => retains(head, id));
-    // 4. Upload the rest, and prove that no write is missing.
-    const uploaded = await inTaskGroup(signal, async (group) => {
-      const upload = new Upload(this.#store, this.#cache, snapshot.checkpointId, liveness, group);
-      const shards = await Promise.all(snapshot.cuts.map((cut) => storeCut(cut, upload)));
-      return { storeId: head?.storeId ?? null, shards, bytesUploaded: upload.bytes };
+  #upload(
+    { checkpointId, cuts }: Snapshot,
+    previous: Share | undefined,
+    signal: AbortSignal | undefined,
+    onDraft: ((draft: UploadedShards) => void) | undefined,
+  ): Promise<UploadedShards> {
+    return inTaskGroup(signal, async (group) => {
+      const upload = new Upload(this.#store, this.#cache, checkpointId, cuts, group);
+      const guess = this.#seen && trusting(this.#seen, previous);
+      // 3. Ask the head what is still in the store. What we uploaded earlier may have been collected.
+      const latest = group.run(() => this.#readLiveness(checkpointId, previous, upload, group.signal));
+      // 4. Upload the new bytes. Under the same job the answer seldom matters, so they do not wait for it.
+      const isSteady =
+        guess && epochOf(guess.head.id) === epochOf(checkpointId) && upload.isIncremental(guess);
+      const draft = await upload.send(isSteady ? guess : await latest);
+      onDraft?.(draft);
+      await upload.landed();
+      // 5. Upload whatever the head says is gone. The result rests on that answer alone, never on the guess.
+      const uploaded = await upload.send(await latest);
+      await upload.landed();
+      return uploaded;
     });
-    snapshot.status = 'uploaded';
-    return uploaded;
+  }
+
+  /**
+   * In a steady job this reads one small head, and no checkpoint's record, which grows with all the backends.
+   * Neither shortcut is needed for safety: the commit checks every object against what the job itself knows.
+   */
+  async #readLiveness(
+    checkpointId: number,
+    previous: Share | undefined,
+    upload: Upload,
+    signal: AbortSignal,
+  ): Promise<Liveness | undefined> {
+    const store = this.#store;
+    // If there is a head above the one just below our id, this snapshot cannot be committed anyway.
+    const head = (await readHeadRecord(store, checkpointId - 1, signal)) ?? (await readHead(store, signal));
+    let liveness = head && trusting(new Liveness(head, this.#read), previous);
+    if (liveness && !upload.isIncremental(liveness))
+      liveness = this.#read = await Liveness.latest(store, this.#read, signal, head);
+    this.#markCommitted((id) => retains(liveness?.head, id));
+    return (this.#seen = liveness);
   }
 
   #markCommitted(isCommitted: (checkpointId: number) => boolean): void {
@@ -99,34 +164,12 @@ export class Snapshotter {
 }
 
 /**
- * New tables are compressed only while they are at most this share of their shard's. Off a whole shard it
- * would take only a tenth, and each restore would pay for the buffers and the decompression.
+ * Takes it that a retained checkpoint with the share's id holds that share. That is wrong only if the id was also
+ * given to another backend of the same key groups. The commit then refuses our next snapshot, and the one after
+ * it finds that id unretained, and reads the records.
  */
-const INCREMENT_SHARE = 0.5;
-
-/** Uploads what the store lacks of a cut, and proves that the result holds every write before the barrier. */
-export async function storeCut(cut: Cut, upload: Upload): Promise<StoredShard> {
-  const newTables = cut.tables.filter(({ file }) => file.copies.length === 0);
-  const isIncrement = sumOfSizes(newTables) <= INCREMENT_SHARE * sumOfSizes(cut.tables);
-  const stored = async <T extends { file: LocalFile; size: number }>({
-    file,
-    ...rest
-  }: T): Promise<Omit<T, 'file'> & { id: string; parts: StoredPart[] }> => {
-    const kind = kindOf(rest);
-    const parts = await upload.file(file, rest.size, kind, kind === 'log' || isIncrement);
-    return { id: file.id, ...rest, parts };
-  };
-  const [tables, logs] = await Promise.all([
-    Promise.all(cut.tables.map(stored)),
-    Promise.all(cut.logs.map(stored)),
-  ]);
-
-  const logged = logs.flatMap((log) => log.parts).flatMap((part) => writesIn.get(part) ?? []);
-  const gap = gapIn(cut, logged);
-  if (!gap) return { ...cut, tables, logs };
-  throw localDamage(
-    `The local logs of shard ${formatRange(cut.range)} have lost writes ${gap.first} to ${gap.last}`,
-  );
+function trusting(liveness: Liveness, share: Share | undefined): Liveness {
+  return share?.storeId === liveness.head.storeId ? liveness.knowing(share.id, share.handles) : liveness;
 }
 
 /** Two, so that one snapshot that hangs holds up no other. The rest wait, and reuse what these uploaded. */

@@ -1,11 +1,21 @@
+// Uploads what the store lacks of one snapshot's files, and proves that they hold every write before the barrier.
 import { existsSync } from 'node:fs';
 import { crc32 } from '@node-rs/crc32';
 import pLimit from 'p-limit';
 import { untilAborted } from '../base/abort.js';
 import type { TaskGroup } from '../base/task-group.js';
-import { contentOf, MAX_COMPRESSED_PART_BYTES, type StoredPart, sumOfSizes } from '../format/handle.js';
+import {
+  contentOf,
+  MAX_COMPRESSED_PART_BYTES,
+  kindOf,
+  type StoredPart,
+  type StoredShard,
+  sumOfSizes,
+} from '../format/handle.js';
+import { formatRange } from '../format/key-groups.js';
 import type { Liveness } from '../format/liveness.js';
 import { idInName, newDataName } from '../format/objects.js';
+import { gapIn } from '../rocksdb/write-log.js';
 import { isBuiltIn, type ObjectStore } from '../store/object-store.js';
 import type { FileCache } from './cache.js';
 import {
@@ -18,58 +28,127 @@ import {
   withChunk,
   writesInLog,
 } from './local-files.js';
-import { localDamage, type LocalFile, writesIn } from './cut.js';
+import { type Cut, localDamage, type LocalFile, writesIn } from './cut.js';
 
-const CONCURRENT_UPLOADS = 16;
+/** Files that are being read, and pieces that are being sent from memory. */
+const CONCURRENT_FILES = 16;
+const CONCURRENT_PIECES = 64;
 const MAX_LOG_PARTS = 8;
-/** What one snapshot compresses at most. It bounds the memory, and the time, that a large one spends on it. */
-const COMPRESSION_BUDGET_BYTES = 32 * 2 ** 20;
+/** What one snapshot reads into memory at most. It also bounds the time that a large one spends compressing. */
+const MEMORY_BUDGET_BYTES = 32 * 2 ** 20;
+/** A larger piece is streamed from its file, unless it is to be compressed. */
+const SMALL_PIECE_BYTES = 2 ** 20;
+/**
+ * New tables are compressed only while they are at most this share of their shard's. Off a whole shard it
+ * would take only a tenth, and each restore would pay for the buffers and the decompression.
+ */
+const INCREMENT_SHARE = 0.5;
 /** Two snapshots upload at once, and a log's parts are joined now and then. Older copies are dead. */
 const MAX_COPIES = 4;
 
 /** For each part that this thread uploaded, the id that its store had then. */
 const uploadedTo = new WeakMap<StoredPart, string | null>();
 
-/** Uploads what the store lacks of one snapshot's files. */
+type CutFile = Cut['logs'][number];
+
+export interface UploadedShards {
+  readonly storeId: string | null;
+  readonly shards: StoredShard[];
+  readonly bytesUploaded: number;
+  readonly unverified?: true;
+}
+
+/** Wherever it takes a `liveness`, undefined stands for a store with no head. */
 export class Upload {
-  bytes = 0;
-  #compressionLeft = COMPRESSION_BUDGET_BYTES;
-  readonly #limit = pLimit(CONCURRENT_UPLOADS);
   readonly #store: ObjectStore;
   readonly #cache: FileCache;
   readonly #checkpointId: number;
-  readonly #liveness: Liveness | undefined;
+  readonly #cuts: readonly Cut[];
   readonly #group: TaskGroup;
+  readonly #fileLimit = pLimit(CONCURRENT_FILES);
+  readonly #pieceLimit = pLimit(CONCURRENT_PIECES);
+  readonly #chosen = new Map<CutFile, StoredPart[]>();
+  /** Each part that this snapshot has begun to upload, and when it has landed. */
+  readonly #sent = new Map<StoredPart, Promise<void>>();
+  #memoryLeft = MEMORY_BUDGET_BYTES;
 
-  /** `liveness` is under a head that was read after the cut, and undefined if the store has none. */
   constructor(
     store: ObjectStore,
     cache: FileCache,
     checkpointId: number,
-    liveness: Liveness | undefined,
+    cuts: readonly Cut[],
     group: TaskGroup,
   ) {
     this.#store = store;
     this.#cache = cache;
     this.#checkpointId = checkpointId;
-    this.#liveness = liveness;
+    this.#cuts = cuts;
     this.#group = group;
   }
 
-  /** Resolves to the objects that hold the file's first `size` bytes. */
-  file(file: LocalFile, size: number, kind: 'sst' | 'log', mayCompress: boolean): Promise<StoredPart[]> {
-    return this.#group.run(() => this.#limit(() => this.#file(file, size, kind, mayCompress)));
+  get #files(): LocalFile[] {
+    return this.#cuts.flatMap((cut) => [...cut.tables, ...cut.logs]).map(({ file }) => file);
   }
 
-  async #file(
-    file: LocalFile,
-    size: number,
-    kind: 'sst' | 'log',
-    mayCompress: boolean,
-  ): Promise<StoredPart[]> {
+  /** Whether all that was last stored of the files is still there, so that only new bytes have to go up. */
+  isIncremental(liveness: Liveness): boolean {
+    return this.#files.every(({ copies }) =>
+      (copies.at(-1) ?? []).every((part) => this.#isInStore(part, liveness)),
+    );
+  }
+
+  /**
+   * Resolves once every object has its name and checksum. Small ones may still be on their way: see `landed`.
+   * Called again under a later head, it uploads only what turns out not to be in the store after all.
+   */
+  async send(liveness: Liveness | undefined): Promise<UploadedShards> {
+    const shards = await Promise.all(this.#cuts.map((cut) => this.#shard(cut, liveness)));
+    return {
+      storeId: storeIdOf(liveness),
+      shards,
+      bytesUploaded: sumOfSizes([...this.#chosen.values()].flat().filter((part) => this.#sent.has(part))),
+      ...(this.#files.some((file) => file.arrived) && { unverified: true }),
+    };
+  }
+
+  async landed(): Promise<void> {
+    await Promise.all(this.#sent.values());
+  }
+
+  async #shard(cut: Cut, liveness: Liveness | undefined): Promise<StoredShard> {
+    const newTables = cut.tables.filter(({ file }) => file.copies.length === 0);
+    const isIncrement = sumOfSizes(newTables) <= INCREMENT_SHARE * sumOfSizes(cut.tables);
+    const stored = async <T extends CutFile>(
+      inCut: T,
+    ): Promise<Omit<T, 'file'> & { id: string; parts: StoredPart[] }> => {
+      const { file, ...rest } = inCut;
+      let parts = this.#chosen.get(inCut);
+      if (!parts?.every((part) => this.#isInStore(part, liveness))) {
+        const mayCompress = kindOf(inCut) === 'log' || isIncrement;
+        parts = await this.#group.run(() => this.#fileLimit(() => this.#file(inCut, mayCompress, liveness)));
+        this.#chosen.set(inCut, parts);
+      }
+      return { id: file.id, ...rest, parts };
+    };
+    const [tables, logs] = await Promise.all([
+      Promise.all(cut.tables.map(stored)),
+      Promise.all(cut.logs.map(stored)),
+    ]);
+
+    const logged = logs.flatMap((log) => log.parts).flatMap((part) => writesIn.get(part) ?? []);
+    const gap = gapIn(cut, logged);
+    if (!gap) return { ...cut, tables, logs };
+    throw localDamage(
+      `The local logs of shard ${formatRange(cut.range)} have lost writes ${gap.first} to ${gap.last}`,
+    );
+  }
+
+  /** Resolves to the objects that hold the file as far as the cut has it. */
+  async #file(inCut: CutFile, mayCompress: boolean, liveness: Liveness | undefined): Promise<StoredPart[]> {
+    const { file, size } = inCut;
     const { signal } = this.#group;
     signal.throwIfAborted();
-    const isInStore = (part: StoredPart): boolean => this.#isInStore(part);
+    const isInStore = (part: StoredPart): boolean => this.#isInStore(part, liveness);
     const known = file.copies.findLast(([first]) => first && isInStore(first)) ?? file.copies.at(-1) ?? [];
     const parts = partsToReuse(known, size, isInStore);
     const start = sumOfSizes(parts.map(contentOf));
@@ -84,69 +163,77 @@ export class Upload {
       offset += contentOf(part).size;
     }
     try {
+      const kind = kindOf(inCut);
       const object = newDataName(this.#checkpointId, kind);
-      const part = await this.#put(object, path, start, size - start, mayCompress);
-      // Damage does not heal, so bytes that are sound after their upload were sound during it.
+      const { part, landing } = await this.#put(object, path, start, size - start, mayCompress);
+      // Damage does not heal, so bytes that are sound after they were read were sound then.
       if (kind === 'log') writesIn.set(part, await writesInLog(path, start, size - start));
       else await checkTable(path, size);
       if (kind === 'sst') this.#cache.markWhole(file.cacheName);
-      uploadedTo.set(part, this.#liveness?.head.storeId ?? null);
-      this.bytes += part.size;
-      this.#remember(file, [...parts, part]);
-      return [...parts, part];
+      uploadedTo.set(part, storeIdOf(liveness));
+      parts.push(part);
+      // Another snapshot may build on the part only once it is stored.
+      const remember = async (): Promise<void> => {
+        await landing;
+        this.#remember(file, parts, storeIdOf(liveness));
+      };
+      this.#sent.set(part, this.#group.run(remember));
+      return parts;
     } catch (error) {
       throw existsSync(path) ? error : localDamage(`The local file ${path} is missing`, error);
     }
   }
 
-  /** Keeps the copies in the order of their checkpoints, one for each first object. */
-  #remember(file: LocalFile, copy: readonly StoredPart[]): void {
-    const extended = file.copies.find(([first]) => first === copy[0]);
-    if (this.#isForLaterSnapshot(extended?.at(-1))) return;
-    const others = file.copies.filter((other) => other !== extended);
-    const later = others.filter(([first]) => this.#isForLaterSnapshot(first));
-    file.copies = [...others.filter((other) => !later.includes(other)), copy, ...later].slice(-MAX_COPIES);
-  }
-
-  /** Of two snapshots that overlap, the later one's objects stay live whichever is committed. */
-  #isForLaterSnapshot(part: StoredPart | undefined): boolean {
-    if (!part || uploadedTo.get(part) !== (this.#liveness?.head.storeId ?? null)) return false;
-    return idInName(part.object)! > this.#checkpointId;
-  }
-
+  /** Resolves when the bytes have been read, which for a piece in memory is before it has landed. */
   async #put(
     object: string,
     path: string,
     start: number,
     size: number,
     mayCompress: boolean,
-  ): Promise<StoredPart> {
+  ): Promise<{ part: StoredPart; landing?: Promise<void> }> {
     const { signal } = this.#group;
     const content = { size, crc32: 0 };
-    if (!mayCompress || size > Math.min(MAX_COMPRESSED_PART_BYTES, this.#compressionLeft)) {
+    if (size > Math.min(mayCompress ? MAX_COMPRESSED_PART_BYTES : SMALL_PIECE_BYTES, this.#memoryLeft)) {
       const put = (buffer?: Buffer): Promise<void> =>
         this.#store.put(object, summed(path, start, content, buffer), { size, signal });
       await (isBuiltIn(this.#store) ? withChunk(put) : put()); // A user's store may keep the chunks.
-      return { object, ...content };
+      return { part: { object, ...content } };
     }
-    this.#compressionLeft -= size;
+    this.#memoryLeft -= size;
     const bytes = Buffer.allocUnsafeSlow(size);
     if (!(await fillFromLocal(path, start, bytes))) throw damaged(path);
     content.crc32 = crc32(bytes);
-    const packed = await compress(bytes);
-    await this.#store.put(object, once(packed ?? bytes), { size: (packed ?? bytes).length, signal });
-    return packed
-      ? { object, size: packed.length, crc32: crc32(packed), snappy: content }
-      : { object, ...content };
+    const packed = mayCompress ? await compress(bytes) : undefined;
+    const body = packed ?? bytes;
+    const put = (): Promise<void> => this.#store.put(object, once(body), { size: body.length, signal });
+    const stored = packed ? { size: packed.length, crc32: crc32(packed), snappy: content } : content;
+    return { part: { object, ...stored }, landing: this.#group.run(() => this.#pieceLimit(put)) };
+  }
+
+  /** Keeps the copies in the order of their checkpoints, one for each first object. */
+  #remember(file: LocalFile, copy: readonly StoredPart[], storeId: string | null): void {
+    // Of two snapshots that overlap, the later one's objects stay live whichever is committed.
+    const isForLaterSnapshot = (part: StoredPart | undefined): boolean =>
+      !!part && uploadedTo.get(part) === storeId && idInName(part.object)! > this.#checkpointId;
+    const extended = file.copies.find(([first]) => first === copy[0]);
+    if (isForLaterSnapshot(extended?.at(-1))) return;
+    const others = file.copies.filter((other) => other !== extended);
+    const later = others.filter(([first]) => isForLaterSnapshot(first));
+    file.copies = [...others.filter((other) => !later.includes(other)), copy, ...later].slice(-MAX_COPIES);
   }
 
   /** An id above the head's says nothing unless we put the object in this very store ourselves. */
-  #isInStore(part: StoredPart): boolean {
-    const head = this.#liveness?.head;
+  #isInStore(part: StoredPart, liveness: Liveness | undefined): boolean {
+    if (liveness?.isCommitted(part.object)) return true;
+    if (uploadedTo.get(part) !== storeIdOf(liveness)) return false;
     const id = idInName(part.object)!;
-    const ours = uploadedTo.get(part) === (head?.storeId ?? null) && id <= this.#checkpointId;
-    return (ours && id > (head?.id ?? -1)) || this.#liveness?.retains(part.object) === true;
+    return this.#sent.has(part) || (id > (liveness?.head.id ?? -1) && id <= this.#checkpointId);
   }
+}
+
+function storeIdOf(liveness: Liveness | undefined): string | null {
+  return liveness?.head.storeId ?? null;
 }
 
 /**

@@ -4,13 +4,15 @@ import {
   HandleSchema,
   isLight,
   isOffsets,
+  isPlainObject,
+  RUNTIME_FIELD,
   KeyGroups,
   type ChangelogMark,
   type HandleRecord,
 } from './handle.js';
 import { type KeyGroupRange, tilingFault } from './key-groups.js';
 import { checkFormat, Count, FORMAT, Nonce, parseOr } from './objects.js';
-import type { CheckpointSummary, Offsets } from './types.js';
+import type { CheckpointSummary, Json, Offsets } from './types.js';
 
 /** How many checkpoints may wait for a store or a changelog that hangs. Each holds its offsets and `meta`. */
 export const MAX_WAITING_CHECKPOINTS = 256;
@@ -110,6 +112,36 @@ export function mergeOffsets(handles: readonly HandleRecord[]): Offsets {
 export function withEachOffsetOnce(handles: readonly HandleRecord[]): HandleRecord[] {
   const kept = new Set(latestEntries(handles).values());
   return handles.map((handle) => ({ ...handle, offsets: handle.offsets.filter((entry) => kept.has(entry)) }));
+}
+
+/** What the runtime that drives the backends recorded about its sources. Only it knows what that means. */
+export function runtimeMetaOf(checkpoint: CheckpointRecord | undefined): Json | undefined {
+  return checkpoint?.handles
+    .map((handle) => runtimeMetaIn(handle.meta) ?? handle[RUNTIME_FIELD])
+    .find(Boolean);
+}
+
+function runtimeMetaIn(meta: Json | undefined): Json | undefined {
+  const record = isPlainObject(meta) ? meta[RUNTIME_FIELD] : undefined;
+  return isPlainObject(record) ? (record as Json) : undefined;
+}
+
+export function seedOf(checkpoint: CheckpointRecord | undefined): string | undefined {
+  return checkpoint?.handles.find(({ seededFrom }) => seededFrom)?.seededFrom;
+}
+
+/**
+ * The fields that a new handle takes over from the checkpoint that its backend restored. The runtime's record
+ * outlives the rest of `meta`, so that it still guards the state after a tool has made a checkpoint.
+ */
+export function handedOn(
+  restored: CheckpointRecord | undefined,
+  storeId: string | null,
+  meta: Json | undefined,
+): Pick<HandleRecord, typeof RUNTIME_FIELD | 'seededFrom'> {
+  const record = runtimeMetaIn(meta) ? undefined : runtimeMetaOf(restored);
+  const seededFrom = restored?.storeId === storeId ? seedOf(restored) : restored?.storeId;
+  return { ...(record && { [RUNTIME_FIELD]: record }), ...(seededFrom && { seededFrom }) };
 }
 
 export function marksOf(checkpoint: CheckpointRecord | undefined): ChangelogMark[] {

@@ -111,6 +111,9 @@ export function coversRange(mark: ChangelogMark, range: KeyGroupRange, keyGroups
 
 export const MAX_SHARDS = 256;
 
+/** Where a runtime keeps its own record: under this name in `meta`, or in the handle when that is handed on. */
+export const RUNTIME_FIELD = 'kafka';
+
 export const Name = v.custom<string>(isName, 'not a name');
 export const KeyGroups = v.pipe(Count, v.minValue(1), v.maxValue(MAX_KEY_GROUPS));
 
@@ -208,8 +211,12 @@ export const HandleSchema = v.pipe(
     /** `givenAt` is the checkpoint id that an offset came with. Where handles differ, the highest wins. */
     offsets: v.array(v.object({ source: v.string(), offset: v.string(), givenAt: Count })),
     meta: v.optional(Meta),
-    /** The `meta.kafka` of the checkpoint that the backend restored, if `meta` has none. */
-    kafka: v.optional(Meta),
+    /** The runtime's record in the checkpoint that the backend restored, if `meta` has none. */
+    [RUNTIME_FIELD]: v.optional(Meta),
+    /** The id of the store whose checkpoint this store began with. */
+    seededFrom: v.optional(Nonce),
+    /** Some of its files were restored lazily, and had yet to be downloaded and checked. */
+    unverified: v.optional(v.literal(true)),
     states: v.array(State),
     /** Higher than the position of any list item here, so items pushed after a restore sort last. */
     listSequence: Count,
@@ -271,14 +278,6 @@ export function hasDefaultCodec({ defaultCodec, customCodec, codecIds }: StoredS
 
 export function isLight(handle: HandleRecord): boolean {
   return handle.changelog?.light === true;
-}
-
-/**
- * What a Kafka consumer recorded about a partition's sources. Unlike the rest of `meta`, a backend hands it on:
- * it guards the state against the wrong group or partition count, also after a tool has made a checkpoint.
- */
-export function kafkaMetaOf({ meta, kafka }: Pick<HandleRecord, 'meta' | 'kafka'>): Json | undefined {
-  return v.is(v.object({ kafka: v.object({ partitionCount: v.number() }) }), meta) ? meta.kafka : kafka;
 }
 
 export function kindOf(file: object): 'sst' | 'log' {

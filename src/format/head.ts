@@ -34,6 +34,10 @@ const HeadSchema = v.object({
   operators: v.pipe(v.array(Name), v.minLength(1)),
   /** The retained checkpoints, oldest first. */
   checkpoints: v.array(v.object(summaryFields)),
+  /** The ids of those that rest on files which a lazy restore had yet to check. */
+  unverified: v.optional(v.array(Count)),
+  /** Objects that they need but a listing did not show. No later checkpoint may refer to them. */
+  missing: v.optional(v.array(v.string())),
 });
 
 /** A job's settings and retained checkpoints. Each commit writes a new head, and the highest id counts. */
@@ -53,14 +57,7 @@ const ATTEMPTS = 20;
  */
 export async function readHead(store: ObjectStore, signal?: AbortSignal): Promise<Head | undefined> {
   const highestId = async (): Promise<number | undefined> => (await listIds(store, 'heads', signal)).at(-1);
-  function read(id: number): Promise<Head | undefined> {
-    const schema = v.pipe(
-      HeadSchema,
-      v.check((head) => head.id === id, 'the id of another head'),
-      v.check(retainsInOrder, 'checkpoints out of order'),
-    );
-    return readRecord(store, headName(id), schema, REMEDY, signal);
-  }
+  const read = (id: number): Promise<Head | undefined> => readHeadRecord(store, id, signal);
 
   let emptyListings = 0;
   for (let attempt = 0; attempt < ATTEMPTS; attempt++) {
@@ -78,6 +75,20 @@ export async function readHead(store: ObjectStore, signal?: AbortSignal): Promis
     if (head) return head;
   }
   throw new KeyGroupsError('UNAVAILABLE', `The head of ${store.location} keeps vanishing; retry later`);
+}
+
+/** The record under `heads/`, whether or not it is the latest. */
+export function readHeadRecord(
+  store: ObjectStore,
+  id: number,
+  signal?: AbortSignal,
+): Promise<Head | undefined> {
+  const schema = v.pipe(
+    HeadSchema,
+    v.check((head) => head.id === id, 'the id of another head'),
+    v.check(retainsInOrder, 'checkpoints out of order'),
+  );
+  return readRecord(store, headName(id), schema, REMEDY, signal);
 }
 
 function retainsInOrder({ id, checkpoints }: Head): boolean {
@@ -107,7 +118,7 @@ export function readMarker(
   return readObject(store, name, { maxBytes: 1024, signal });
 }
 
-/** Whether a later job has opened than the one that gave out this id. job/epoch.ts has the protocol. */
+/** Whether a later job has opened than the one that gave out this id. job/fencing.ts has the protocol. */
 export async function isFenced(store: ObjectStore, id: number, signal?: AbortSignal): Promise<boolean> {
   return (await readMarker(store, epochName(epochOf(id) + 1), signal)) !== undefined;
 }

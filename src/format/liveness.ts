@@ -1,28 +1,35 @@
+import pLimit from 'p-limit';
 import { hasCode } from '../base/errors.js';
 import type { ObjectStore } from '../store/object-store.js';
-import type { CheckpointRecord } from './checkpoint.js';
-import { objectsOf } from './handle.js';
+import { type HandleRecord, objectsOf } from './handle.js';
 import { readCheckpointRecord, readHead, type Head } from './head.js';
 import { checkpointName, headName, idInName } from './objects.js';
 
 /** How many heads to try while commits keep replacing them. */
 const HEADS = 5;
+const CONCURRENT_READS = 16;
+
+/** By checkpoint id, the objects that it needs. Undefined if its record is unread, damaged or gone. */
+type Needs = ReadonlyMap<number, ReadonlySet<string> | undefined>;
 
 /**
- * Which objects are live under one head. An object is live if a retained checkpoint needs it, or if it was
- * uploaded for an id above the head's, whose commit may be still to come.
+ * Which objects are live under one head. An object is live if a retained checkpoint needs it and it is not
+ * missing, or if it was uploaded for an id above the head's, whose commit may be still to come.
  *
  * A commit refuses any object that is not live, so a dead object stays dead. Anyone may therefore delete it,
  * however late, and no grace period is needed.
  */
 export class Liveness {
   readonly head: Head;
-  /** Per retained checkpoint, the objects that it needs. Undefined if its record is damaged or gone. */
-  readonly #needs: ReadonlyMap<number, ReadonlySet<string> | undefined>;
+  readonly #needs: Needs;
+  readonly #missing: ReadonlySet<string>;
 
-  private constructor(head: Head, needs: ReadonlyMap<number, ReadonlySet<string> | undefined>) {
+  /** It reads nothing, and knows only those of the head's checkpoints that `earlier` knows. */
+  constructor(head: Head, earlier?: Liveness, learned: Needs = new Map()) {
+    const known = earlier?.head.storeId === head.storeId ? earlier.#needs : undefined;
     this.head = head;
-    this.#needs = needs;
+    this.#needs = new Map(head.checkpoints.map(({ id }) => [id, known?.get(id) ?? learned.get(id)]));
+    this.#missing = new Set(head.missing);
   }
 
   /** Reads the retained checkpoints, other than those that `earlier` has read already. */
@@ -32,20 +39,16 @@ export class Liveness {
     earlier?: Liveness,
     signal?: AbortSignal,
   ): Promise<Liveness> {
-    const known = earlier?.head.storeId === head.storeId ? earlier.#needs : undefined;
-    const needs = new Map<number, ReadonlySet<string> | undefined>();
-    const readNeeds = async (id: number): Promise<void> => {
+    const learned = new Map<number, ReadonlySet<string>>();
+    await pLimit(CONCURRENT_READS).map(new Liveness(head, earlier).#unknown, async (id) => {
       try {
         const checkpoint = await readCheckpointRecord(store, id, signal);
-        needs.set(id, checkpoint && needsOf(checkpoint));
+        if (checkpoint) learned.set(id, needsOf(checkpoint.handles));
       } catch (error) {
         if (!hasCode(error, 'CORRUPT')) throw error;
       }
-    };
-    for (const { id } of head.checkpoints) needs.set(id, known?.get(id));
-    const unread = [...needs.keys()].filter((id) => !needs.get(id));
-    while (unread.length > 0) await Promise.all(unread.splice(0, 16).map(readNeeds));
-    return new Liveness(head, needs);
+    });
+    return new Liveness(head, earlier, learned);
   }
 
   /**
@@ -56,30 +59,56 @@ export class Liveness {
     store: ObjectStore,
     earlier?: Liveness,
     signal?: AbortSignal,
+    justRead?: Head,
   ): Promise<Liveness | undefined> {
     let liveness: Liveness | undefined;
     for (let attempt = 0; attempt < HEADS; attempt++) {
-      const head = await readHead(store, signal);
+      const head = (attempt === 0 && justRead) || (await readHead(store, signal));
       if (!head || head.id === liveness?.head.id) break;
       liveness = await Liveness.read(store, head, liveness ?? earlier, signal);
-      if (![...liveness.#needs.values()].includes(undefined)) break;
+      if (liveness.#unknown.length === 0) break;
     }
     return liveness;
   }
 
-  /** The liveness once `head` has committed `checkpoint`. It reads nothing. */
-  after(head: Head, checkpoint: CheckpointRecord): Liveness {
-    const needs = new Map(head.checkpoints.map(({ id }) => [id, this.#needs.get(id)]));
-    return new Liveness(head, needs.set(checkpoint.id, needsOf(checkpoint)));
+  get #unknown(): number[] {
+    return [...this.#needs.keys()].filter((id) => !this.#needs.get(id));
   }
 
-  retains(name: string): boolean {
+  /** The records and objects of the retained checkpoints. */
+  get needed(): Set<string> {
+    return new Set([...this.#needs].flatMap(([id, needs]) => [checkpointName(id), ...(needs ?? [])]));
+  }
+
+  /** The same, knowing also that checkpoint `id` holds these handles. */
+  knowing(id: number, handles: readonly Pick<HandleRecord, 'shards'>[]): Liveness {
+    return new Liveness(this.head, this, new Map([[id, needsOf(handles)]]));
+  }
+
+  /** The same, under a head that lists as missing those of these objects that are needed. */
+  lacking(names: readonly string[]): Liveness {
+    const needed = names.length > 0 ? this.needed : undefined;
+    const missing = names.filter((name) => needed?.has(name));
+    return new Liveness({ ...this.head, missing: missing.length > 0 ? missing : undefined }, this);
+  }
+
+  #retains(name: string): boolean {
     for (const needs of this.#needs.values()) if (needs?.has(name)) return true;
     return false;
   }
 
   isLive(name: string): boolean {
-    return idInName(name)! > this.head.id || this.retains(name);
+    return idInName(name)! > this.head.id || this.isCommitted(name);
+  }
+
+  /** Whether a retained checkpoint keeps this data object in the store. */
+  isCommitted(name: string): boolean {
+    return this.#retains(name) && !this.#missing.has(name);
+  }
+
+  /** Whether a retained checkpoint needs an object that is missing. */
+  isBroken(id: number): boolean {
+    return [...this.#missing].some((name) => name === checkpointName(id) || this.#needs.get(id)?.has(name));
   }
 
   /**
@@ -91,7 +120,7 @@ export class Liveness {
     if (id === undefined || id > this.head.id || name === headName(this.head.id)) return false;
     if (name === checkpointName(id)) return !this.#needs.has(id);
     if (name === headName(id)) return true;
-    return !this.retains(name) && ![...this.#needs].some(([retained, needs]) => !needs && id <= retained);
+    return !this.#retains(name) && ![...this.#needs].some(([retained, needs]) => !needs && id <= retained);
   }
 
   /** The records and objects of the checkpoints that this retains and `later` does not. */
@@ -102,6 +131,6 @@ export class Liveness {
   }
 }
 
-function needsOf(checkpoint: CheckpointRecord): Set<string> {
-  return new Set(objectsOf(checkpoint.handles).keys());
+function needsOf(handles: readonly Pick<HandleRecord, 'shards'>[]): Set<string> {
+  return new Set(objectsOf(handles).keys());
 }

@@ -1,10 +1,19 @@
+// Deletes what no retained checkpoint needs, and notices what one needs but the store has lost.
+import pLimit from 'p-limit';
 import { publish } from '../base/diagnostics.js';
 import { KeyGroupsError, typed } from '../base/errors.js';
 import { sumOfSizes } from '../format/handle.js';
 import type { Liveness } from '../format/liveness.js';
 import { headName } from '../format/objects.js';
-import type { ObjectStore, StoredObject } from '../store/object-store.js';
-import type { CollectReport } from './job.js';
+import { listAll, type ObjectStore, type StoredObject } from '../store/object-store.js';
+import type { Committer } from './commit.js';
+
+export interface CollectReport {
+  readonly objectsDeleted: number;
+  readonly bytesDeleted: number;
+  /** There if retained checkpoints need objects that the store has lost. The next snapshot uploads them again. */
+  readonly missing?: readonly string[];
+}
 
 /** How many commits may pass before the store is listed for orphans: after a failure, and otherwise. */
 const SWEEP_SOON = 10;
@@ -12,19 +21,29 @@ const SWEEP_ANYWAY = 200;
 /** How long `close` lets a collection go on. The next job deletes whatever is left. */
 const CLOSE_GRACE_MS = 5000;
 
-/** The objects that no checkpoint under this head needs. Lower heads come first, and data last. */
+/** Lower heads come first, and data last. */
+async function listStore(store: ObjectStore, signal?: AbortSignal): Promise<StoredObject[]> {
+  const folders = ['heads', 'checkpoints', 'data'];
+  return (await Promise.all(folders.map((folder) => listAll(store, folder, signal)))).flat();
+}
+
+/** The objects that no checkpoint under this head needs. */
 export async function findGarbage(
   store: ObjectStore,
   liveness: Liveness,
   signal?: AbortSignal,
 ): Promise<StoredObject[]> {
-  const garbage: StoredObject[] = [];
-  for (const folder of ['heads', 'checkpoints', 'data']) {
-    for await (const object of store.list(folder, { signal })) {
-      if (liveness.isGarbage(object.name)) garbage.push(object);
-    }
-  }
-  return garbage;
+  return (await listStore(store, signal)).filter(({ name }) => liveness.isGarbage(name));
+}
+
+function reportMissing(store: ObjectStore, missing: readonly string[]): void {
+  const others = missing.length > 1 ? ` and ${missing.length - 1} more` : '';
+  const error = new KeyGroupsError(
+    'CORRUPT',
+    `${store.location} has lost ${missing[0]}${others}, which retained checkpoints need; take a checkpoint, ` +
+      'which uploads the local copies again, and see that nothing else deletes from the store',
+  );
+  publish('keygroups:background-error', { task: 'collect', where: store.location, error });
 }
 
 /**
@@ -34,22 +53,26 @@ export async function findGarbage(
 export class Collector {
   readonly #store: ObjectStore;
   readonly #stop = new AbortController();
+  readonly #committer: Committer;
+  readonly #nextId: () => number;
+  readonly #inTurn = pLimit(1);
   #liveness: Liveness;
   /** Objects that recent commits expired. We know their names, so deleting them needs no listing. */
   readonly #expired = new Set<string>();
   /** Commits until the next listing. The first commit clears up after earlier jobs. */
   #sweepIn = 1;
-  #queue: Promise<unknown> = Promise.resolve();
   #scheduled = false;
 
-  constructor(store: ObjectStore, liveness: Liveness) {
+  constructor(store: ObjectStore, committer: Committer, nextId: () => number) {
     this.#store = store;
-    this.#liveness = liveness;
+    this.#committer = committer;
+    this.#nextId = nextId;
+    this.#liveness = committer.liveness;
   }
 
-  /** Call with each acknowledged head. */
-  advance(liveness: Liveness): void {
-    const earlier = this.#liveness;
+  /** Call after each commit. */
+  advance(): void {
+    const [earlier, liveness] = [this.#liveness, this.#committer.liveness];
     if (liveness.head.id <= earlier.head.id) return;
     this.#liveness = liveness;
     // A skipped id is a snapshot or commit that was given up, and may have left objects.
@@ -59,22 +82,24 @@ export class Collector {
         if (liveness.isGarbage(name)) this.#expired.add(name);
       }
     }
-    if (this.#scheduled) return;
-    this.#scheduled = true;
-    this.#enqueue(() => this.#pass()).catch((error: unknown) => {
-      if (this.#stop.signal.aborted) return;
-      publish('keygroups:background-error', { task: 'collect', where: this.#store.location, error });
-    });
+    this.#schedule();
+  }
+
+  /** Lists the store in the background, without waiting for a commit. */
+  start(): void {
+    this.#sweepIn = 0;
+    this.#schedule();
   }
 
   /** Lists the store and deletes all garbage. It then lists again, in case the store only pretended to. */
   sweep(): Promise<CollectReport> {
     return this.#enqueue(async () => {
-      const garbage = await this.#sweep();
+      const { garbage, missing } = await this.#sweep();
       const deleted = new Set(garbage.map(({ name }) => name));
       const left = deleted.size > 0 ? await findGarbage(this.#store, this.#liveness, this.#stop.signal) : [];
       const survivor = left.find(({ name }) => deleted.has(name));
-      if (!survivor) return { objectsDeleted: garbage.length, bytesDeleted: sumOfSizes(garbage) };
+      const report = { objectsDeleted: garbage.length, bytesDeleted: sumOfSizes(garbage) };
+      if (!survivor) return missing.length > 0 ? { ...report, missing } : report;
       throw new KeyGroupsError(
         'UNAVAILABLE',
         `${survivor.name} is still in ${this.#store.location} after it was deleted; check that the store carries out deletes`,
@@ -88,8 +113,17 @@ export class Collector {
       `The job in ${this.#store.location} closed while collecting; open a new one`,
     );
     const timer = setTimeout(() => this.#stop.abort(error), CLOSE_GRACE_MS);
-    await this.#queue;
+    await this.#inTurn(() => {});
     clearTimeout(timer);
+  }
+
+  #schedule(): void {
+    if (this.#scheduled) return;
+    this.#scheduled = true;
+    this.#enqueue(() => this.#pass()).catch((error: unknown) => {
+      if (this.#stop.signal.aborted) return;
+      publish('keygroups:background-error', { task: 'collect', where: this.#store.location, error });
+    });
   }
 
   async #pass(): Promise<void> {
@@ -100,12 +134,20 @@ export class Collector {
     await this.#delete(names);
   }
 
-  async #sweep(): Promise<StoredObject[]> {
+  async #sweep(): Promise<{ garbage: StoredObject[]; missing: string[] }> {
     this.#sweepIn = SWEEP_ANYWAY;
     this.#expired.clear();
-    const garbage = await findGarbage(this.#store, this.#liveness, this.#stop.signal);
+    const before = this.#liveness;
+    const listing = await listStore(this.#store, this.#stop.signal);
+    // What was needed before the listing, and still is after it, cannot have been collected meanwhile.
+    const listed = new Set(listing.map(({ name }) => name));
+    const absent = [...before.needed].filter((name) => !listed.has(name));
+    const missing = absent.length > 0 ? await this.#committer.declareMissing(absent, this.#nextId) : [];
+    if (missing.length > 0) reportMissing(this.#store, missing);
+    this.advance(); // That may have published a head.
+    const garbage = listing.filter(({ name }) => this.#liveness.isGarbage(name));
     await this.#delete(garbage.map((object) => object.name));
-    return garbage;
+    return { garbage, missing };
   }
 
   async #delete(names: readonly string[]): Promise<void> {
@@ -113,12 +155,10 @@ export class Collector {
   }
 
   #enqueue<T>(work: () => Promise<T>): Promise<T> {
-    const result = this.#queue.then(work).catch((error: unknown) => {
+    return this.#inTurn(work).catch((error: unknown) => {
       this.#sweepSoon();
       throw typed(error, `collect in ${this.#store.location}`, this.#stop.signal);
     });
-    this.#queue = result.catch(() => {});
-    return result;
   }
 
   #sweepSoon(): void {

@@ -1,3 +1,6 @@
+// Makes a checkpoint of handles, or says why they are not one, and publishes it.
+import { Readable } from 'node:stream';
+import pLimit from 'p-limit';
 import { describe, hasCode, invalid, KeyGroupsError } from '../base/errors.js';
 import {
   coverageFault,
@@ -18,13 +21,11 @@ import {
 } from '../format/handle.js';
 import { findCheckpoint, readCheckpointRecord, retains, type Head } from '../format/head.js';
 import type { KeyGroupRange } from '../format/key-groups.js';
-import type { Liveness } from '../format/liveness.js';
+import { Liveness } from '../format/liveness.js';
 import { checkpointName, encodeRecord, FORMAT } from '../format/objects.js';
-import type { CheckpointSummary, Handle } from '../format/types.js';
+import type { Handle } from '../format/types.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { fenced, publishHead } from './fencing.js';
-
-// Makes a checkpoint of handles, or says why they are not one. Nothing here does I/O.
 
 /** Sorts the handles by operator and range, so that a retry in another order makes the same checkpoint. */
 export function assembleCheckpoint(given: readonly Handle[], job: Head, location: string): CheckpointRecord {
@@ -95,12 +96,13 @@ export class Committer {
   liveness: Liveness;
   readonly #store: ObjectStore;
   readonly #floor: ChangelogFloor;
-  /** The highest checkpoint that we tried to publish. Its head may have landed, whatever we were told. */
-  #attempted: CheckpointRecord | undefined;
+  /** The highest head that we tried to publish, and its checkpoint. It may have landed, whatever we were told. */
+  #attempted: { readonly id: number; readonly checkpoint?: CheckpointRecord } | undefined;
+  readonly #drafts = new WeakSet<CheckpointRecord>();
   /** The changelog writers in the latest snapshot, once they are known. */
   #snapshotWriters: Map<string, number> | undefined;
   #fenced = false;
-  #queue: Promise<unknown> = Promise.resolve();
+  readonly #inTurn = pLimit(1);
 
   constructor(store: ObjectStore, liveness: Liveness, floor: ChangelogFloor) {
     this.#store = store;
@@ -108,15 +110,45 @@ export class Committer {
     this.liveness = liveness;
   }
 
+  /** Whether the latest snapshot has lost an object, so that no light checkpoint may build on it. */
+  get lostSnapshot(): boolean {
+    const snapshot = this.liveness.head.checkpoints.findLast(isSnapshot);
+    return snapshot !== undefined && this.liveness.isBroken(snapshot.id);
+  }
+
   assertNotFenced(): void {
     if (this.#fenced) throw fenced(this.#store);
   }
 
+  /**
+   * Stores the record of a checkpoint whose data is still on its way, which saves its commit a round trip. A record
+   * counts for nothing until a head names it, and is collected like any upload if none does. The commit writes it
+   * again if this fails, or if the handles turn out otherwise.
+   */
+  async draft(checkpoint: CheckpointRecord, signal: AbortSignal | undefined): Promise<void> {
+    if (await this.#store.create(checkpointName(checkpoint.id), encodeRecord(checkpoint), { signal }))
+      this.#drafts.add(checkpoint);
+  }
+
   /** `signal` is heeded until the publishing starts. */
   commit(checkpoint: CheckpointRecord, signal: AbortSignal | undefined): Promise<CheckpointRecord> {
-    const result = this.#queue.then(() => this.#commit(checkpoint, signal));
-    this.#queue = result.catch(() => {});
-    return result;
+    return this.#inTurn(() => this.#commit(checkpoint, signal));
+  }
+
+  /**
+   * Publishes a head that tells the backends of these missing objects, if the last one does not, and resolves to
+   * those that are still needed. To a fenced job they only seem missing, so it learns here that it is fenced.
+   */
+  declareMissing(names: readonly string[], nextId: () => number): Promise<string[]> {
+    return this.#inTurn(async () => {
+      const { head } = this.liveness;
+      const { missing = [] } = this.liveness.lacking(names).head;
+      const known = new Set(head.missing);
+      if (missing.every((name) => known.has(name))) return missing;
+      this.#attempted = { id: nextId() };
+      await this.#publish(new Liveness({ ...head, id: this.#attempted.id, missing }, this.liveness));
+      return missing;
+    });
   }
 
   async #commit(offered: CheckpointRecord, signal: AbortSignal | undefined): Promise<CheckpointRecord> {
@@ -124,41 +156,42 @@ export class Committer {
     this.assertNotFenced();
     const { id } = offered;
     const { head } = this.liveness;
-    if (retains(head, id)) {
-      const known =
-        this.#attempted?.id === id ? this.#attempted : (await findCheckpoint(this.#store, id)).checkpoint;
-      return sameAs(known, offered);
-    }
+    const attempted = this.#attempted?.id === id ? this.#attempted.checkpoint : undefined;
+    if (retains(head, id))
+      return sameAs(attempted ?? (await findCheckpoint(this.#store, id)).checkpoint, offered);
     // Ids only rise, even after a failed commit. That commit's head may have landed, and would hide a lower one.
     if (id <= head.id || id < (this.#attempted?.id ?? 0))
-      throw superseded(`Checkpoint ${id} was overtaken by a later one`);
-    const checkpoint =
-      this.#attempted?.id === id ? sameAs(this.#attempted, offered) : await this.#withSnapshot(offered);
+      throw superseded(
+        `Checkpoint ${id} was overtaken by a later one${head.missing ? ', or by the finding that objects are missing' : ''}`,
+      );
+    const checkpoint = attempted ? sameAs(attempted, offered) : await this.#withSnapshot(offered);
     for (const name of objectsOf(checkpoint.handles).keys()) {
       if (!this.liveness.isLive(name))
-        throw superseded(`Checkpoint ${id} refers to ${name}, which has expired`);
+        throw superseded(`Checkpoint ${id} refers to ${name}, which has expired or is missing`);
     }
     if (isSnapshot(checkpoint) && !this.#floor.raiseTo(checkpoint))
       throw superseded(`Checkpoint ${id} lies below an earlier one in the changelog`);
 
-    // A head may drop checkpoints but adds only the new one, because an expired one may be deleted already.
-    const next = {
-      ...head,
-      id,
-      checkpoints: retainedAfter(head.checkpoints, summarize(checkpoint), head.retain),
-    };
-    const record = encodeRecord(checkpoint);
-    this.#attempted = checkpoint;
+    const record = this.#drafts.has(checkpoint) ? undefined : encodeRecord(checkpoint);
+    this.#attempted = { id, checkpoint };
+    // 1. The record. A crash here leaves orphans for the collector. A taken name is a draft or our own earlier try.
+    // No other bytes are ever put under this id, and a draft that lands late cannot overwrite them.
+    if (record && !(await this.#store.create(checkpointName(id), record)))
+      await this.#store.put(checkpointName(id), Readable.from([record]), { size: record.length });
+    // 2. The commit point.
+    await this.#publish(livenessAfter(this.liveness, checkpoint));
+    if (isSnapshot(checkpoint)) this.#snapshotWriters = writersOf(checkpoint);
+    return checkpoint;
+  }
+
+  async #publish(next: Liveness): Promise<void> {
     try {
-      await this.#store.create(checkpointName(id), record); // 1. A crash here leaves orphans for the collector.
-      await publishHead(this.#store, next); // 2. The commit point.
+      await publishHead(this.#store, next.head);
     } catch (error) {
       this.#fenced ||= hasCode(error, 'FENCED');
       throw error;
     }
-    this.liveness = this.liveness.after(next, checkpoint);
-    if (isSnapshot(checkpoint)) this.#snapshotWriters = writersOf(checkpoint);
-    return checkpoint;
+    this.liveness = next;
   }
 
   /**
@@ -171,7 +204,10 @@ export class Committer {
     if (snapshotId !== undefined)
       this.#snapshotWriters ??= writersOf(await readCheckpointRecord(this.#store, snapshotId));
     const heightInSnapshot = (writer: string): number => this.#snapshotWriters?.get(writer) ?? Infinity;
-    if ([...writersOf(offered)].every(([writer, height]) => heightInSnapshot(writer) <= height))
+    if (
+      !this.lostSnapshot &&
+      [...writersOf(offered)].every(([writer, height]) => heightInSnapshot(writer) <= height)
+    )
       return { ...offered, snapshotId };
     throw new KeyGroupsError(
       'SUPERSEDED',
@@ -191,24 +227,28 @@ function superseded(what: string): KeyGroupsError {
   return new KeyGroupsError('SUPERSEDED', `${what}; take a new checkpoint`);
 }
 
-// Which checkpoints a head retains, and which snapshot a light one builds on. Nothing here does I/O.
-
-/**
- * The last `retain` checkpoints and the last `retain` snapshots. A light checkpoint builds on the latest
- * snapshot before it, and keeping snapshots by their own count makes sure that this one is still there.
- */
-export function retainedAfter<T extends CheckpointSummary>(
-  earlier: readonly T[],
-  added: T,
-  retain: number,
-): T[] {
-  const all = [...earlier, added];
-  const kept = new Set([...all.slice(-retain), ...all.filter(isSnapshot).slice(-retain)]);
-  return all.filter((checkpoint) => kept.has(checkpoint));
+/** A head may drop checkpoints but adds only the new one, because an expired one may be deleted already. */
+function livenessAfter(earlier: Liveness, added: CheckpointRecord): Liveness {
+  const { unverified: doubted, missing = [], ...head } = earlier.head;
+  const all = [...head.checkpoints, summarize(added)];
+  const unverified = new Set(doubted);
+  if (added.handles.some((handle) => handle.unverified) || unverified.has(added.snapshotId ?? -1))
+    unverified.add(added.id);
+  // A light checkpoint builds on the latest snapshot before it, which the snapshots' own count keeps there.
+  const last = (some: typeof all): typeof all => [
+    ...some.slice(-head.retain),
+    ...some.filter(isSnapshot).slice(-head.retain),
+  ];
+  // Files that a lazy restore has yet to check may prove damaged, so what rests on them replaces no other kind.
+  const kept = new Set([...last(all), ...last(all.filter(({ id }) => !unverified.has(id)))]);
+  const next: Head = { ...head, id: added.id, checkpoints: all.filter((checkpoint) => kept.has(checkpoint)) };
+  const stillUnverified = [...unverified].filter((id) => retains(next, id));
+  if (stillUnverified.length > 0) next.unverified = stillUnverified;
+  return new Liveness(next, earlier).knowing(added.id, added.handles).lacking(missing);
 }
 
 /** The changelog writers of a checkpoint's handles, each with the sum of its offsets, which only rises. */
-export function writersOf(checkpoint: CheckpointRecord | undefined): Map<string, number> {
+function writersOf(checkpoint: CheckpointRecord | undefined): Map<string, number> {
   return new Map(
     marksOf(checkpoint).map(({ writer, positions }) => [
       writer,

@@ -1,12 +1,11 @@
+// Fencing, which keeps a store to one writer. Each job creates the next free `epochs/E` when it opens, and
+// that marker is never deleted. The job of epoch E is fenced, and may commit no more, once `epochs/<E + 1>` exists.
+import { withLinkedAbort } from '../base/abort.js';
 import { pause } from '../base/backoff.js';
 import { invalid, KeyGroupsError } from '../base/errors.js';
-import { withLinkedAbort } from '../base/abort.js';
 import { isFenced, readMarker, type Head } from '../format/head.js';
 import { encodeRecord, epochName, headName, MAX_EPOCH, nonce } from '../format/objects.js';
 import type { ObjectStore } from '../store/object-store.js';
-
-// Fencing, which keeps a store to one writer. Each job creates the next free `epochs/E` when it opens, and
-// that marker is never deleted. The job of epoch E is fenced, and may commit no more, once `epochs/<E + 1>` exists.
 
 /** Creates an epoch's marker, unless it is taken. It is random, so a retry can tell it from a rival's. */
 export function createEpoch(store: ObjectStore, epoch: number, signal?: AbortSignal): Promise<boolean> {
@@ -44,8 +43,8 @@ export function fenced(store: ObjectStore): KeyGroupsError {
 const DISCARD_TIMEOUT_MS = 2000;
 
 /**
- * Races two creates for one name, and throws UNSUPPORTED unless exactly one wins and its bytes stay. The name
- * is random and is not an epoch's, so the probe harms neither a running job nor another job's probe.
+ * Races two creates for one name and then tries a third, and throws UNSUPPORTED unless exactly one wins and its
+ * bytes stay. The name is random and is not an epoch's, so it harms neither a running job nor another probe.
  */
 export async function assertCanFence(store: ObjectStore, signal: AbortSignal | undefined): Promise<void> {
   const name = `epochs/probe-${nonce()}`;
@@ -71,6 +70,7 @@ async function raceFor(
   const [winner, rival] = bids.filter((_, index) => won[index]);
   if (rival) return 'it let two writers create the same object';
   if (!winner) return 'it reported a new name as taken';
+  if (await store.create(name, Buffer.from(nonce()), { signal })) return 'it created an object that existed';
   const stored = await readMarker(store, name, signal);
   return stored?.equals(winner) ? undefined : 'it did not keep the object that it had created';
 }

@@ -1,3 +1,5 @@
+// The one writer of a store: how it opens, and how it takes a checkpoint.
+import { isDeepStrictEqual } from 'node:util';
 import * as v from 'valibot';
 import { checkBarrierOptions } from '../backend/barrier-options.js';
 import type { Backend, CheckpointOptions } from '../backend/types.js';
@@ -15,7 +17,8 @@ import {
   Signal,
 } from '../base/options.js';
 import { InFlight, inTaskGroup } from '../base/task-group.js';
-import { MAX_WAITING_CHECKPOINTS } from '../format/checkpoint.js';
+import { type DraftOptions, ON_DRAFT } from '../files/snapshot.js';
+import { type CheckpointRecord, MAX_WAITING_CHECKPOINTS } from '../format/checkpoint.js';
 import { findCheckpoint, readCheckpoint, readHead, type Head } from '../format/head.js';
 import { DEFAULT_KEY_GROUPS, MAX_KEY_GROUPS } from '../format/key-groups.js';
 import { Liveness } from '../format/liveness.js';
@@ -23,7 +26,7 @@ import { epochOf, IDS_PER_EPOCH, nonce } from '../format/objects.js';
 import type { Checkpoint, Handle } from '../format/types.js';
 import { resolveStore } from '../store/location.js';
 import type { ObjectStore, StoreLocation } from '../store/object-store.js';
-import { Collector } from './collector.js';
+import { Collector, type CollectReport } from './collector.js';
 import { assembleCheckpoint, ChangelogFloor, checkCoverage, Committer } from './commit.js';
 import { assertCanFence, claimEpoch, fenced, publishHead } from './fencing.js';
 
@@ -34,11 +37,11 @@ export interface JobOptions {
   keyGroups?: number | undefined;
   /** How many checkpoints are kept, up to 1,000, and as many snapshots if some are light. Default 3. */
   retain?: number | undefined;
-  /** Default `['default']`. A new one starts empty; one that is left out is gone from the next checkpoint. */
+  /** Default `['default']`. A new one starts empty. For one that is left out, see `onOperatorRemoved`. */
   operators?: readonly string[] | undefined;
   /**
-   * What to do if `operators` leaves out one that has state in the latest checkpoint. With `'fail'` the
-   * opening is INVALID, which catches a renamed operator. It is not stored. Default `'drop'`.
+   * What to do if `operators` leaves out one that has state in the latest checkpoint. By default, `'fail'`, the
+   * opening is INVALID. With `'drop'` its state is gone from the next checkpoint. It is not stored.
    */
   onOperatorRemoved?: 'drop' | 'fail' | undefined;
   /** Aborts the opening. It has no effect on the job afterwards. */
@@ -61,11 +64,6 @@ export interface Job extends AsyncDisposable {
   close(): Promise<void>;
 }
 
-export interface CollectReport {
-  readonly objectsDeleted: number;
-  readonly bytesDeleted: number;
-}
-
 export const DEFAULT_RETAIN = 3;
 export const MAX_RETAIN = 1000;
 
@@ -77,7 +75,7 @@ export async function openJob(options: JobOptions): Promise<Job> {
   try {
     // A mistake in the options, or a store that this release cannot use, must not fence a running job.
     const before = await readHead(store, signal);
-    await checkRemovedOperators(store, settings);
+    await checkRemovedOperators(store, before, settings);
     const known = await Liveness.read(store, headFor(store, 0, before, settings), undefined, signal);
     await assertCanFence(store, signal);
     const epoch = await claimEpoch(store, epochOf(before?.id ?? 0), signal);
@@ -86,10 +84,10 @@ export async function openJob(options: JobOptions): Promise<Job> {
     const previous = await readHead(store, signal);
     const head = headFor(store, epoch * IDS_PER_EPOCH, previous, settings);
     if (previous && previous.id >= head.id) throw fenced(store);
-    await checkRemovedOperators(store, settings);
+    await checkRemovedOperators(store, previous, settings);
     const liveness = await Liveness.read(store, head, known, signal);
     await publishHead(store, head, signal);
-    return new StoreJob(store, liveness);
+    return new StoreJob(store, liveness, previous !== undefined && previous.id % IDS_PER_EPOCH === 0);
   } catch (error) {
     throw typed(error, `open a job in ${store.location}`, signal);
   }
@@ -108,7 +106,7 @@ const JOB_OPTIONS = {
       ),
     ),
   ),
-  onOperatorRemoved: choice('drop', 'fail'),
+  onOperatorRemoved: choice('fail', 'drop'),
   signal: Signal,
 } satisfies Schemas<JobOptions>;
 
@@ -121,13 +119,17 @@ function checkOptions(options: JobOptions): Omit<JobOptions, 'store'> {
   return settings;
 }
 
-/** Under `onOperatorRemoved: 'fail'`, refuses a job whose first checkpoint would drop an operator's state. */
-async function checkRemovedOperators(store: ObjectStore, options: Omit<JobOptions, 'store'>): Promise<void> {
-  if (options.onOperatorRemoved !== 'fail') return;
-  const { head, checkpoint } = await findCheckpoint(store, undefined, options.signal);
-  const kept = options.operators ?? head?.operators ?? [];
+/** Refuses a job whose first checkpoint would drop an operator's state, unless it says that it means to. */
+async function checkRemovedOperators(
+  store: ObjectStore,
+  head: Head | undefined,
+  { operators, onOperatorRemoved, signal }: Omit<JobOptions, 'store'>,
+): Promise<void> {
+  const leftOut = head?.operators.filter((operator) => operators && !operators.includes(operator)) ?? [];
+  if (leftOut.length === 0 || onOperatorRemoved === 'drop') return;
+  const { checkpoint } = await findCheckpoint(store, undefined, signal);
   const removed = checkpoint?.handles.find(
-    ({ operator, states }) => states.length > 0 && !kept.includes(operator),
+    ({ operator, states }) => states.length > 0 && leftOut.includes(operator),
   );
   if (!removed) return;
   throw invalid(
@@ -155,11 +157,13 @@ function headFor(
     retain: options.retain ?? previous?.retain ?? DEFAULT_RETAIN,
     operators: [...(options.operators ?? previous?.operators ?? ['default'])],
     checkpoints: previous?.checkpoints ?? [],
+    unverified: previous?.unverified,
+    missing: previous?.missing,
   };
 }
 
 /** A job whose opening head has been acknowledged. */
-export class StoreJob implements Job {
+class StoreJob implements Job {
   readonly keyGroups: number;
   readonly #store: ObjectStore;
   /** The head that it was opened with, for its settings. */
@@ -169,15 +173,18 @@ export class StoreJob implements Job {
   readonly #commits = new InFlight();
   /** The last full checkpoint that `checkpoint` began, which light ones build on. Cleared if it fails. */
   #snapshot: { backends: WeakSet<Backend>; settled: Promise<unknown> } | undefined;
+  /** Whether the job before this one never committed, and so never collected. */
+  readonly #followsFailure: boolean;
   #lastId: number;
   #closed: Promise<void> | undefined;
 
-  constructor(store: ObjectStore, liveness: Liveness) {
+  constructor(store: ObjectStore, liveness: Liveness, followsFailure: boolean) {
+    this.#followsFailure = followsFailure;
     this.keyGroups = liveness.head.keyGroups;
     this.#store = store;
     this.#opened = liveness.head;
     this.#committer = new Committer(store, liveness, new ChangelogFloor(() => this.#lastId));
-    this.#collector = new Collector(store, liveness);
+    this.#collector = new Collector(store, this.#committer, () => this.#nextId());
     this.#lastId = liveness.head.id;
   }
 
@@ -188,6 +195,12 @@ export class StoreJob implements Job {
 
   nextCheckpointId(): number {
     this.#assertOpen();
+    // Jobs that keep crashing before their first commit would otherwise pile up their uploads.
+    if (this.#followsFailure && this.#lastId === this.#opened.id) this.#collector.start();
+    return this.#nextId();
+  }
+
+  #nextId(): number {
     if ((this.#lastId + 1) % IDS_PER_EPOCH === 0)
       throw invalid('This job has run out of checkpoint ids; open a new one');
     return ++this.#lastId;
@@ -195,7 +208,7 @@ export class StoreJob implements Job {
 
   async commit(handles: readonly Handle[]): Promise<Checkpoint> {
     this.#assertOpen();
-    return this.#commits.track(this.#commit(handles, undefined));
+    return this.#commits.track(this.#commit(this.#assemble(handles), undefined));
   }
 
   async checkpoint(backends: readonly Backend[], options: CheckpointOptions = {}): Promise<Checkpoint> {
@@ -209,7 +222,10 @@ export class StoreJob implements Job {
     if (checked.light && backends.some(({ hasChangelog }) => hasChangelog === false))
       throw invalid('A backend has no changelog; open it with one, or leave out light');
     const base = this.#snapshot;
-    const light = checked.light && backends.every((backend) => base?.backends.has(backend));
+    const light =
+      checked.light &&
+      !this.#committer.lostSnapshot &&
+      backends.every((backend) => base?.backends.has(backend));
     if (light && this.#commits.size >= MAX_WAITING_CHECKPOINTS)
       throw new KeyGroupsError(
         'UNAVAILABLE',
@@ -247,16 +263,30 @@ export class StoreJob implements Job {
     after: Promise<unknown> | undefined,
   ): Promise<Checkpoint> {
     const checkpointId = this.nextCheckpointId();
-    // Each task runs up to its first `await` at once, so every cut is made before this returns.
-    const handles = await inTaskGroup(options.signal, (group) =>
-      Promise.all(
-        backends.map((backend) =>
-          group.run(() => backend.snapshot({ ...options, checkpointId, signal: group.signal })),
-        ),
-      ),
-    );
+    const drafts: Handle[] = [];
+    let drafted = 0;
+    let draft: CheckpointRecord | undefined;
+    // 1. Snapshots. Each task runs up to its first `await` at once, so every cut is made before this returns.
+    const handles = await inTaskGroup(options.signal, (group) => {
+      const { signal } = group;
+      // 2. Beside their uploads, the record. Whatever goes wrong with it, the commit meets again and reports.
+      const writeDraft = async (): Promise<void> =>
+        this.#committer.draft((draft = this.#assemble(drafts)), signal);
+      const snapshot = (backend: Backend, index: number): Promise<Handle> => {
+        const onDraft: DraftOptions = {
+          [ON_DRAFT]: (handle) => {
+            drafts[index] = handle;
+            if (++drafted === backends.length) void group.run(() => writeDraft().catch(() => {}));
+          },
+        };
+        return group.run(() => backend.snapshot({ ...options, ...onDraft, checkpointId, signal }));
+      };
+      return Promise.all(backends.map(snapshot));
+    });
     if (after) await untilAborted(after, options.signal);
-    const checkpoint = await this.#commit(handles, options.signal);
+    // 3. The head, and the check that this job is not fenced.
+    const offered = draft && isDeepStrictEqual(drafts, handles) ? draft : this.#assemble(handles);
+    const checkpoint = await this.#commit(offered, options.signal);
     for (const backend of backends) {
       try {
         backend.confirm(checkpointId);
@@ -267,16 +297,19 @@ export class StoreJob implements Job {
     return checkpoint;
   }
 
-  async #commit(handles: readonly Handle[], signal: AbortSignal | undefined): Promise<Checkpoint> {
+  #assemble(handles: readonly Handle[]): CheckpointRecord {
+    return assembleCheckpoint(handles, this.#opened, this.#store.location);
+  }
+
+  async #commit(offered: CheckpointRecord, signal: AbortSignal | undefined): Promise<Checkpoint> {
     const start = performance.now();
     const store = this.#store.location;
-    const offered = assembleCheckpoint(handles, this.#opened, store);
     const checkpointId = offered.id;
     if (checkpointId > this.#lastId)
       throw invalid(`This job never gave out id ${checkpointId}; use nextCheckpointId()`);
     try {
       const checkpoint = await this.#committer.commit(offered, signal);
-      this.#collector.advance(this.#committer.liveness);
+      this.#collector.advance();
       publish('keygroups:commit', { store, checkpointId, durationMs: performance.now() - start });
       return structuredClone(checkpoint);
     } catch (cause) {

@@ -7,7 +7,7 @@ import { MAX_WAITING_CHECKPOINTS } from '../../format/checkpoint.js';
 import { type ChangelogMark, partitionsOf } from '../../format/handle.js';
 import { readKeyGroup } from '../../format/key-encoding.js';
 import { nonce } from '../../format/objects.js';
-import type { UploadedShards } from '../../files/snapshot.js';
+import type { UploadedShards } from '../../files/upload.js';
 import type { ObjectStore } from '../../store/object-store.js';
 import type { Connection } from '../connection.js';
 import { encodedLength } from '../records.js';

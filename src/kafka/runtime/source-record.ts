@@ -7,8 +7,7 @@
 // An epoch and a topic id hold only for the offset that is stored with them, since a tool may set another.
 import * as v from 'valibot';
 import { describe, invalid, type KeyGroupsError } from '../../base/errors.js';
-import type { CheckpointRecord } from '../../format/checkpoint.js';
-import { kafkaMetaOf } from '../../format/handle.js';
+import { type CheckpointRecord, runtimeMetaOf } from '../../format/checkpoint.js';
 import type { Json, Offsets } from '../../index.js';
 import type { Ownership } from './ownership.js';
 
@@ -70,7 +69,7 @@ export function sourceRecord(
 
 /** Undefined for state that was seeded by hand. */
 export function storedSource(checkpoint: CheckpointRecord): v.InferOutput<typeof SourceSchema> | undefined {
-  const parsed = v.safeParse(SourceSchema, checkpoint.handles.map(kafkaMetaOf).find(Boolean));
+  const parsed = v.safeParse(SourceSchema, runtimeMetaOf(checkpoint));
   return parsed.success ? parsed.output : undefined;
 }
 

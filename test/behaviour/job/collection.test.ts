@@ -2,7 +2,7 @@ import { describe, expect, it } from 'vitest';
 import { type Checkpoint, readCheckpoint } from 'keygroups';
 import { checkpointName, newDataName } from '../../../src/format/objects.js';
 import { failing, hold, passThrough } from '../../support/intercepted-store.js';
-import { type Contents, failure, fill, realStores, Rig, set } from '../../support/rig.js';
+import { type Contents, failure, fill, realStores, Rig, set, snapshot } from '../../support/rig.js';
 
 describe.each(realStores)('on %s', (_, newRig) => {
   it('retains the last checkpoints, and deletes all else without being asked', async () => {
@@ -92,6 +92,17 @@ it.each(['fail', 'do nothing'])('reports deletes that %s, and catches up once th
   rig.store.intercept = passThrough;
   await job.collect();
   expect(await rig.garbage()).toEqual([]);
+});
+
+it('does not pile up the uploads of jobs that never get to commit', async () => {
+  const rig = new Rig();
+  for (let crash = 0; crash < 4; crash++) {
+    const { job, backend } = await rig.start();
+    set(backend, { a: String(crash) });
+    await snapshot(job, backend);
+    await job.close();
+    expect(await rig.names('data')).toHaveLength(1);
+  }
 });
 
 it('keeps its stored settings, and applies a lower `retain` at the next commit', async () => {

@@ -145,7 +145,7 @@ it('keeps operators apart, starts a new one empty and drops one that is left out
   expect(await rig.restore(undefined, { operator: 'join' })).toEqual({ a: 'join' });
   await expect(rig.backend({ operator: 'typo' })).rejects.toMatchObject(failure('INVALID', '"typo"'));
 
-  const next = await rig.job({ operators: ['count', 'new'] });
+  const next = await rig.job({ operators: ['count', 'new'], onOperatorRemoved: 'drop' });
   const added = await rig.backend({ operator: 'new' });
   expect(contentsOf(added)).toEqual({});
   expect((await next.checkpoint([count, added])).handles.map(({ operator }) => operator)).toEqual([

@@ -21,6 +21,11 @@ const brokenCreates: Record<string, Create> = {
   },
   'keeps the first object, but always claims success': async (objects, name, bytes) =>
     Boolean(objects.set(name, objects.get(name) ?? bytes)),
+  'deletes and then creates': async (objects, name, bytes) => {
+    objects.delete(name);
+    await new Promise(setImmediate);
+    return !objects.has(name) && Boolean(objects.set(name, bytes));
+  },
   'never succeeds': async () => false,
 };
 

@@ -4,9 +4,10 @@ import { fill, Rig, set, snapshot } from '../../support/rig.js';
 
 it('keeps the files of a slow snapshot while later ones compact and prune the cache', async () => {
   const rig = new Rig();
-  const { job, backend } = await rig.start();
+  // A backend that has seen no head reads no file until it has one.
+  const [backend, job] = [await rig.backend(), await rig.job()];
   const contents = await fill(backend);
-  const heads = hold(rig.store, /^list heads/);
+  const heads = hold(rig.store, /^get heads/);
   const slow = snapshot(job, backend);
   await heads.reached;
   rig.store.intercept = passThrough;
@@ -32,7 +33,7 @@ it('does not upload again because an abandoned snapshot finished after the commi
   expect((await job.checkpoint([backend])).bytesUploaded).toBe(0);
 });
 
-it.each([/^list heads/, /^put/])('aborts a checkpoint that hangs at %s, and takes the next', async (call) => {
+it.each([/^get heads/, /^put/])('aborts a checkpoint that hangs at %s, and takes the next', async (call) => {
   const rig = new Rig();
   const { job, backend } = await rig.start();
   const contents = await fill(backend);

@@ -1,29 +1,34 @@
 import { randomBytes } from 'node:crypto';
 import { expect, it } from 'vitest';
 import type { Checkpoint } from 'keygroups';
-import type { LocalFile } from '../../../src/files/cut.js';
 import { parseHandle } from '../../../src/format/handle.js';
-import { storeCut } from '../../../src/files/snapshot.js';
-import { failure, Rig, set } from '../../support/rig.js';
+import { failure, patiently, Rig, rows, set } from '../../support/rig.js';
 
 const shardOf = (checkpoint: Checkpoint) => parseHandle(checkpoint.handles[0]).shards[0]!;
 
 it('compresses logs, and tables that are an increment but not those that are most of their shard', async () => {
-  const compressedIn = async (cut: object): Promise<string[]> => {
-    const compressed: string[] = [];
-    const file = async (local: LocalFile, _size: number, _kind: string, mayCompress: boolean) => {
-      if (mayCompress && local.copies.length === 0) compressed.push(local.id);
-      return (local.copies.push([]), []);
-    };
-    await storeCut({ sequence: 0, tableSequence: 0, ...cut } as never, { file } as never);
-    return compressed;
+  const rig = new Rig();
+  const { job, backend } = await rig.start();
+  const compressible = (count: number, first: number) => {
+    const contents = Object.entries(rows(count, 0, first));
+    set(backend, Object.fromEntries(contents.map(([key, value]) => [key, value.slice(0, 40)])));
   };
-  const fileOf = (id: string, size: number) => ({ size, file: { id, cacheName: id, copies: [] } });
-  const tableOf = (id: string, size: number) => ({ ...fileOf(id, size), level: 0 });
-  const tables = [tableOf('first', 3000), tableOf('second', 1000)];
-  expect(await compressedIn({ tables, logs: [fileOf('log', 1000)] })).toEqual(['log']);
-  expect(await compressedIn({ tables: [...tables, tableOf('small', 1000)], logs: [] })).toEqual(['small']);
-  expect(await compressedIn({ tables: [...tables, tableOf('large', 5000)], logs: [] })).toEqual([]);
+  const isCompressed = (file: { parts: object[] }) => file.parts.every((part) => 'snappy' in part);
+  compressible(20_000, 0);
+  await backend.compact();
+  set(backend, { a: 'x'.repeat(1000) });
+  const whole = shardOf(await job.checkpoint([backend]));
+  expect(whole.tables.map(isCompressed)).toEqual(whole.tables.map(() => false));
+  expect(whole.logs.filter(({ size }) => size > 0).map(isCompressed)).toEqual([true]);
+
+  const { tableBytes } = backend.stats();
+  let first = 20_000;
+  const grow = () => (compressible(100, (first += 100)), backend.stats().tableBytes);
+  await expect.poll(grow, patiently).not.toBe(tableBytes);
+  const added = shardOf(await job.checkpoint([backend])).tables.filter(({ id }) =>
+    whole.tables.every((old) => old.id !== id),
+  );
+  expect(added.map(isCompressed)).toContain(true);
 });
 
 it('stores what does not compress as it is', async () => {
