@@ -7,7 +7,7 @@ export type {
   SnapshotOptions,
 } from './backend/types.js';
 export { warm } from './backend/warm.js';
-export { fileChangelog, type FileChangelogOptions } from './changelog/file/file-changelog.js';
+export { fileChangelog, type FileChangelogOptions } from './changelog/file-changelog.js';
 export type {
   Changelog,
   ChangelogBatch,

@@ -2,7 +2,7 @@
 import * as v from 'valibot';
 import { invalid, KeyGroupsError, typed } from '../base/errors.js';
 import { CheckedLater, integer, parseOptions, type Schemas, Signal } from '../base/options.js';
-import { ChangelogSchema } from '../changelog/options.js';
+import { ChangelogSchema } from '../changelog/open.js';
 import type { Changelog } from '../changelog/types.js';
 import { assertSnapshot, type CheckpointRecord, operatorsOf } from '../format/checkpoint.js';
 import { type HandleRecord, RUNTIME_FIELD } from '../format/handle.js';

@@ -1,7 +1,7 @@
 import { Cleanup } from '../base/task-group.js';
 import { publish } from '../base/diagnostics.js';
 import { typed } from '../base/errors.js';
-import { openWithChangelog } from '../changelog/plug-in.js';
+import { openWithChangelog } from '../changelog/open.js';
 import { claimDirectory } from '../files/local-directory.js';
 import type { CheckpointRecord } from '../format/checkpoint.js';
 import { Layout } from '../shards/layout.js';

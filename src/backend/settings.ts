@@ -12,7 +12,7 @@ import {
   SHARED_OPTIONS,
   Signal,
 } from '../base/options.js';
-import { CHANGELOG_OPTIONS, type ChangelogSettings, checkChangelogOptions } from '../changelog/options.js';
+import { CHANGELOG_OPTIONS, type ChangelogSettings, checkChangelogOptions } from '../changelog/open.js';
 import { MAX_KEY_GROUPS } from '../format/key-groups.js';
 import { PLAN_OPTIONS, type PlanSettings, planSettings } from '../shards/plan.js';
 import { type LazyOptions, obstacleToLazy } from '../shards/remote/lazy-restore.js';

@@ -1,4 +1,4 @@
-import type { ChangelogOptions } from '../changelog/options.js';
+import type { ChangelogOptions } from '../changelog/types.js';
 import type { Key, KeyGroupRange } from '../format/key-groups.js';
 import type { Checkpoint, Handle, Json, Offsets, StateKind } from '../format/types.js';
 import type { LazyTuning } from '../shards/remote/lazy-restore.js';

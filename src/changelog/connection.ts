@@ -1,14 +1,7 @@
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import { foreign, invalid, KeyGroupsError, typed } from '../base/errors.js';
 import { untilAborted } from '../base/abort.js';
-import type {
-  Changelog,
-  ChangelogBatch,
-  ChangelogCompaction,
-  ChangelogConnection,
-  ChangelogRecord,
-  OffsetSpan,
-} from './types.js';
+import type { Changelog, ChangelogBatch, ChangelogConnection, ChangelogRecord, OffsetSpan } from './types.js';
 
 const isCount = (value: unknown): value is number => Number.isSafeInteger(value) && (value as number) >= 0;
 
@@ -31,7 +24,7 @@ export class Connection {
   readonly id: string | undefined;
   readonly partitions: number;
   readonly batchBytes: number;
-  readonly compaction: ChangelogCompaction | undefined;
+  readonly compaction: ChangelogConnection['compaction'];
   readonly truncates: boolean;
   readonly #changelog: Changelog;
   readonly #connection: ChangelogConnection;
@@ -57,20 +50,14 @@ export class Connection {
       return connection;
     } catch (error) {
       // If we gave up waiting, the connection may still arrive.
-      void connecting.then(
-        (connection) => connection.close(),
-        () => {},
-      );
+      connecting.then((connection) => connection.close()).catch(() => {});
       throw typed(blamed(error, changelog), `connect to ${location}`, signal);
     }
   }
 
   async bounds(partition: number, signal: AbortSignal | undefined): Promise<OffsetSpan> {
-    return this.#span(
-      'bounds',
-      await this.#call('read', signal, () => this.#connection.bounds(partition)),
-      0,
-    );
+    const span = await this.#call('read', signal, () => this.#connection.bounds(partition));
+    return this.#span('bounds', span, 0);
   }
 
   async append(
@@ -90,11 +77,10 @@ export class Connection {
   ): AsyncGenerator<ChangelogBatch & OffsetSpan> {
     while (start < end) {
       const batch = await this.#call('read', signal, () => this.#connection.read(partition, { start, end }));
-      if (!batch)
-        throw new KeyGroupsError(
-          'CORRUPT',
-          `Offset ${start} of partition ${partition} has left ${this.location}`,
-        );
+      if (!batch) {
+        const message = `Offset ${start} of partition ${partition} has left ${this.location}`;
+        throw new KeyGroupsError('CORRUPT', message);
+      }
       if (!Array.isArray(batch.records) || !(batch.end > start && batch.end <= end))
         throw this.#wrongResult('read', 'records, and an end within the span');
       yield { ...batch, start };

@@ -73,3 +73,15 @@ export interface ChangelogCompaction {
   /** How long a tombstone stays after the records that it deletes are gone. */
   readonly tombstoneMs: number;
 }
+
+/** The options of `openBackend` that concern changelogs. */
+export interface ChangelogOptions {
+  /** Records every change, so that checkpoints can be `light`. One for each operator of a job. Open the job first. */
+  changelog?: Changelog | undefined;
+  /** The changelog of `from`, if that is not `changelog`. It is only read. */
+  fromChangelog?: Changelog | undefined;
+  /** With no checkpoint to restore, take what `changelog` holds as the state, instead of trimming it away. */
+  adoptChangelog?: boolean | undefined;
+  /** Instead of failing with INEXACT, replay what there is to the changelog's end. */
+  bestEffort?: boolean | undefined;
+}

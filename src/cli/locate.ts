@@ -6,7 +6,7 @@ import { pathToFileURL } from 'node:url';
 import pLimit from 'p-limit';
 import type { StoredCheckpoint } from '../admin/stored-rows.js';
 import { invalid, KeyGroupsError, describe, messageOf } from '../base/errors.js';
-import { fileChangelog } from '../changelog/file/file-changelog.js';
+import { fileChangelog } from '../changelog/file-changelog.js';
 import type { Changelog } from '../changelog/types.js';
 import { type CheckpointRecord, operatorsOf } from '../format/checkpoint.js';
 import { findCheckpoint, readHead, type Head } from '../format/head.js';

@@ -1,5 +1,5 @@
 import { expect, it } from 'vitest';
-import { type Candidate, type Piece, planReplay, type Survey } from '../../../src/changelog/restore/plan.js';
+import { type Candidate, type Piece, planReplay, type Survey } from '../../../src/changelog/plan.js';
 
 const range = { start: 0, end: 128 };
 const compaction = { lagMs: 1000, tombstoneMs: 1000 };

@@ -1,6 +1,6 @@
 // Decides how a backend with a changelog is restored. Nothing here does I/O.
-import type { KeyGroupRange } from '../../format/key-groups.js';
-import type { ChangelogCompaction, OffsetSpan } from '../types.js';
+import type { KeyGroupRange } from '../format/key-groups.js';
+import type { ChangelogCompaction, OffsetSpan } from './types.js';
 
 /** The share of a broker's time limit that is relied on. The rest is for clocks that disagree. */
 const MARGIN = 0.9;
@@ -23,7 +23,7 @@ export interface Piece {
   /** Whether the last committed batch is damaged, or has other records in its place. */
   readonly rewritten: boolean;
   /** When the first uncommitted record was appended, or -Infinity if compaction has already reached it. */
-  readonly uncommittedSince: number | undefined;
+  readonly uncommittedSince?: number | undefined;
 }
 
 /** A snapshot that the replay could start from. */
@@ -69,12 +69,8 @@ export interface Refusal {
   readonly fault: string;
 }
 
-function lengthOf({ start, end }: OffsetSpan): number {
-  return end - start;
-}
-
 export function lengthOfAll(spans: readonly OffsetSpan[]): number {
-  return spans.reduce((sum, span) => sum + lengthOf(span), 0);
+  return spans.reduce((sum, span) => sum + span.end - span.start, 0);
 }
 
 /** Whether something that began `since` has used up most of a limit. */
@@ -114,7 +110,7 @@ export function planReplay(survey: Survey): ReplayPlan | Refusal {
 export function uncommittedOf({ partition, range, offset, skip, bounds }: Piece): RecordSpan[] {
   return [...skip, { start: offset, end: bounds?.end ?? offset }]
     .map(({ start, end }) => ({ partition, range, start, end }))
-    .filter((span) => lengthOf(span) > 0);
+    .filter((span) => span.start < span.end);
 }
 
 function planUncommitted({ pieces, adopt, bestEffort }: Survey): ReplayPlan | Refusal {
@@ -153,7 +149,7 @@ function committedOf({ partition, range, offset, skip }: Piece, from: number): R
   const starts = [from, ...skip.map(({ end }) => Math.max(from, end))];
   return starts
     .map((start, index) => ({ partition, range, start, end: skip[index]?.start ?? offset }))
-    .filter((span) => lengthOf(span) > 0);
+    .filter((span) => span.start < span.end);
 }
 
 function toEnd({ partition, range, bounds }: Piece, from: number): RecordSpan[] {

@@ -1,10 +1,10 @@
-import { publish } from '../../base/diagnostics.js';
-import { typed } from '../../base/errors.js';
-import { isSnapshot, marksOf } from '../../format/checkpoint.js';
-import { type ChangelogMark, lowestOffsets, partitionKey } from '../../format/handle.js';
-import { isFenced, listIds, readCheckpointRecord, readHead } from '../../format/head.js';
-import type { ObjectStore } from '../../store/object-store.js';
-import type { Connection } from '../connection.js';
+import { publish } from '../base/diagnostics.js';
+import { typed } from '../base/errors.js';
+import { isSnapshot, marksOf } from '../format/checkpoint.js';
+import { type ChangelogMark, lowestOffsets, partitionKey } from '../format/handle.js';
+import { isFenced, listIds, readCheckpointRecord, readHead } from '../format/head.js';
+import type { ObjectStore } from '../store/object-store.js';
+import type { Connection } from './connection.js';
 
 /**
  * Drops the start of a changelog once no checkpoint needs it.
@@ -29,18 +29,11 @@ export class Truncator {
   #used = false;
   #failed = false;
   #running: Promise<void> | undefined;
-  readonly #partitions: readonly number[];
 
-  constructor(
-    connection: Connection,
-    store: ObjectStore,
-    partitions: readonly number[],
-    writerId: () => string,
-  ) {
+  constructor(connection: Connection, store: ObjectStore, writerId: () => string) {
     this.#writerId = writerId;
     this.#connection = connection;
     this.#store = store;
-    this.#partitions = partitions;
   }
 
   /**
@@ -65,9 +58,10 @@ export class Truncator {
       const latest = head?.checkpoints.findLast(isSnapshot);
       if (!head || !latest || (await isFenced(this.#store, head.id))) return;
       await this.#readMarks(new Set([latest.id, ...(await listIds(this.#store, 'checkpoints'))]));
-      if (!this.#marks.get(latest.id)!.some(({ writer }) => writer === this.#writerId())) return;
+      const ours = this.#marks.get(latest.id)!.find(({ writer }) => writer === this.#writerId());
+      if (!ours) return;
       const lowest = lowestOffsets([...this.#marks.values()].flat());
-      for (const partition of this.#partitions) {
+      for (const { partition } of ours.positions) {
         const needed = lowest.get(partitionKey(this.#connection.id!, partition))!;
         if (needed === this.#truncatedTo.get(partition)) continue;
         await this.#connection.truncate(partition, needed);
@@ -76,11 +70,8 @@ export class Truncator {
     } catch (cause) {
       this.#failed = true;
       const where = this.#connection.location;
-      publish('keygroups:background-error', {
-        task: 'truncate',
-        where,
-        error: typed(cause, `truncate ${where}`),
-      });
+      const error = typed(cause, `truncate ${where}`);
+      publish('keygroups:background-error', { task: 'truncate', where, error });
     } finally {
       this.#running = undefined;
     }

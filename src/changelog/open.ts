@@ -1,30 +1,46 @@
-// Where a changelog plugs into `openBackend`. In this folder, "log" means only RocksDB's write-ahead log.
-//
-//   restore/   finds a snapshot and the records after it that give a checkpoint's state, and replays them
-//   write/     sends a running backend's changes, and truncates what no checkpoint needs
-//   file/      the changelog in a directory
-import type { Cleanup } from '../base/task-group.js';
+// Where a changelog plugs into `openBackend`: connect, restore (restore.ts), and start writing (writer.ts).
+// In this folder, "log" means only RocksDB's write-ahead log.
+import { createHash, randomBytes } from 'node:crypto';
+import * as v from 'valibot';
 import { invalid } from '../base/errors.js';
-import { partitionsOf } from '../format/handle.js';
+import { Flag, type Schemas } from '../base/options.js';
+import type { Cleanup } from '../base/task-group.js';
+import { CHANGELOG_ID, partitionsOf } from '../format/handle.js';
 import type { Head } from '../format/head.js';
 import type { ChangelogReport } from '../shards/report.js';
 import type { StateCatalog } from '../state/catalog.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { Connection } from './connection.js';
-import { checkOwner, newChangelogId } from './identity.js';
-import type { ChangelogSettings } from './options.js';
-import { lengthOfAll } from './restore/plan.js';
-import {
-  type Replayed,
-  restore,
-  type RestoreRequest,
-  type Shards,
-  type SnapshotOpener,
-} from './restore/restore.js';
-import type { Changelog } from './types.js';
-import { ChangelogWriter } from './write/writer.js';
+import { lengthOfAll } from './plan.js';
+import { type Replayed, restore, type RestoreRequest, type Shards, type SnapshotOpener } from './restore.js';
+import type { Changelog, ChangelogOptions } from './types.js';
+import { ChangelogWriter } from './writer.js';
 
-interface Request extends RestoreRequest, ChangelogSettings {
+export type ChangelogSettings = Pick<Request, 'changelog' | 'fromChangelog' | 'adopt' | 'bestEffort'>;
+
+export const ChangelogSchema = v.custom<Changelog>(
+  (given) => typeof (given as Changelog | undefined)?.connect === 'function',
+  'a Changelog, such as fileChangelog(path)',
+);
+
+export const CHANGELOG_OPTIONS = {
+  changelog: v.optional(ChangelogSchema),
+  fromChangelog: v.optional(ChangelogSchema),
+  adoptChangelog: Flag,
+  bestEffort: Flag,
+} satisfies Schemas<ChangelogOptions>;
+
+/** Takes options that have passed `CHANGELOG_OPTIONS`. Undefined if they name no changelog. */
+export function checkChangelogOptions(options: ChangelogOptions): ChangelogSettings | undefined {
+  const { changelog, fromChangelog, adoptChangelog: adopt = false, bestEffort = false } = options;
+  if (adopt && !changelog)
+    throw invalid('adoptChangelog needs a changelog; pass the one to adopt as changelog');
+  return changelog || fromChangelog ? { changelog, fromChangelog, adopt, bestEffort } : undefined;
+}
+
+interface Request extends RestoreRequest {
+  readonly changelog: Changelog | undefined;
+  readonly fromChangelog: Changelog | undefined;
   /** The backend's own store, and its head. */
   readonly store: ObjectStore;
   readonly job: Head | undefined;
@@ -51,10 +67,8 @@ export async function openWithChangelog<S extends Shards>(
 
   // 1. Connect to the changelog to write, and to the one to restore from if that is another.
   const own = changelog && (await connectOwn(changelog, request));
-  const other =
-    sources.length > 0
-      ? fromChangelog && (await Connection.open(fromChangelog, undefined, signal))
-      : undefined;
+  const readsOther = fromChangelog && sources.length > 0;
+  const other = readsOther ? await Connection.open(fromChangelog, undefined, signal) : undefined;
   const closeOther = cleanup.defer(() => other?.close());
   const source = other ?? own;
 
@@ -95,7 +109,7 @@ async function startWriter(
   source: Connection | undefined,
   { shards, plan, survey }: Replayed<Shards>,
 ): Promise<{ writer: ChangelogWriter; recordsTrimmed: number }> {
-  const { store, job, range, keyGroups, sources, memoryBytes, local, meter, signal, cleanup } = request;
+  const { job, range, keyGroups, sources, meter, signal, cleanup } = request;
   // The survey only applies if we write where we read: the same changelog, with each key in the same partition.
   const continues =
     own.id === source?.id &&
@@ -109,18 +123,40 @@ async function startWriter(
     const surveyed = continued?.pieces.find((piece) => piece.partition === partition)?.bounds;
     offsets.set(partition, (surveyed ?? (await own.bounds(partition, signal))).end);
   }
-  const writer = new ChangelogWriter(own, shards.layout, {
-    dir: request.dir,
-    keyGroups,
-    offsets,
-    complete: plan.complete && continued !== undefined,
-    store,
-    storeId: job!.storeId,
-    memoryBytes,
-    spillDir: local.work,
-  });
+  const complete = plan.complete && continued !== undefined;
+  const start = { ...request, storeId: job!.storeId, offsets, complete };
+  const writer = new ChangelogWriter(own, shards.layout, start);
   cleanup.defer(() => writer.close());
   const spans = continued ? plan.trim : [];
   const advance = meter.progress('trim', lengthOfAll(spans));
   return { writer, recordsTrimmed: await writer.trim(spans, !continued?.committed, signal, advance) };
+}
+
+// A changelog's id, as 32 hex digits:
+//
+//   | key groups: 4 | hash of the store's id and the operator that first used it: 14 | random: 14 |
+//
+// The random part tells a changelog from one that was made again in the same place.
+
+function newChangelogId(keyGroups: number, storeId: string, operator: string): string {
+  const owner = createHash('sha256').update(`${storeId}/${operator}`).digest('hex').slice(0, 14);
+  return keyGroups.toString(16).padStart(4, '0') + owner + randomBytes(7).toString('hex');
+}
+
+/**
+ * Refuses to write to another job's or operator's changelog, since we would trim and truncate its records.
+ * `proposed` is an id made for this job and operator. A changelog that was `adopted`, now or earlier, has
+ * another owner in its id, and only needs the same number of key groups.
+ */
+function checkOwner({ id, location }: Connection, proposed: string, adopted: boolean): void {
+  if (typeof id !== 'string' || !CHANGELOG_ID.test(id))
+    throw invalid(`connect of ${location} gave no valid id; make it keep the first one that it is given`);
+  const keyGroups = Number.parseInt(id.slice(0, 4), 16);
+  if (id.slice(0, 4) !== proposed.slice(0, 4))
+    throw invalid(`${location} was written with ${keyGroups} key groups; use a new changelog`);
+  if (adopted || id.slice(4, 18) === proposed.slice(4, 18)) return;
+  throw invalid(
+    `${location} belongs to another store or operator; give each a changelog of its own. To read it, pass ` +
+      'it as fromChangelog. If its store is gone, delete it or set adoptChangelog',
+  );
 }

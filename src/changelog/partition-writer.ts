@@ -13,39 +13,17 @@
 //
 // A change that neither memory nor the disk can hold until it is sent is dropped, since the state still has
 // it. The writer takes a new id before any later barrier passes, so only a snapshot can be committed next.
-import { backoffMs } from '../../base/backoff.js';
-import { hasCode, KeyGroupsError } from '../../base/errors.js';
-import type { ChangelogPosition } from '../../format/handle.js';
-import type { KeyGroupRange } from '../../format/key-groups.js';
-import type { Connection } from '../connection.js';
-import type { OffsetSpan } from '../types.js';
-import { OpenBatch } from './open-batch.js';
-import type { Outbox, Parcel } from './outbox.js';
-import { repairSpan } from './repair.js';
+import { backoffMs } from '../base/backoff.js';
+import { hasCode, KeyGroupsError } from '../base/errors.js';
+import type { ChangelogPosition } from '../format/handle.js';
+import { OpenBatch } from './records.js';
+import type { OffsetSpan } from './types.js';
+import type { Batch, ChangelogWriter } from './writer.js';
 
 /** How long a batch that is not full waits for more records, or for a barrier. */
 const LINGER_MS = 1000;
 /** How long `drain` waits for a changelog that takes nothing. It outlasts the failover of a Kafka broker. */
 const DRAIN_PATIENCE_MS = 30_000;
-
-/** What the partitions of one backend share. */
-export interface WriterHost {
-  readonly connection: Connection;
-  readonly outbox: Outbox;
-  readonly batchBytes: number;
-  /** Aborts when nothing more is to be sent. */
-  readonly stop: AbortSignal;
-  /** Spares `repair` a wait for the store for each key of a remote shard. */
-  load(keys: readonly Uint8Array[]): Promise<void>;
-  /** Queues the key's present value. False if the backend is closed, so that the value cannot be read. */
-  repair(key: Uint8Array): boolean;
-  /** Compaction reached a gap before we repaired it, so a replay from offset 0 may no longer give the state. */
-  lostCompleteness(): void;
-  /** Records are lost, so a replay over any earlier snapshot would miss changes. */
-  lostContinuity(): void;
-  /** Publishes a failure that no barrier was waiting to hear. */
-  report(error: unknown): void;
-}
 
 interface Barrier {
   readonly number: number;
@@ -57,13 +35,11 @@ interface Barrier {
 /** Appends one backend's changes to one partition, in order and one batch at a time. */
 export class PartitionWriter {
   readonly partition: number;
-  readonly range: KeyGroupRange;
-  readonly #host: WriterHost;
+  readonly #host: ChangelogWriter;
   readonly #open: OpenBatch;
-  #queue: (Parcel | Barrier)[] = [];
+  #queue: (Batch | Barrier)[] = [];
   #barriers = 0;
   #sending: Promise<void> | undefined;
-  #waitingBarriers = 0;
   #linger: NodeJS.Timeout | undefined;
   /** Set after a failure. Until it fires, only a barrier tries again. */
   #retry: NodeJS.Timeout | undefined;
@@ -78,10 +54,9 @@ export class PartitionWriter {
   /** Gaps that hold our keys, each with the number of the first barrier that comes after its repairs. */
   #skips: { span: OffsetSpan; repairedBy: number }[] = [];
 
-  constructor(host: WriterHost, partition: number, range: KeyGroupRange, offset: number) {
+  constructor(host: ChangelogWriter, partition: number, offset: number) {
     this.#host = host;
     this.partition = partition;
-    this.range = range;
     this.#offset = offset;
     this.#open = new OpenBatch(host.batchBytes);
   }
@@ -91,7 +66,7 @@ export class PartitionWriter {
   }
 
   get waitingBarriers(): number {
-    return this.#waitingBarriers;
+    return this.#queue.filter((item) => 'reject' in item).length;
   }
 
   add(key: Uint8Array, value: Uint8Array | undefined, isRepair: boolean): void {
@@ -110,7 +85,6 @@ export class PartitionWriter {
     this.#seal();
     return new Promise((resolve, reject) => {
       this.#queue.push({ number: ++this.#barriers, toEnd, resolve, reject });
-      this.#waitingBarriers++;
       this.#resume();
     });
   }
@@ -139,9 +113,9 @@ export class PartitionWriter {
     if (this.#open.bytes === 0) return;
     clearTimeout(this.#linger);
     this.#linger = undefined;
-    const parcel = this.#host.outbox.put(this.#open.take());
+    const batch = this.#host.unsent.put(this.#open.take());
     if (this.#queue.length === 0) this.#movedAt = performance.now();
-    if (parcel) this.#queue.push(parcel);
+    if (batch) this.#queue.push(batch);
     else this.#host.lostContinuity();
     this.#wake();
   }
@@ -168,10 +142,9 @@ export class PartitionWriter {
         this.#movedAt = performance.now();
       }
     } catch (error) {
-      // Parcels stay, to be sent again. If the failed one did land, it will be in a gap.
+      // Batchs stay, to be sent again. If the failed one did land, it will be in a gap.
       const barriers = this.#queue.filter((item) => 'reject' in item);
       this.#queue = this.#queue.filter((item) => 'held' in item);
-      this.#waitingBarriers = 0;
       for (const barrier of barriers) barrier.reject(error);
       if (this.#host.stop.aborted) return;
       if (barriers.length === 0) this.#host.report(error);
@@ -183,21 +156,21 @@ export class PartitionWriter {
     }
   }
 
-  async #append(parcel: Parcel): Promise<void> {
-    const { connection, outbox, stop } = this.#host;
-    const records = await outbox.recordsOf(parcel);
+  async #append(batch: Batch): Promise<void> {
+    const { connection, unsent, stop } = this.#host;
+    const records = await unsent.recordsOf(batch);
     if (!records) {
       this.#host.lostContinuity();
       this.#queue.shift();
-      return outbox.remove(parcel);
+      return unsent.remove(batch);
     }
     const span = await connection.append(this.partition, records, stop);
     this.#queue.shift();
     this.#reach(span.start);
     this.#offset = span.end;
-    this.#last = { ...span, crc32: parcel.crc32 };
+    this.#last = { ...span, crc32: batch.crc32 };
     this.#appendedSinceBarrier = true;
-    await outbox.remove(parcel);
+    await unsent.remove(batch);
     await this.#readGap();
   }
 
@@ -208,7 +181,6 @@ export class PartitionWriter {
       this.#reach((await this.#host.connection.bounds(this.partition, this.#host.stop)).end);
     await this.#readGap();
     this.#queue.shift();
-    this.#waitingBarriers--;
     this.#appendedSinceBarrier = false;
     this.#skips = this.#skips.filter(({ repairedBy }) => repairedBy > barrier.number);
     barrier.resolve({
@@ -235,13 +207,12 @@ export class PartitionWriter {
     const span = this.#unreadGap;
     if (!span) return;
     try {
-      const { keys, compacted, allRepaired } = await repairSpan(
-        this.#host,
-        { ...span, partition: this.partition, range: this.range },
+      const { keys, compacted } = await this.#host.repair(
+        { ...span, partition: this.partition },
         this.#host.stop,
       );
-      if (compacted) this.#host.lostCompleteness();
-      if (keys > 0) this.#skips.push({ span, repairedBy: allRepaired ? this.#barriers + 1 : Infinity });
+      if (compacted) this.#host.complete = false;
+      if (keys > 0) this.#skips.push({ span, repairedBy: this.#barriers + 1 });
     } catch (error) {
       if (!hasCode(error, 'CORRUPT')) throw error;
       this.#host.lostContinuity();
