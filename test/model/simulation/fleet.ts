@@ -15,6 +15,7 @@ import { EAGER_REBUILDS } from '../../support/background.js';
 import { Disk } from './disk.js';
 import type { Journal } from './journal.js';
 import type { Link } from './network.js';
+import type { Oracle } from './oracle.js';
 import { type Barrier, KEY_GROUPS, Pipeline, START } from './pipeline.js';
 import type { Random } from './random.js';
 import type { Variant } from './variant.js';
@@ -26,13 +27,22 @@ export class Fleet {
   readonly #variant: Variant;
   readonly #random: Random;
   readonly #journal: Journal;
+  readonly #oracle: Oracle;
   readonly #changelog: Changelog | undefined;
   readonly #pipelines = new Set<Pipeline>();
   readonly #freeDirs: string[] = [];
   readonly #audited = new Set<number>();
   #dirs = 0;
 
-  constructor(root: string, canMount: boolean, variant: Variant, random: Random, journal: Journal) {
+  constructor(
+    root: string,
+    canMount: boolean,
+    variant: Variant,
+    random: Random,
+    journal: Journal,
+    oracle: Oracle,
+  ) {
+    this.#oracle = oracle;
     const { logPartitions: partitions, localFaults } = variant;
     this.#variant = variant;
     this.#random = random;
@@ -58,13 +68,15 @@ export class Fleet {
     return pipeline;
   }
 
-  /** From the latest checkpoint, or now and then an older one. */
+  /** From the latest checkpoint that has lost nothing, or now and then an older one. */
   async restore(pipeline: Pipeline, { store } = pipeline.link): Promise<Pipeline> {
     try {
-      const older =
-        this.#random.percent(40) && this.#random.pick((await listCheckpoints(store)).slice(0, -1));
-      if (older) this.#journal.note('olderCheckpointChosen', older.id);
-      const from = await readCheckpoint(store, older ? older.id : undefined);
+      const retained = await listCheckpoints(store);
+      const whole = retained.filter((checkpoint) => this.#oracle.lostOf(checkpoint).length === 0);
+      const chosen = (this.#random.percent(40) && this.#random.pick(whole.slice(0, -1))) || whole.at(-1);
+      const older = chosen && chosen !== retained.at(-1);
+      if (older) this.#journal.note('olderCheckpointChosen', chosen.id);
+      const from = chosen && (await readCheckpoint(store, chosen.id));
       const { lazy, rebuilds } = this.#variant;
       if (lazy) pipeline.fetchesFrom = from?.id;
       if (older) pipeline.overtaken = lazy;
@@ -77,6 +89,17 @@ export class Fleet {
     } catch (error) {
       await this.close(pipeline);
       throw error;
+    }
+  }
+
+  /** Backends that have yet to fetch the object may fail from here on, and the others have to upload it again. */
+  lose(name: string): void {
+    this.#journal.note('objectLost', name);
+    this.#oracle.lose(name);
+    for (const pipeline of this.#pipelines) {
+      if (!this.#variant.lazy || (pipeline.backends.length > 0 && !pipeline.remote)) continue;
+      pipeline.harmed = pipeline.overtaken = true;
+      pipeline.arrival.release();
     }
   }
 
@@ -97,6 +120,7 @@ export class Fleet {
       const { of, during } = this.barriers.get(id)!;
       const { harmed } = of!;
       if ((!harmed && !during && snapshotId === undefined) || this.#audited.has(id)) continue;
+      if (this.#oracle.lostOf({ id, snapshotId }).length > 0) continue;
       this.#audited.add(id);
       const reader = this.plan(link);
       await this.#open(reader, await readCheckpoint(link.store, id), { fromChangelog: this.#changelog });

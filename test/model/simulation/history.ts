@@ -26,6 +26,9 @@ const ABORTED = new Error('aborted by the schedule');
 /** What a race may cause. */
 const RACES = ['FENCED', 'SUPERSEDED', 'CLOSED'];
 
+const isOutage = (error: unknown): boolean =>
+  error instanceof KeyGroupsError && error.message.includes('ELOOP');
+
 /** A job, perhaps a zombie, and backends that it drives, which may have outlived another job. */
 interface Runtime {
   readonly job: Job;
@@ -54,8 +57,8 @@ export class History {
     this.#seed = seed;
     this.#variant = variantOf(seed, random);
     this.#journal = new Journal(counts);
-    this.#fleet = new Fleet(root, canMount, this.#variant, random, this.#journal);
     this.#oracle = new Oracle(this.#variant.lazy ? new MirroredObjects(join(root, 'store')) : new Map());
+    this.#fleet = new Fleet(root, canMount, this.#variant, random, this.#journal, this.#oracle);
     this.#network = new Network(this.#oracle.objects, random, 0, {
       fault: (fault, call) => this.#journal.note(fault, call),
       changed: () => this.#check(),
@@ -104,7 +107,10 @@ export class History {
     const runtime = random.pick(random.percent(70) ? alive.slice(-2) : alive);
     if (runtime && this.#variant.localFaults && random.percent(this.#fleet.disk.full ? 20 : 5))
       return this.#fleet.harm(runtime.pipeline);
-    const { lazy, rebuilds } = this.#variant;
+    const { lazy, rebuilds, losesObjects } = this.#variant;
+    const lost = losesObjects && random.percent(3) && random.pick(this.#oracle.liveData);
+    if (lost) return this.#fleet.lose(lost);
+    if (runtime?.pipeline.remote && random.percent(25)) this.#readDuringOutage(runtime.pipeline);
     if (runtime && (lazy || rebuilds) && random.percent(rebuilds ? 12 : 4)) this.#chore(runtime.pipeline);
     const roll = random.below(100);
     if (roll < 18) this.#network.releaseOne();
@@ -115,6 +121,23 @@ export class History {
     else if (roll < 95) this.#start('collect', [runtime.link], undefined, () => runtime.job.collect());
     else if (roll < 98) random.pick(this.#aborts)?.abort(ABORTED);
     else if (this.#restoresLeft > 0) this.#crash(runtime);
+  }
+
+  /** A read that the store fails can be made again, and is then right. */
+  #readDuringOutage(pipeline: Pipeline): void {
+    const read = (): void => (this.#random.percent(50) ? pipeline.read() : pipeline.check('in an outage'));
+    try {
+      (this.#oracle.objects as MirroredObjects).duringOutage(read);
+    } catch (error) {
+      if (isOutage(error)) this.#journal.note('lazyReadFailed');
+      else this.#judge('read', pipeline, error);
+    }
+    try {
+      pipeline.read();
+      pipeline.check('after an outage');
+    } catch (error) {
+      this.#judge('read', pipeline, error);
+    }
   }
 
   /** Starts background work, and the next steps land on both sides of its swap. */
@@ -249,6 +272,7 @@ export class History {
     this.#journal.trace.push('recover');
     const link = this.#network.link();
     const job = await this.#openJob(link);
+    if (this.#variant.losesObjects) await this.#findLosses(job);
     await fleet.audit(link);
     for (const doubtful of fleet.open.filter(
       ({ harmed, overtaken, link }) => (harmed || overtaken) && !link.cut,
@@ -263,6 +287,7 @@ export class History {
     const pipeline = this.#random.pick(survivors) ?? (await this.#restore(link));
     await this.#checkpointNow(job, pipeline);
     await job.collect();
+    assert.deepEqual(this.#oracle.lostOf((await job.latest())!), [], 'a lost object was not uploaded again');
     pipeline.check('after the schedule');
     this.#oracle.checkNoGarbage();
 
@@ -274,6 +299,13 @@ export class History {
     await Promise.all(this.#jobs.splice(0, this.#jobs.length - 1).map((earlier) => earlier.close()));
     const snapshots: Handle[][] = [];
     this.#runtimes = fleet.open.map((open) => ({ job, link, pipeline: open, snapshots }));
+  }
+
+  async #findLosses(job: Job): Promise<void> {
+    const { missing = [] } = await job.collect();
+    const lost = new Set(this.#oracle.retained.flatMap((id) => this.#oracle.lostOf({ id })));
+    assert.deepEqual(new Set(missing), lost, 'the collection did not report what was lost');
+    if (lost.size > 0) this.#journal.note('lossReported');
   }
 
   /** `on` is the pipeline whose local faults can make the task fail. */
@@ -294,6 +326,13 @@ export class History {
     if (error === ABORTED) this.#journal.note('aborted', what);
     else if (RACES.includes(code) || (code === 'UNAVAILABLE' && message.includes('injected')))
       this.#journal.note(code, what);
+    else if (isOutage(error)) this.#journal.note('failedInOutage', what);
+    else if (
+      code === 'CORRUPT' &&
+      what === 'takeOver' &&
+      [...this.#oracle.lost].some((name) => message.includes(name))
+    )
+      this.#journal.note('restoreMetLoss', message);
     // A job's own commits keep the files that it is still fetching.
     else if (code === 'NOT_FOUND' && (/^(takeOver|commit)/.test(what) || on?.overtaken))
       this.#journal.note(code, what);

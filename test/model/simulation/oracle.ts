@@ -2,7 +2,9 @@
 import assert from 'node:assert/strict';
 
 interface HeadBody {
+  id: number;
   retain: number;
+  missing?: string[];
   checkpoints: { id: number; snapshotId?: number }[];
 }
 
@@ -12,6 +14,9 @@ export class Oracle {
   readonly objects: Map<string, Buffer>;
   /** The ids that some job was told it committed, and whether each is light. */
   readonly acknowledged = new Map<number, boolean>();
+  /** The objects that the schedule has made the store lose. */
+  readonly lost = new Set<string>();
+  readonly #unverified = new Set<number>();
   readonly #needs = new Map<number, string[]>();
 
   constructor(objects: Map<string, Buffer>) {
@@ -22,19 +27,49 @@ export class Oracle {
     return this.#head()?.body.checkpoints.map(({ id }) => id) ?? [];
   }
 
-  /** The retained checkpoints are whole, and an acknowledged one has only ever made way for later ones. */
+  /** The data that retained checkpoints need, and that is still there. */
+  get liveData(): string[] {
+    return this.retained
+      .flatMap((id) => this.#needsOf(id))
+      .filter((name) => name.startsWith('data/') && !this.lost.has(name));
+  }
+
+  lose(name: string): void {
+    this.lost.add(name);
+    this.objects.delete(name);
+  }
+
+  /** The lost objects that this checkpoint, or the snapshot that it builds on, needs. */
+  lostOf({ id, snapshotId = id }: { id: number; snapshotId?: number | undefined }): string[] {
+    return (this.#needs.get(snapshotId) ?? []).filter((name) => this.lost.has(name));
+  }
+
+  /**
+   * The retained checkpoints lack only what was lost, none is built on what is known to be lost, and an acknowledged
+   * one has only ever made way for later ones.
+   */
   check(): void {
     const head = this.#head();
     const ids = this.retained;
     for (const id of ids) {
-      for (const name of this.#needsOf(id)) assert(this.objects.has(name), `checkpoint ${id} lost ${name}`);
+      for (const name of this.#needsOf(id))
+        assert(this.objects.has(name) || this.lost.has(name), `checkpoint ${id} lost ${name}`);
+    }
+    const added = head?.body.checkpoints.find(({ id }) => id === head.body.id);
+    for (const name of head?.body.missing ?? []) {
+      assert(this.lost.has(name), `${name} is said to be missing`);
+      assert(!added || !this.lostOf(added).includes(name), `checkpoint ${added?.id} was built on ${name}`);
     }
     for (const { id, snapshotId = id } of head?.body.checkpoints ?? [])
       assert(ids.includes(snapshotId), `checkpoint ${id} lost its snapshot`);
     for (const [id, light] of this.acknowledged) {
-      // Only later snapshots replace a snapshot.
+      // Only later snapshots replace a snapshot, and only checked ones a checked one.
       const later = head!.body.checkpoints.filter(
-        (other) => other.id > id && (light || other.snapshotId === undefined),
+        (other) =>
+          other.id > id &&
+          (light ||
+            (other.snapshotId === undefined &&
+              (this.#unverified.has(id) || !this.#unverified.has(other.id)))),
       );
       const expired = later.length >= head!.body.retain;
       assert(
@@ -70,7 +105,9 @@ export class Oracle {
   #needsOf(id: number): string[] {
     const record = `checkpoints/${padded(id)}`;
     if (!this.#needs.has(id)) {
-      this.#needs.set(id, [record, ...(String(this.objects.get(record)).match(/data\/[\w.-]+/g) ?? [])]);
+      const text = String(this.objects.get(record));
+      if (text.includes('"unverified":true')) this.#unverified.add(id);
+      this.#needs.set(id, [record, ...(text.match(/data\/[\w.-]+/g) ?? [])]);
     }
     return this.#needs.get(id)!;
   }

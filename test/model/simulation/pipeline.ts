@@ -112,6 +112,14 @@ export class Pipeline {
     return job.checkpoint(this.#watched, options).finally(() => this.uploading--);
   }
 
+  /** Reads every key by itself, as a job does. */
+  read(): void {
+    for (let key = 0; key < KEYS; key++) {
+      const state = this.backends[subtaskOf(key, this.backends.length, KEY_GROUPS)]!.value<string>('v');
+      assert(state.get(key) === this.#state.get(key), `key ${key} was read wrong`);
+    }
+  }
+
   check(what: string): void {
     const entries = this.backends.flatMap((backend) => [...backend.value<string, number>('v').entries()]);
     const same =

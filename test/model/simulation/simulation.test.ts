@@ -33,6 +33,9 @@ it('loses nothing in 160 schedules of failing storage and disks, zombies and ove
       'cutDuringRebuildAudited',
       'restoredLazily',
       'cutDuringArrivalAudited',
+      'lazyReadFailed',
+      'objectLost',
+      'lossReported',
       ...(canMount() ? ['diskFilled'] : []),
     ]),
   );

@@ -12,6 +12,8 @@ export interface Variant {
   readonly localFaults: boolean;
   readonly rebuilds: boolean;
   readonly lazy: boolean;
+  /** Whether the store loses an object now and then. */
+  readonly losesObjects: boolean;
 }
 
 /** The lowest bits of the seed switch the features on, so that a run of seeds has every mixture of them. */
@@ -28,5 +30,6 @@ export function variantOf(seed: number, random: Random): Variant {
     localFaults,
     rebuilds,
     lazy,
+    losesObjects: seed % 3 === 0,
   };
 }
