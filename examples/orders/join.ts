@@ -1,13 +1,14 @@
 // Says of each order whether it was paid within a minute. Both topics are keyed by the order's id.
 import kafkajs from 'kafkajs';
-import { kafkajsClient, runConsumer } from 'keygroups/kafka';
+import { kafkajsClient, startConsumer } from 'keygroups/kafka';
+import { serveStatus } from './status.js';
 
 const [broker, store, dir] = process.argv.slice(2) as [string, string, string];
-const [PAY_WITHIN_MS, MAX_PRODUCER_DELAY_MS] = [60_000, 600_000];
+const [PAY_WITHIN_MS, MAX_PRODUCER_DELAY_MS] = [60_000, 3_600_000];
 const stopping = new AbortController();
 process.once('SIGTERM', () => stopping.abort());
 
-await runConsumer({
+const consumer = startConsumer({
   client: kafkajsClient(new kafkajs.Kafka({ brokers: [broker], logLevel: 0 }), { sessionTimeoutMs: 4000 }),
   group: 'order-checker',
   topics: ['orders', 'payments'],
@@ -33,3 +34,5 @@ await runConsumer({
     }
   },
 });
+const server = process.env.PORT ? serveStatus(consumer, Number(process.env.PORT)) : undefined;
+await consumer.finished.finally(() => server?.close());

@@ -12,7 +12,11 @@ export class Member {
 
   constructor(broker: string, store: string, dir: string) {
     const script = fileURLToPath(new URL('join.js', import.meta.url));
-    const child = (this.#child = spawn(process.execPath, [script, broker, store, dir], { stdio: 'inherit' }));
+    const env = { ...process.env, PORT: '' }; // The members could not share a port.
+    const child = (this.#child = spawn(process.execPath, [script, broker, store, dir], {
+      stdio: 'inherit',
+      env,
+    }));
     running.add(child);
     child.once('exit', (code, signal) => {
       running.delete(child);

@@ -8,7 +8,8 @@ const DELAYS_MS = [-50, 0, 1000, 30_000, 45_000, 59_999, 60_000, 70_000, Infinit
 export class Shop {
   readonly expected = new Map<string, 'paid' | 'unpaid'>();
   readonly #kafka: Kafka;
-  #now = Date.now();
+  /** It sells 20 minutes' orders in seconds, so it starts early: a time ahead of the real clock would not count. */
+  #now = Date.now() - 1_800_000;
   #payments: { key: string; at: number }[] = [];
 
   constructor(kafka: Kafka) {

@@ -68,12 +68,14 @@ const MAX_KEYS = 1024;
 const MAX_KEY_BYTES = 256;
 /** A partitioner is believed once a wrong one would have fitted so many keys less than once in this many times. */
 const ODDS = 2 ** 20;
+/** Names a partitioner by the topic that was written with it. */
+const OF_TOPIC = 'topic:';
 const SAMPLE_MESSAGES = 32n;
 const SAMPLE_MAX_AGE_MS = 2000;
 
 /** What the keys of one input have shown. */
 interface Evidence {
-  readonly topicId: string | undefined;
+  topicId: string | undefined;
   /** The partitioners that would have put each key where it was found, the expected one first. */
   fitting: readonly PartitionOf[];
   /** How many different keys that rests on, at the least. */
@@ -81,6 +83,8 @@ interface Evidence {
   messages: number;
   /** Where the first keys were found. */
   readonly found: Map<string, number>;
+  /** The other inputs that have one of those keys in another partition, by their ids or else their names. */
+  readonly unlike: Set<string>;
 }
 
 /**
@@ -108,26 +112,37 @@ export class InputPartitioners {
     const wrong = NAMES.filter((name) => ruledOut.includes(name)).map((name) => PARTITIONERS[name]);
     evidence.fitting = evidence.fitting.filter((one) => !wrong.includes(one));
     evidence.keys = Math.max(evidence.keys, keys);
+    for (const name of ruledOut)
+      if (name.startsWith(OF_TOPIC)) evidence.unlike.add(name.slice(OF_TOPIC.length));
   }
 
-  /**
-   * Looks at the batch that ends at `position`, and returns what a checkpoint should remember. Throws if the
-   * batch shows that two inputs are partitioned differently.
-   */
+  /** Looks at the batch that ends at `position`, and returns what a checkpoint should remember. */
   learn(position: Position, messages: readonly KafkaMessage[], count: number): Position['partitioning'] {
     if (count === 1) return undefined;
     let evidence = this.#evidence.get(position.topic);
     if (!evidence || isRecreated(position, evidence.topicId)) evidence = this.#begin(position);
+    evidence.topicId ??= position.topicId;
     const stride = Math.ceil(messages.length / MESSAGES_PER_BATCH);
     for (let at = 0; at < messages.length; at += ++evidence.messages < FIRST_MESSAGES ? 1 : stride)
       this.#inspect(evidence, messages[at]!, count);
-    for (const [topic, { keys, fitting }] of this.#evidence) {
-      if (!isConclusive(keys, count) || fitting.length === 0) continue;
-      for (const [other, theirs] of this.#evidence)
-        if (!theirs.fitting.some((one) => fitting.includes(one))) this.#refuseJoin(topic, other);
+    const { keys, fitting, unlike } = evidence;
+    const ruledOut = NAMES.filter((name) => !fitting.includes(PARTITIONERS[name]));
+    return { keys, ruledOut: [...ruledOut, ...Array.from(unlike, (topic) => OF_TOPIC + topic)] };
+  }
+
+  /** Throws if two inputs are shown to be partitioned differently. */
+  assertJoinable(count: number): void {
+    if (this.#settings.onPartitionerMismatch === 'continue') return;
+    for (const [topic, ours] of this.#evidence) {
+      const isKnown = ours.fitting.length > 0 && isConclusive(ours.keys, count);
+      for (const [other, theirs] of this.#evidence) {
+        const sharesNone = isKnown && !theirs.fitting.some((one) => ours.fitting.includes(one));
+        if (!sharesNone && !ours.unlike.has(theirs.topicId ?? other)) continue;
+        throw invalid(
+          `${topic} (${namesOf(ours)}) and ${other} (${namesOf(theirs)}) were written with different partitioners, so a key's messages do not meet; copy one to a new topic with the other's partitioner, or if the job joins nothing, set onPartitionerMismatch: 'continue'`,
+        );
+      }
     }
-    const { keys, fitting } = evidence;
-    return { keys, ruledOut: NAMES.filter((name) => !fitting.includes(PARTITIONERS[name])) };
   }
 
   /** The partition that has the key's messages. INVALID if no known partitioner puts keys where they are. */
@@ -150,12 +165,19 @@ export class InputPartitioners {
   }
 
   #begin({ topic, topicId }: Position): Evidence {
-    const evidence = { topicId, fitting: this.#candidates, keys: 0, messages: 0, found: new Map() };
+    const evidence = {
+      topicId,
+      fitting: this.#candidates,
+      keys: 0,
+      messages: 0,
+      found: new Map(),
+      unlike: new Set<string>(),
+    };
     this.#evidence.set(topic, evidence);
     return evidence;
   }
 
-  #inspect(evidence: Evidence, { topic, key, partition }: KafkaMessage, count: number): void {
+  #inspect(evidence: Evidence, { key, partition }: KafkaMessage, count: number): void {
     if (!key?.length) return; // Producers spread such messages as they like.
     const fitting = evidence.fitting.filter((one) => fits(one, key, partition, count));
     // A job that goes on through a growth also reads keys that were placed among fewer partitions.
@@ -168,20 +190,8 @@ export class InputPartitioners {
     if (evidence.found.has(text)) return;
     evidence.found.set(text, partition);
     evidence.keys = Math.max(evidence.keys, evidence.found.size);
-    for (const [other, { found }] of this.#evidence)
-      if ((found.get(text) ?? partition) !== partition) this.#refuseJoin(other, topic);
-  }
-
-  #refuseJoin(topic: string, other: string): void {
-    if (this.#settings.onPartitionerMismatch === 'continue') return;
-    const named = (one: string): string => {
-      const { fitting } = this.#evidence.get(one)!;
-      const names = NAMES.filter((name) => fitting.includes(PARTITIONERS[name]));
-      return `${one} (${names.join(' or ') || 'unknown'})`;
-    };
-    throw invalid(
-      `${named(topic)} and ${named(other)} were written with different partitioners, so a key's messages do not meet; copy one to a new topic with the other's partitioner, or if the job joins nothing, set onPartitionerMismatch: 'continue'`,
-    );
+    for (const [other, { found, topicId }] of this.#evidence)
+      if ((found.get(text) ?? partition) !== partition) evidence.unlike.add(topicId ?? other);
   }
 
   /**
@@ -215,6 +225,10 @@ export class InputPartitioners {
 interface Placed {
   readonly key: Buffer;
   readonly partition: number;
+}
+
+function namesOf({ fitting }: Evidence): string {
+  return NAMES.filter((name) => fitting.includes(PARTITIONERS[name])).join(' or ') || 'unknown';
 }
 
 function isConclusive(keys: number, count: number): boolean {

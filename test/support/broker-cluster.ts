@@ -29,9 +29,10 @@ export async function brokerTopic(partitionCount: number): Promise<ClusterTopic>
     deleteBefore,
     committedOffsets,
     send: (messages) => send(converted(messages)),
-    async sendInTransaction(messages, end) {
+    async sendInTransaction(messages, end, meanwhile) {
       const transaction = await (await source.transactionalProducer()).transaction();
       await transaction.send({ topic, messages: converted(messages) });
+      await meanwhile?.();
       await transaction[end]();
     },
     async grow(count) {

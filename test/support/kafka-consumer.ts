@@ -29,6 +29,7 @@ export interface TestMember {
   readonly dir: string;
   readonly done: Promise<void>;
   readonly query: Consumer['query'];
+  readonly status: Consumer['status'];
   /** `<partition>@<offset>` of each message given to the handler. */
   readonly handled: string[];
   /** The backends given to the handler, by partition, latest last. */
@@ -128,7 +129,11 @@ function startMember(
   const controller = new AbortController();
   const handled: string[] = [];
   const backends = new Map<number, Backend[]>();
-  const { finished: done, query } = startConsumer({
+  const {
+    finished: done,
+    query,
+    status,
+  } = startConsumer({
     checkpointIntervalMs: NEVER_MS,
     ...options,
     client,
@@ -150,6 +155,7 @@ function startMember(
     dir,
     done,
     query,
+    status,
     handled,
     backends,
     seen: (event) => events().flatMap((one) => (one.event === event ? [one.partition] : [])),

@@ -16,7 +16,12 @@ export interface SentMessage {
 export interface ClusterTopic {
   readonly topic: string;
   send(messages: SentMessage[]): Promise<void>;
-  sendInTransaction(messages: SentMessage[], end: 'commit' | 'abort'): Promise<void>;
+  /** The transaction stays open until `meanwhile` has finished. */
+  sendInTransaction(
+    messages: SentMessage[],
+    end: 'commit' | 'abort',
+    meanwhile?: () => Promise<void>,
+  ): Promise<void>;
   /** Moves the log's start, as retention does. */
   deleteBefore(partition: number, offset: number): Promise<void>;
   grow(partitionCount: number): Promise<void>;
@@ -74,9 +79,10 @@ export async function clusterTopic(partitionCount: number): Promise<ClusterTopic
     async send(messages) {
       for (const [at, record] of messages.map(place)) cluster.log(at).append(record);
     },
-    async sendInTransaction(messages, end) {
+    async sendInTransaction(messages, end, meanwhile) {
       const transaction = cluster.transaction();
       for (const message of messages) transaction.append(...place(message));
+      await meanwhile?.();
       transaction.end(end === 'commit' ? 'committed' : 'aborted');
     },
     deleteBefore: async (partition, offset) => cluster.log({ topic, partition }).deleteBefore(offset),

@@ -58,7 +58,9 @@ export class TopicReader {
   }
 
   async offsetAt(at: KafkaPartition, timestamp: number): Promise<bigint | undefined> {
-    const offset = await this.#cluster.askLeader(at, listOffset(at, timestamp, READ_COMMITTED));
+    const offset = await repeatWhile(LEADER_CHANGING, () =>
+      this.#cluster.askLeader(at, listOffset(at, timestamp, READ_COMMITTED)),
+    );
     return offset < 0n ? undefined : offset;
   }
 

@@ -189,7 +189,11 @@ export class Input {
       const { messages, nextOffset, leaderEpoch, topicId } = await reading;
       const after = { topic: this.topic, offset: nextOffset, leaderEpoch, topicId };
       let partitioning = isRecreated(from, topicId) ? undefined : from.partitioning;
-      if (messages.length > 0) partitioning = member.partitioners.learn(after, messages, partitionCount);
+      if (messages.length > 0) {
+        partitioning = member.partitioners.learn(after, messages, partitionCount);
+        this.#after = { ...from, partitioning }; // The last checkpoint remembers it, so a refusal outlasts a restart.
+        member.partitioners.assertJoinable(partitionCount);
+      }
       this.messages = messages;
       this.#taken = 0;
       this.#before = from;

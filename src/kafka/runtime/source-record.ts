@@ -22,7 +22,10 @@ export interface Position {
   readonly leaderEpoch: number;
   /** Of the topic that the offset belongs to. One that is deleted and created again has another. */
   readonly topicId?: string | undefined;
-  /** How many different keys were looked at, and the names of the partitioners that one of them contradicts. */
+  /**
+   * How many different keys were looked at, and the partitioners that one of them contradicts: each by its name, or
+   * as `topic:<id>` for that of another input.
+   */
   readonly partitioning?: { readonly keys: number; readonly ruledOut: readonly string[] } | undefined;
 }
 

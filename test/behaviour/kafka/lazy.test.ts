@@ -76,3 +76,37 @@ it('reopens when the first read of its outbox fails', async () => {
   const member = job.start(staysRemote());
   expect(await member.query('a', (backend) => backend.value('counts').get('a'))).toBe(200);
 });
+
+it.each(['catches the error', 'is left to onError'])(
+  'reopens, and checkpoints no half of a change, when the store fails between two writes and that %s',
+  async (how) => {
+    const job = await freshJob(1);
+    await seed(job, 100);
+    await job.sendKeys(0, 'a');
+    const store = join(job.store, `${job.topic}-0`, 'data');
+    const caught: unknown[] = [];
+    const member = job.start({
+      ...staysRemote(),
+      ...(how === 'is left to onError' && { onError: 'skip' }),
+      handler(_, backend) {
+        const counts = backend.value<number>('counts');
+        counts.update('a', (balance) => balance! - 1);
+        const fails = member.handled.length === 1;
+        if (fails) renameSync(store, `${store}-away`);
+        try {
+          expect([...backend.value('ballast').entries()]).toHaveLength(2000);
+          counts.set('b', 1);
+        } catch (error) {
+          caught.push(error);
+          if (how === 'is left to onError') throw error;
+        } finally {
+          if (fails) renameSync(`${store}-away`, store);
+        }
+      },
+    });
+    await member.until(() => expect(member.handled).toEqual(['0@0', '0@0']));
+    await member.stop();
+    expect(caught).toMatchObject([{ name: 'KeyGroupsError' }]);
+    expect(await job.stored(0)).toEqual({ offset: 1, counts: { a: 99, b: 1 } });
+  },
+);

@@ -45,6 +45,15 @@ it.each<[string, unknown]>([
   ['onOffsetOutOfRange', 'skip'],
   ['onPartitionCountChange', true],
   ['onGroupChange', 'ignore'],
+  ['onPartitionerMismatch', 'ignore'],
+  ['onOpen', 1],
+  ['onError', 'retry'],
+  ['onError', null],
+  ['onError', { deadLetterTopic: 't' }],
+  ['onError', { deadLetterTopic: 'a/b' }],
+  ['handlerTimeoutMs', 0],
+  ['startFrom', 1000],
+  ['startFrom', new Date(NaN)],
 ])('is INVALID for a bad %s (%#), before it touches anything', async (name, value) => {
   const options = unreachable();
   const refusal = { code: 'INVALID', message: expect.stringContaining(name) };
@@ -55,6 +64,15 @@ it.each<[string, unknown]>([
 it.each([[[]], [['a', 'a']], [['a', 'b/c']], ['a']])('is INVALID for the topics %j', async (topics) => {
   const options = { ...unreachable(), topic: undefined, topics: topics as string[] };
   await expect(runConsumer(options)).rejects.toMatchObject({ code: 'INVALID' });
+});
+
+it.each([
+  [{ checkpointInterval: 5 }, 'checkpointIntervalMs'],
+  [{ onError: { topic: 'dead' } }, 'deadLetterTopic'],
+  [{ changelog: { topic: 'log', commitInterval: 5 } }, 'commitIntervalMs'],
+])('names the nearest field for %j', async (given, nearest) => {
+  const refusal = { code: 'INVALID', message: expect.stringContaining(`did you mean "${nearest}"`) };
+  await expect(runConsumer({ ...unreachable(), ...(given as object) })).rejects.toMatchObject(refusal);
 });
 
 it('resolves at once if it was stopped before it began', async () => {

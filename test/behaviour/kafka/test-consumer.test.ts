@@ -56,6 +56,41 @@ it('is INVALID for bad options', async () => {
     { topic: 'in' },
     { handler() {} },
     { topic: 'in', handler() {}, partitions: 0 },
+    { topic: 'in', handler() {}, checkpointIntervalMs: 0 },
+    { topic: 'in', handler() {}, ontick() {} },
   ])
     await expect(testConsumer(options as never)).rejects.toThrow(coded('INVALID'));
+});
+
+it('has only the outputTopics, if they are given', async () => {
+  const job = await started({
+    topic: 'in',
+    outputTopics: ['results'],
+    handler: ({ value }, _, { emit }) => emit({ topic: 'resluts', value }),
+  });
+  await expect(job.send({ value: 'x' })).rejects.toThrow(coded('HANDLER', /no topic resluts/));
+  await job.restart({ outputTopics: ['resluts'] });
+  expect(await job.output('resluts')).toHaveLength(1);
+});
+
+it('replays after a crash what its last checkpoint lacks, with exact state and output', async () => {
+  const calls: string[] = [];
+  const job = await started({
+    topic: 'in',
+    startFrom: 'latest',
+    handler({ value }, backend, { emit }) {
+      calls.push(String(value));
+      emit({
+        topic: 'out',
+        value: String(backend.value<number>('count').update('k', (count = 0) => count + 1)),
+      });
+    },
+  });
+  await job.send({ value: 'a' });
+  await job.crash();
+  await job.restart();
+  await job.send({ value: 'b' });
+  await job.crash();
+  expect(calls).toEqual(['a', 'a', 'b', 'b']);
+  expect((await job.output()).map(({ value }) => String(value))).toEqual(['1', '2']);
 });

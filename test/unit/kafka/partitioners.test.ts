@@ -34,3 +34,7 @@ it("refuses an unknown name, and a user's result that is no partition", () => {
   expect(() => checkPartitioner('murmur' as never)).toThrow(/partitioner must be one of/);
   expect(() => checkPartitioner((_, count) => count)(Buffer.of(1), 3)).toThrow(/from 0 to 2/);
 });
+
+it('takes murmur2 as unsigned for platformatic', () => {
+  expect(checkPartitioner('platformatic')(Buffer.from('foobar'), 1000)).toBe((-790332482 >>> 0) % 1000);
+});
