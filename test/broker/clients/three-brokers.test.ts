@@ -150,6 +150,7 @@ it('takes a reset during a login for an outage, and a wrong password for a mista
 it('reads on in a compacted topic whose new replica never saw the epoch that was read last', async () => {
   const compacted = { 'cleanup.policy': 'compact', 'segment.ms': '100', 'min.cleanable.dirty.ratio': '0' };
   const topic = await createTopic([[1]], compacted);
+  onTestFinished(() => admin.deleteTopics({ topics: [topic] })); // kafkajs's admin fails while any has no leader.
   const both = await connectBoth();
   const [writer, at] = [both[0]!, { topic, partition: 0 }];
   const put = (key: string) =>
