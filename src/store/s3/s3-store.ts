@@ -1,5 +1,6 @@
 import { createHash, getFips } from 'node:crypto';
-import type { DeleteObjectsCommand, ListObjectsV2Output as Page, S3Client } from '@aws-sdk/client-s3';
+import type { IncomingMessage } from 'node:http';
+import type { DeleteObjectsCommand, ListObjectsV2Output as Page, PutObjectCommand, S3Client } from '@aws-sdk/client-s3';
 import { describe, invalid, typed } from '../../base/errors.js';
 import { ByteBudget, upload, download } from './transfer.js';
 import {
@@ -116,7 +117,7 @@ function create(call: S3Call, key: string, bytes: Uint8Array): Promise<boolean> 
   return withRetries(call, async (attempt) => {
     try {
       const input = { Bucket: call.bucket, Key: key, Body: bytes, IfNoneMatch: '*' };
-      await sendOnce(call, new call.sdk.PutObjectCommand(input), 'ETag');
+      await sendOnce(call, endingIfRefused(new call.sdk.PutObjectCommand(input)), 'ETag');
       return true;
     } catch (error) {
       if (statusOf(error) !== 412) throw error;
@@ -124,6 +125,20 @@ function create(call: S3Call, key: string, bytes: Uint8Array): Promise<boolean> 
       return attempt > 1 && (await holds(call, key, bytes));
     }
   });
+}
+
+/** MinIO closes the socket after a 412 without saying so, and the next request on it would fail. */
+function endingIfRefused(command: PutObjectCommand): PutObjectCommand {
+  command.middlewareStack.add(
+    (next) => async (args) => {
+      const result = await next(args);
+      const { statusCode, body } = result.response as { statusCode: number; body?: Partial<IncomingMessage> };
+      if (statusCode === 412) body?.socket?.end();
+      return result;
+    },
+    { step: 'deserialize', priority: 'low' }, // Before the body is read, which frees the socket for reuse.
+  );
+  return command;
 }
 
 async function holds(call: S3Call, key: string, bytes: Uint8Array): Promise<boolean> {

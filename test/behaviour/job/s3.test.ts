@@ -16,6 +16,14 @@ async function behindProxy(options: { maxAttempts?: number; stallTimeoutMs?: num
 }
 
 describe.skipIf(!hasMinio)('on S3', () => {
+  it('retries nothing while jobs open on a healthy server', async () => {
+    const place = await freshBucket();
+    const retries = recorded('keygroups:retry');
+    const open = async (prefix: string) => (await openJob({ store: s3Store({ ...place, prefix }) })).close();
+    await Promise.all(['a', 'b', 'c', 'd'].map(open));
+    expect(retries).toEqual([]);
+  });
+
   it.each<Fault>([
     { kind: 'reply', status: 503, code: 'SlowDown' },
     { kind: 'reset', when: 'before' },
