@@ -1,6 +1,11 @@
 import { createHash, getFips } from 'node:crypto';
 import type { IncomingMessage } from 'node:http';
-import type { DeleteObjectsCommand, ListObjectsV2Output as Page, PutObjectCommand, S3Client } from '@aws-sdk/client-s3';
+import type {
+  DeleteObjectsCommand,
+  ListObjectsV2Output as Page,
+  PutObjectCommand,
+  S3Client,
+} from '@aws-sdk/client-s3';
 import { describe, invalid, typed } from '../../base/errors.js';
 import { ByteBudget, upload, download } from './transfer.js';
 import {

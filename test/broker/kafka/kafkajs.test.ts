@@ -243,6 +243,22 @@ it('is sent nothing about topics that it does not use', async () => {
   expect([received.includes(topic), received.includes(unused)]).toEqual([true, false]);
 });
 
+it('works without topic ids when the broker says that it is from before Kafka 2.8', async () => {
+  const { topic, send } = await freshTopic(1);
+  await send([{ value: 'v' }]);
+  const METADATA_FROM_VERSION_0 = Buffer.of(0, 3, 0, 0, 0);
+  const socketFactory: ISocketFactory = ({ host, port, onConnect }) => {
+    let replies = 0;
+    // The first two list the broker's versions, for kafkajs and for keygroups.
+    return connect(port, host, onConnect).on('data', (bytes: Buffer) => {
+      if (replies++ < 2) bytes[bytes.indexOf(METADATA_FROM_VERSION_0, 14) + 5] = 9;
+    });
+  };
+  const connection = await testConnection(testClient({}, { socketFactory }));
+  expect(await connection.topicId({ topic })).toBeUndefined();
+  expect(values(await readToEnd(connection, topic))).toEqual(['0=v']);
+});
+
 describe('failures', () => {
   it('is NOT_FOUND for a missing topic', async () => {
     const joining = (await testConnection()).join({ group: 'g', topic: 'missing' });
