@@ -23,7 +23,7 @@ export async function openBackend(options: BackendOptions): Promise<Backend> {
   const start = performance.now();
   const settings = checkOptions(options);
   const { dir, operator, signal } = settings;
-  const meter = new Meter(options.onProgress);
+  const meter = new Meter(options.onProgress, settings.dir);
   const cleanup = new Cleanup();
   let target: Target | undefined;
   const report = (failure?: { error: unknown }): void => {

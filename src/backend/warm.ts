@@ -19,7 +19,7 @@ export async function warm(options: BackendOptions): Promise<void> {
     const { checkpoint } =
       snapshotId === undefined ? target : await findCheckpoint(source, snapshotId, signal);
     const plan = planFor(target, checkpoint);
-    const meter = new Meter(options.onProgress);
+    const meter = new Meter(options.onProgress, settings.dir);
     const local = await claimDirectory(dir);
     try {
       if (cleanStart) await local.cache.prune();

@@ -1,6 +1,6 @@
 import { setImmediate as nextTurn } from 'node:timers/promises';
-import { foreign, invalid, KeyGroupsError, typed } from '../base/errors.js';
-import { untilAborted } from '../base/abort.js';
+import { invalid, KeyGroupsError, typed } from '../base/errors.js';
+import { callUser } from '../base/user-code.js';
 import type { Changelog, ChangelogBatch, ChangelogConnection, ChangelogRecord, OffsetSpan } from './types.js';
 
 const isCount = (value: unknown): value is number => Number.isSafeInteger(value) && (value as number) >= 0;
@@ -14,8 +14,10 @@ export function builtIn(changelog: Changelog): Changelog {
   return changelog;
 }
 
-function blamed(error: unknown, changelog: Changelog): unknown {
-  return builtIns.has(Reflect.get(changelog, 'connect')) ? error : foreign(error);
+/** A changelog of our own types its errors first, so that the guard does not take a bug in it for the user's. */
+function callOn<T>(changelog: Changelog, doing: string, signal: AbortSignal | undefined, call: () => Promise<T>): Promise<T> {
+  if (!builtIns.has(Reflect.get(changelog, 'connect'))) return callUser(doing, signal, call);
+  return callUser(doing, signal, () => (async () => call())().catch((error: unknown) => Promise.reject(typed(error, doing))));
 }
 
 /** Wraps a changelog's connection, which may be a user's: checks its answers, types its errors, heeds signals. */
@@ -44,14 +46,14 @@ export class Connection {
     const location = typeof changelog.location === 'string' ? changelog.location : 'the custom changelog';
     const connecting = (async () => new Connection(location, changelog, await changelog.connect({ id })))();
     try {
-      const connection = await untilAborted(connecting, signal);
+      const connection = await callOn(changelog, `connect to ${location}`, signal, () => connecting);
       if (![connection.partitions, connection.batchBytes].every((count) => isCount(count) && count > 0))
         throw connection.#wrongResult('connect', 'partitions and batchBytes above 0');
       return connection;
     } catch (error) {
       // If we gave up waiting, the connection may still arrive.
       connecting.then((connection) => connection.close()).catch(() => {});
-      throw typed(blamed(error, changelog), `connect to ${location}`, signal);
+      throw error;
     }
   }
 
@@ -98,13 +100,8 @@ export class Connection {
     await this.#call('close', undefined, () => this.#connection.close()).catch(() => {});
   }
 
-  async #call<T>(doing: string, signal: AbortSignal | undefined, call: () => Promise<T>): Promise<T> {
-    try {
-      signal?.throwIfAborted();
-      return await untilAborted(call(), signal);
-    } catch (error) {
-      throw typed(blamed(error, this.#changelog), `${doing} ${this.location}`, signal);
-    }
+  #call<T>(doing: string, signal: AbortSignal | undefined, call: () => Promise<T>): Promise<T> {
+    return callOn(this.#changelog, `${doing} ${this.location}`, signal, call);
   }
 
   #span(call: string, span: OffsetSpan | undefined, minLength: number): OffsetSpan {

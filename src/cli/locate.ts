@@ -6,6 +6,7 @@ import { pathToFileURL } from 'node:url';
 import pLimit from 'p-limit';
 import type { StoredCheckpoint } from '../admin/stored-rows.js';
 import { invalid, KeyGroupsError, describe, messageOf } from '../base/errors.js';
+import { ignoreRejection } from '../base/user-code.js';
 import { fileChangelog } from '../changelog/file-changelog.js';
 import type { Changelog } from '../changelog/types.js';
 import { type CheckpointRecord, operatorsOf } from '../format/checkpoint.js';
@@ -191,6 +192,7 @@ async function fromModule(path: string): Promise<ChangelogOf> {
   return (partition) => {
     const changelog = typeof module.default === 'function' ? module.default(partition) : module.default;
     if (typeof changelog?.connect === 'function') return changelog;
+    ignoreRejection(changelog);
     throw invalid(
       `${path} gave ${describe(changelog)}; make its default export a Changelog, or a function from a partition to one`,
     );

@@ -1,4 +1,4 @@
-import { KeyGroupsError, messageOf } from '../base/errors.js';
+import { notifyUser } from '../base/user-code.js';
 import type { KeyGroupRange } from '../format/key-groups.js';
 import type { Checkpoint } from '../format/types.js';
 
@@ -120,8 +120,10 @@ export class Meter {
   readonly #fetches: FetchedBytes[] = [];
   readonly #running = new Map<Phase, { count: number; since: number }>();
   readonly #onProgress: ((progress: Progress) => void) | undefined;
+  readonly #dir: string;
 
-  constructor(onProgress: ((progress: Progress) => void) | undefined) {
+  constructor(onProgress: ((progress: Progress) => void) | undefined, dir = '') {
+    this.#dir = dir;
     this.#onProgress = onProgress;
   }
 
@@ -179,13 +181,7 @@ export class Meter {
     let done = 0;
     return (amount) => {
       done += amount;
-      try {
-        this.#onProgress?.({ phase, done, total });
-      } catch (cause) {
-        throw new KeyGroupsError('INVALID', `onProgress threw: ${messageOf(cause)}; fix the callback`, {
-          cause,
-        });
-      }
+      notifyUser('onProgress', this.#dir, () => this.#onProgress?.({ phase, done, total }));
     };
   }
 }

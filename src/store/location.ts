@@ -5,7 +5,7 @@ import { Readable } from 'node:stream';
 import { fileURLToPath } from 'node:url';
 import { untilAborted } from '../base/abort.js';
 import { describe, invalid, KeyGroupsError, messageOf, foreign, typed } from '../base/errors.js';
-import { callUser } from '../base/user-code.js';
+import { callUser, ignoreRejection } from '../base/user-code.js';
 import { abandon, chunksOf } from './bodies.js';
 import { directoryStore } from './directory-store.js';
 import { isBuiltIn, type ObjectStore, type StoreLocation, type StoredObject } from './object-store.js';
@@ -23,6 +23,7 @@ export function resolveStore(location: StoreLocation): ObjectStore {
   }
   const missing = METHODS.filter((method) => typeof location[method] !== 'function');
   if (missing.length > 0) {
+    ignoreRejection(location);
     throw invalid(
       `The store is an object that lacks ${missing.join(', ')}; ${REMEDY}, or pass an ObjectStore`,
     );
@@ -83,6 +84,7 @@ function newGuard(store: ObjectStore): ObjectStore {
     callUser(`${action} in ${location}`, signal, call);
 
   function wrongResult(call: string, result: unknown, expected: string): Error {
+    ignoreRejection(result);
     return invalid(`${call} of ${location} gave ${describe(result)}; make it give ${expected}`);
   }
 
@@ -132,7 +134,11 @@ function newGuard(store: ObjectStore): ObjectStore {
 
     async *list(folder, options) {
       const step = <T>(call: () => T): Promise<Awaited<T>> => run(`list ${folder}`, options?.signal, call);
-      const iterator = await step(() => store.list(folder, options)[Symbol.asyncIterator]());
+      const iterator = await step(() => {
+        const objects = store.list(folder, options);
+        if (typeof objects?.[Symbol.asyncIterator] === 'function') return objects[Symbol.asyncIterator]();
+        throw wrongResult('list', objects, 'an async iterable, and not a promise of one');
+      });
       try {
         for (;;) {
           const next = await step(() => iterator.next());
