@@ -56,7 +56,7 @@ export function parseOptions<S extends Record<string, v.GenericSchema>>(
 }
 
 /** The name that is the fewest edits away. One that contains the other comes first, as `ttlMs` does for `ttl`. */
-export function nearestName(name: string, names: readonly string[]): string | undefined {
+function nearestName(name: string, names: readonly string[]): string | undefined {
   const plain = (text: string): string => text.slice(0, 64).toLowerCase().replace(/[-_]/g, '');
   const distanceTo = (other: string): number => {
     const [a, b] = [plain(name), plain(other)];

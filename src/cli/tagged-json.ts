@@ -121,7 +121,7 @@ export function untagged(json: unknown, depth = 0): unknown {
 }
 
 /** Undefined unless the text is base64. `Buffer.from` alone would skip what is not. */
-function fromBase64(text: string): Buffer | undefined {
+export function fromBase64(text: string): Buffer | undefined {
   const bytes = Buffer.from(text, 'base64');
   const canonical = bytes.toString('base64');
   return text === canonical || text === canonical.replace(/=+$/, '') ? bytes : undefined;
