@@ -15,9 +15,16 @@ export function builtIn(changelog: Changelog): Changelog {
 }
 
 /** A changelog of our own types its errors first, so that the guard does not take a bug in it for the user's. */
-function callOn<T>(changelog: Changelog, doing: string, signal: AbortSignal | undefined, call: () => Promise<T>): Promise<T> {
+function callOn<T>(
+  changelog: Changelog,
+  doing: string,
+  signal: AbortSignal | undefined,
+  call: () => Promise<T>,
+): Promise<T> {
   if (!builtIns.has(Reflect.get(changelog, 'connect'))) return callUser(doing, signal, call);
-  return callUser(doing, signal, () => (async () => call())().catch((error: unknown) => Promise.reject(typed(error, doing))));
+  return callUser(doing, signal, () =>
+    (async () => call())().catch((error: unknown) => Promise.reject(typed(error, doing))),
+  );
 }
 
 /** Wraps a changelog's connection, which may be a user's: checks its answers, types its errors, heeds signals. */

@@ -1,20 +1,13 @@
 import { expect, it, onTestFinished } from 'vitest';
-import {
-  copyCheckpoint,
-  fileChangelog,
-  openBackend,
-  openJob,
-  planRestore,
-  s3Store,
-  warm,
-} from 'keygroups';
+import { copyCheckpoint, fileChangelog, openBackend, openJob, planRestore, s3Store, warm } from 'keygroups';
 import { tempDir } from '../../support/temp-dir.js';
 
 async function running() {
   const store = tempDir();
   const job = await openJob({ store });
   const backend = await openBackend({ store, dir: tempDir(), shards: 1 });
-  onTestFinished(async () => void (await Promise.all([backend.close(), job.close()])));
+  onTestFinished(() => job.close());
+  onTestFinished(() => backend.close());
   return { store, job, backend, checkpoint: await job.checkpoint([backend]) };
 }
 
@@ -23,7 +16,7 @@ it('refuses an unknown field in any options object, and names the nearest', asyn
   const dir = tempDir();
   const range = { start: 0, end: 1 };
   const credentials = { accessKeyId: 'a', secretAccessKey: 'b' };
-  const codec = { encode: Buffer.from, decode: String };
+  const codec = { encode: (text: string) => Buffer.from(text), decode: String };
   const calls: [wrong: string, right: string, call: (field: object) => unknown][] = [
     ['retains', 'retain', (field) => openJob({ store, ...field })],
     ['memory', 'memoryBytes', (field) => openBackend({ store, dir, ...field })],
@@ -50,7 +43,9 @@ it('refuses an unknown field in any options object, and names the nearest', asyn
       message: expect.stringContaining(`"${wrong}"; did you mean "${right}"?`),
     });
   }
-  expect(() => Reflect.apply(backend.timers.bind(backend), undefined, ['t', { ttlMs: 1 }])).toThrow('"ttlMs"');
+  expect(() => Reflect.apply(backend.timers.bind(backend), undefined, ['t', { ttlMs: 1 }])).toThrow(
+    '"ttlMs"',
+  );
   // A codec is the user's own object, and may have fields of its own.
   expect(() => backend.value('c', { codec: Object.assign({ schema: {} }, codec) })).not.toThrow();
 });

@@ -93,9 +93,22 @@ it("retries a TypeError from the user's Kafka client", async () => {
   const rig = new Rig();
   const errors = recorded('keygroups:background-error');
   const stop = new AbortController();
-  const join = (): Promise<never> => (errors.length === 2 && stop.abort(), fetchFailed());
-  const connection = Object.freeze({ join, read: fetchFailed, bounds: fetchFailed, close: async () => {} });
-  const client: KafkaClient = { connect: async () => connection };
+  const fail = (): Promise<never> => (errors.length === 2 && stop.abort(), fetchFailed());
+  const methods = [
+    'join',
+    'offsetAt',
+    'read',
+    'bounds',
+    'append',
+    'describe',
+    'partitionCount',
+    'topicId',
+    'memberCount',
+    'producer',
+  ];
+  const failing = Object.fromEntries(methods.map((name) => [name, fail]));
+  const connection = Object.freeze({ ...failing, close: async () => {} });
+  const client = { connect: async () => connection } as unknown as KafkaClient;
   const [store, dir] = [rig.dir(), rig.dir()];
   await runConsumer({ client, group: 'g', topic: 't', store, dir, handler() {}, signal: stop.signal });
   expect(errors).toMatchObject([{ error: failure('UNAVAILABLE') }, { error: failure('UNAVAILABLE') }]);
