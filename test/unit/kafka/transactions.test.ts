@@ -12,7 +12,7 @@ it('takes one step down in batch size, however many producers are refused togeth
     partitionCount: async () => 1,
     leaderOf: async () => ({ host: 'leader', port: 1 }),
     forgetLeader() {},
-    ask: () => Promise.reject(new BrokerError(CODES.MESSAGE_TOO_LARGE)),
+    ask: () => nextTurn().then(() => Promise.reject(new BrokerError(CODES.MESSAGE_TOO_LARGE))),
   } as unknown as Cluster;
   const limits = newLimits();
   const before = limits.batchBytes;
