@@ -1,6 +1,7 @@
 import { deepStrictEqual as equal, ok } from 'node:assert';
 import type { Backend, Key, StateKind } from 'keygroups';
 import { type Cluster, noise } from '../../support/cluster.js';
+import { afterOutage, type StoreOutage } from '../../support/outage.js';
 import type { Block, FieldRange, Step, Target, Write } from './histories.js';
 import { compareKeys, keyAt, Model, NAMES, show } from './model.js';
 
@@ -11,6 +12,8 @@ export class Mirror {
   model = new Model();
   /** It never goes back, not even in a crash: what has expired may be gone. */
   now = 0;
+  /** While it is set, each call that may read is first made with the store failing, and then made again. */
+  outage: StoreOutage | undefined;
   readonly #cluster: Cluster;
   #serial = 0;
 
@@ -20,7 +23,7 @@ export class Mirror {
 
   write(step: Write): void {
     if (step.do === 'drop') {
-      for (const backend of this.#cluster.backends) backend.drop(step.name);
+      for (const backend of this.#cluster.backends) this.#try(() => backend.drop(step.name));
       return this.model.drop(step.name);
     }
     for (let key = step.key; key < step.key + step.keys; key++) {
@@ -40,24 +43,37 @@ export class Mirror {
     const writes = meanwhile.map((write, nth) =>
       nth === 1 ? write : aimedAt({ kind, name }, { ...write, key: index } as Write),
     );
-    if (kind === 'value') return equal(owner.value(name).get(key), live[0]?.[1]);
+    if (kind === 'value')
+      return equal(
+        this.#try(() => owner.value(name).get(key)),
+        live[0]?.[1],
+      );
     if (kind === 'timers')
-      return equal(owner.timers(name).peek()?.time, this.#timersOf(owner, name)[0]?.time);
+      return equal(this.#try(() => owner.timers(name).peek())?.time, this.#timersOf(owner, name)[0]?.time);
     if (kind === 'list') {
       const items = live.map(([, value]) => value);
-      return equal(this.#drain(owner.list(name).values(key), writes), items);
+      return this.#expect(() => owner.list(name).values(key), writes, items);
     }
     const map = owner.map(name);
     const entries = live
       .filter(([slot]) => isWithin({ start, end }, slot))
       .map(([slot, value]) => [keyAt(slot), value] as const)
       .sort(([a], [b]) => (reverse ? -1 : 1) * compareKeys(a, b));
-    if (start !== undefined) equal(map.get(key, keyAt(start)), new Map(live).get(start));
-    equal(this.#drain(map.entries(key, { ...fieldsOf({ start, end }), reverse }), writes), entries);
+    if (start !== undefined)
+      equal(
+        this.#try(() => map.get(key, keyAt(start))),
+        new Map(live).get(start),
+      );
+    this.#expect(() => map.entries(key, { ...fieldsOf({ start, end }), reverse }), writes, entries);
   }
 
   /** Goes through all of a backend's keys. */
   scan(backend: Backend, target: Target, meanwhile: Write[]): void {
+    if (this.outage) this.#try(() => this.#scanWith(backend, target, []));
+    this.#scanWith(backend, target, meanwhile);
+  }
+
+  #scanWith(backend: Backend, target: Target, meanwhile: Write[]): void {
     const [items, expected] = this.#openScan(backend, target);
     equal(this.#drain(items, meanwhile).sort(), expected.sort());
   }
@@ -74,7 +90,7 @@ export class Mirror {
   async ready({ keys, meanwhile }: StepOf<'ready'>): Promise<void> {
     const all = Array.from({ length: keys }, (_, index) => keyAt(index));
     const loading = this.#cluster.backends.map((backend) =>
-      backend.ready(all.filter((key) => this.#cluster.ownerOf(key) === backend)),
+      afterOutage(() => backend.ready(all.filter((key) => this.#cluster.ownerOf(key) === backend))),
     );
     for (const write of meanwhile) this.write(write);
     await Promise.all(loading);
@@ -84,9 +100,11 @@ export class Mirror {
     const indexes = Array.from({ length: keys }, (_, index) => index);
     this.model.open(name);
     const loading = this.#cluster.backends.map((backend) =>
-      backend
-        .value(name)
-        .prefetch(indexes.map(keyAt).filter((key) => this.#cluster.ownerOf(key) === backend)),
+      afterOutage(() =>
+        backend
+          .value(name)
+          .prefetch(indexes.map(keyAt).filter((key) => this.#cluster.ownerOf(key) === backend)),
+      ),
     );
     for (const write of meanwhile) this.write(aimedAt({ kind: 'value', name }, write));
     await Promise.all(loading);
@@ -97,7 +115,9 @@ export class Mirror {
   fire(backend: Backend, name: string, until: number, limit: number, meanwhile: Write[]): void {
     const writes = [...meanwhile];
     let pending = this.#timersOf(backend, name);
-    for (const { key, time } of backend.timers(name).due(until)) {
+    const due = backend.timers(name).due(until)[Symbol.iterator]();
+    for (let next; !(next = this.#try(() => due.next())).done;) {
+      const { key, time } = next.value;
       ok(time <= until && time === pending[0]?.time, `a timer at ${time} fired out of turn`);
       const at = pending.findIndex((timer) => timer.time === time && show(keyAt(timer.key)) === show(key));
       ok(at >= 0, `${show(key)} has no timer at ${time}`);
@@ -165,7 +185,7 @@ export class Mirror {
       if (kind === 'value' && combined) {
         const old = this.model.live(name, index, this.now)[0]?.[1];
         equal(
-          owner.value(name, { ttlMs }).update(key, (found) => (equal(found, old), value)),
+          this.#try(() => owner.value(name, { ttlMs }).update(key, (found) => (equal(found, old), value))),
           value,
         );
       } else if (kind === 'value') owner.value(name, { ttlMs }).set(key, value);
@@ -185,16 +205,22 @@ export class Mirror {
     const owner = this.#cluster.ownerOf(key);
     const options = { ttlMs, ttlRefresh: 'read' } as const;
     const live = this.model.live(name, index, this.now);
-    if (kind === 'value') equal(owner.value(name, options).get(key), live[0]?.[1]);
-    else if (kind === 'map') equal([...owner.map(name, options).entries(key)].length, live.length);
-    else equal([...owner.list(name, options).values(key)].length, live.length);
+    if (kind === 'value')
+      equal(
+        this.#try(() => owner.value(name, options).get(key)),
+        live[0]?.[1],
+      );
+    else if (kind === 'map')
+      equal(this.#try(() => [...owner.map(name, options).entries(key)]).length, live.length);
+    else equal(this.#try(() => [...owner.list(name, options).values(key)]).length, live.length);
     const slots = this.model.slots(name, index);
     for (const [slot, value] of live)
       slots.set(slot, { value, deadline: Math.max(slots.get(slot)!.deadline, this.now + ttlMs) });
   }
 
   #clearRange(step: StepOf<'clearRange'>, index: number): void {
-    this.#cluster.ownerOf(keyAt(index)).map(step.name).clear(keyAt(index), fieldsOf(step));
+    const map = this.#cluster.ownerOf(keyAt(index)).map(step.name);
+    this.#try(() => map.clear(keyAt(index), fieldsOf(step)));
     const slots = this.model.slots(step.name, index);
     for (const slot of slots.keys()) if (isWithin(step, slot)) slots.delete(slot);
   }
@@ -205,15 +231,29 @@ export class Mirror {
     const owner = this.#cluster.ownerOf(key);
     const slots = this.model.slots(name, index);
     if (kind === 'list' || (kind === 'map' && step.do === 'clear')) {
-      (kind === 'map' ? owner.map(name) : owner.list(name)).clear(key);
+      this.#try(() => (kind === 'map' ? owner.map(name) : owner.list(name)).clear(key));
       return slots.clear();
     }
     for (const slot of slotsOf(step)) {
       if (kind === 'value') owner.value(name).delete(key);
       else if (kind === 'map') owner.map(name).delete(key, keyAt(slot));
-      else owner.timers(name).delete(key, slot);
+      else this.#try(() => owner.timers(name).delete(key, slot));
       slots.delete(slot);
     }
+  }
+
+  #try<T>(call: () => T): T {
+    return this.outage ? this.outage.during(call) : call();
+  }
+
+  /** A scan that failed cannot go on, and one with writes on the way cannot be repeated. So failures get their own. */
+  #expect(open: () => Iterable<unknown>, meanwhile: Write[], expected: unknown[]): void {
+    if (this.outage)
+      equal(
+        this.#try(() => [...open()]),
+        expected,
+      );
+    equal(this.#drain(open(), meanwhile), expected);
   }
 
   /** Collects the items, making one write before each of the first ones. */

@@ -4,6 +4,7 @@ import type { Backend } from 'keygroups';
 import { parseCheckpoint } from '../../../src/format/checkpoint.js';
 import { EAGER_REBUILDS, HeldArrival } from '../../support/background.js';
 import { Cluster } from '../../support/cluster.js';
+import { afterOutage, StoreOutage } from '../../support/outage.js';
 import { scratchDir } from '../../support/scratch-dir.js';
 import type { History, Layout, Step } from './histories.js';
 import { Mirror } from './mirror.js';
@@ -23,6 +24,7 @@ export const PATHS = [
   'pieces joined',
   'cut before arrival',
   'blocking read',
+  'call made again',
   'arrival',
 ] as const;
 export type Path = (typeof PATHS)[number];
@@ -47,6 +49,7 @@ class Run {
   readonly cluster: Cluster;
   readonly mirror: Mirror;
   readonly paths = new Set<Path>();
+  readonly #outage: StoreOutage;
   #arrival = new HeldArrival();
   #committed = new Model();
   #restoredTableBytes = new Map<Backend, number>();
@@ -54,6 +57,7 @@ class Run {
   constructor(root: string, keyGroups: number) {
     this.cluster = new Cluster(root, { keyGroups, now: () => this.mirror.now });
     this.mirror = new Mirror(this.cluster);
+    this.#outage = new StoreOutage(this.cluster.store);
   }
 
   async step(step: Step): Promise<void> {
@@ -64,7 +68,7 @@ class Run {
       case 'scan':
         return mirror.scan(cluster.ownerOf(keyAt(step.key)), step, step.meanwhile);
       case 'prefetch':
-        return mirror.prefetch(step);
+        return this.#withSoundStore(() => mirror.prefetch(step));
       case 'fire':
         return mirror.fire(
           cluster.ownerOf(keyAt(step.key)),
@@ -77,7 +81,7 @@ class Run {
         mirror.now += step.ms;
         return;
       case 'ready':
-        return mirror.ready(step);
+        return this.#withSoundStore(() => mirror.ready(step));
       case 'idle':
       case 'compact':
       case 'arrive':
@@ -96,7 +100,7 @@ class Run {
           cluster.backends.some((backend) => backend.stats().shardsRemote > 0),
         );
         const uploading = cluster.checkpoint();
-        for (const write of step.meanwhile) mirror.write(write);
+        await this.#withSoundStore(async () => step.meanwhile.forEach((write) => mirror.write(write)));
         const tables = parseCheckpoint(await uploading).handles.flatMap(({ shards }) =>
           shards.flatMap(({ tables }) => tables),
         );
@@ -118,10 +122,11 @@ class Run {
     this.#arrival = new HeldArrival();
     const backends = await this.cluster.restart(parallelism, {
       ...options,
-      ...(lazy && this.#arrival.options),
+      ...(lazy && { ...this.#arrival.options, store: this.#outage.path }),
       ...(rebuilds && EAGER_REBUILDS),
     });
     this.mirror.model = this.#committed.copy();
+    this.mirror.outage = lazy ? this.#outage : undefined;
     this.#restoredTableBytes = new Map(backends.map((backend) => [backend, backend.stats().tableBytes]));
     for (const { plan, keysMerged } of backends.map((backend) => backend.restored)) {
       this.#note('merge', keysMerged > 0);
@@ -131,6 +136,7 @@ class Run {
   }
 
   noteWorkDone(): void {
+    this.#note('call made again', this.#outage.failures > 0);
     for (const backend of this.cluster.backends) {
       const { tableBytes, keysExpired, rebuilds, shards, shardsRemote, blockingReads } = backend.stats();
       const { plan, keysClipped, lazy } = backend.restored;
@@ -149,8 +155,11 @@ class Run {
   /** The pauses spread the steps over the work, so that they land on both sides of a swap. */
   async #replaceEngines(how: 'idle' | 'compact' | 'arrive', meanwhile: Step[]): Promise<void> {
     const { backends } = this.cluster;
+    this.mirror.outage = undefined;
     this.#arrival.release();
-    const replaced = Promise.all(backends.map((backend) => backend[how === 'arrive' ? 'ready' : how]()));
+    const replaced = Promise.all(
+      backends.map((backend) => afterOutage(() => backend[how === 'arrive' ? 'ready' : how]())),
+    );
     let done = false;
     void replaced.finally(() => (done = true)).catch(() => {});
     const isRebuilding = (): boolean => backends.some((backend) => backend.stats().rebuilding);
@@ -161,6 +170,14 @@ class Run {
       await this.step(step);
     }
     await replaced;
+  }
+
+  /** For steps that use the store in the background, while they write. */
+  async #withSoundStore(step: () => Promise<void>): Promise<void> {
+    const { outage } = this.mirror;
+    this.mirror.outage = undefined;
+    await step();
+    this.mirror.outage = outage;
   }
 
   #note(path: Path, taken: boolean): void {

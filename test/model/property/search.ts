@@ -7,7 +7,7 @@ export const MODES = (['auto', 'merge', 'copy'] as const).flatMap((strategy) =>
 );
 
 /** Each number of key groups, with each usual way to restore. */
-export const SETTINGS = [1, 128, 129, 720].flatMap((keyGroups) =>
+export const SETTINGS = [1, 128, 129, 1500].flatMap((keyGroups) =>
   MODES.map((mode) => ({ keyGroups, ...mode })),
 );
 
