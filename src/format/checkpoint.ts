@@ -1,3 +1,4 @@
+// A checkpoint as it is stored, what makes a set of handles one, and what a backend takes over from it.
 import * as v from 'valibot';
 import { describe, invalid, KeyGroupsError } from '../base/errors.js';
 import {
@@ -16,8 +17,6 @@ import type { CheckpointSummary, Json, Offsets } from './types.js';
 
 /** How many checkpoints may wait for a store or a changelog that hangs. Each holds its offsets and `meta`. */
 export const MAX_WAITING_CHECKPOINTS = 256;
-
-// A checkpoint in full, as it is stored, and what makes a set of handles one.
 
 export const summaryFields = {
   id: Count,

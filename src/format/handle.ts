@@ -1,3 +1,4 @@
+// A handle as it is stored, with its changelog mark, shards and files. docs/format.md describes each field.
 import * as v from 'valibot';
 import { isName } from '../base/arguments.js';
 import { invalid } from '../base/errors.js';
@@ -30,7 +31,7 @@ export function isOffsets(value: unknown): value is Record<string, string> {
   return isPlainObject(value) && Object.values(value).every((offset) => typeof offset === 'string');
 }
 
-// What a handle records about its backend's changelog. docs/format.md describes each field.
+// What a handle records about its backend's changelog.
 
 export const CHANGELOG_ID = /^[0-9a-f]{32}$/;
 
@@ -52,7 +53,7 @@ const Position = v.pipe(
   }, 'spans out of order'),
 );
 
-export const ChangelogMarkSchema = v.object({
+const ChangelogMarkSchema = v.object({
   log: v.pipe(v.string(), v.regex(CHANGELOG_ID)),
   /** How many partitions the key groups are cut over. */
   partitions: v.pipe(Count, v.minValue(1)),
@@ -99,7 +100,7 @@ export function lowestOffsets(marks: readonly ChangelogMark[]): Map<string, numb
   return lowest;
 }
 
-export function coversRange(mark: ChangelogMark, range: KeyGroupRange, keyGroups: number): boolean {
+function coversRange(mark: ChangelogMark, range: KeyGroupRange, keyGroups: number): boolean {
   const expected = partitionsOf(range, mark.partitions, keyGroups);
   return (
     expected.length === mark.positions.length &&
@@ -107,7 +108,7 @@ export function coversRange(mark: ChangelogMark, range: KeyGroupRange, keyGroups
   );
 }
 
-// A handle in full, as it is stored. docs/format.md describes each field.
+// The handle itself.
 
 export const MAX_SHARDS = 256;
 

@@ -1,3 +1,4 @@
+// Reads a store: its head, the checkpoints that the head retains, and their data. Nothing here fences a job.
 import * as v from 'valibot';
 import { crc32 } from '@node-rs/crc32';
 import { checkInteger } from '../base/arguments.js';
@@ -122,8 +123,6 @@ export function readMarker(
 export async function isFenced(store: ObjectStore, id: number, signal?: AbortSignal): Promise<boolean> {
   return (await readMarker(store, epochName(epochOf(id) + 1), signal)) !== undefined;
 }
-
-// Reading checkpoints. Nothing here writes, so nothing here fences a job.
 
 /** The latest checkpoint, or undefined if there is none. An `id` that is not retained is NOT_FOUND. */
 export async function readCheckpoint(store: StoreLocation, id?: number): Promise<Checkpoint | undefined> {

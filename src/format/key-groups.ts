@@ -1,3 +1,4 @@
+// Key groups: ranges of them, and the hash that puts a key in one.
 import { isUint8Array } from 'node:util/types';
 import { checkInteger } from '../base/arguments.js';
 import { describe, invalid } from '../base/errors.js';

@@ -1,3 +1,4 @@
+// The one rule, shared by snapshots, commits and collection, for which objects may be built on or deleted.
 import pLimit from 'p-limit';
 import { hasCode } from '../base/errors.js';
 import type { ObjectStore } from '../store/object-store.js';

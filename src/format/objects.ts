@@ -1,10 +1,11 @@
+// What a store's objects are called, and the envelope that its records are kept in.
 import { randomBytes } from 'node:crypto';
 import { crc32 } from '@node-rs/crc32';
 import * as v from 'valibot';
 import { invalid, KeyGroupsError } from '../base/errors.js';
 import { DamagedObject, type ObjectStore, readObject } from '../store/object-store.js';
 
-// What objects are called. A name holds an id, padded so that names sort as ids do.
+// A name holds an id, padded so that names sort as ids do.
 
 export const FOLDERS = ['heads', 'epochs', 'checkpoints', 'data'] as const;
 

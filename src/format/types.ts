@@ -1,3 +1,4 @@
+// What users see of handles and checkpoints.
 import type { KeyGroupRange } from './key-groups.js';
 
 export type Json =

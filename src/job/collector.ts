@@ -1,5 +1,6 @@
 // Deletes what no retained checkpoint needs, and notices what one needs but the store has lost.
 import pLimit from 'p-limit';
+import { untilAborted } from '../base/abort.js';
 import { publish } from '../base/diagnostics.js';
 import { KeyGroupsError, typed } from '../base/errors.js';
 import { sumOfSizes } from '../format/handle.js';
@@ -142,7 +143,10 @@ export class Collector {
     // What was needed before the listing, and still is after it, cannot have been collected meanwhile.
     const listed = new Set(listing.map(({ name }) => name));
     const absent = [...before.needed].filter((name) => !listed.has(name));
-    const missing = absent.length > 0 ? await this.#committer.declareMissing(absent, this.#nextId) : [];
+    const missing =
+      absent.length > 0
+        ? await untilAborted(this.#committer.declareMissing(absent, this.#nextId), this.#stop.signal)
+        : [];
     if (missing.length > 0) reportMissing(this.#store, missing);
     this.advance(); // That may have published a head.
     const garbage = listing.filter(({ name }) => this.#liveness.isGarbage(name));

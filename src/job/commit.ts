@@ -95,7 +95,8 @@ export class Committer {
   /** What is live under the last acknowledged head. */
   liveness: Liveness;
   readonly #store: ObjectStore;
-  readonly #floor: ChangelogFloor;
+  readonly #lastId: () => number;
+  readonly #floor = new ChangelogFloor();
   /** The highest head that we tried to publish, and its checkpoint. It may have landed, whatever we were told. */
   #attempted: { readonly id: number; readonly checkpoint?: CheckpointRecord } | undefined;
   readonly #drafts = new WeakSet<CheckpointRecord>();
@@ -104,9 +105,10 @@ export class Committer {
   #fenced = false;
   readonly #inTurn = pLimit(1);
 
-  constructor(store: ObjectStore, liveness: Liveness, floor: ChangelogFloor) {
+  /** `lastId` gives the highest checkpoint id that the job has given out. */
+  constructor(store: ObjectStore, liveness: Liveness, lastId: () => number) {
     this.#store = store;
-    this.#floor = floor;
+    this.#lastId = lastId;
     this.liveness = liveness;
   }
 
@@ -160,16 +162,16 @@ export class Committer {
     if (retains(head, id))
       return sameAs(attempted ?? (await findCheckpoint(this.#store, id)).checkpoint, offered);
     // Ids only rise, even after a failed commit. That commit's head may have landed, and would hide a lower one.
-    if (id <= head.id || id < (this.#attempted?.id ?? 0))
-      throw superseded(
-        `Checkpoint ${id} was overtaken by a later one${head.missing ? ', or by the finding that objects are missing' : ''}`,
-      );
+    if (id <= head.id || id < (this.#attempted?.id ?? 0)) {
+      const orLoss = head.missing ? ', or by the finding that objects are missing' : '';
+      throw superseded(`Checkpoint ${id} was overtaken by a later one${orLoss}`);
+    }
     const checkpoint = attempted ? sameAs(attempted, offered) : await this.#withSnapshot(offered);
     for (const name of objectsOf(checkpoint.handles).keys()) {
       if (!this.liveness.isLive(name))
         throw superseded(`Checkpoint ${id} refers to ${name}, which has expired or is missing`);
     }
-    if (isSnapshot(checkpoint) && !this.#floor.raiseTo(checkpoint))
+    if (isSnapshot(checkpoint) && !this.#floor.raiseTo(checkpoint, this.#lastId()))
       throw superseded(`Checkpoint ${id} lies below an earlier one in the changelog`);
 
     const record = this.#drafts.has(checkpoint) ? undefined : encodeRecord(checkpoint);
@@ -239,7 +241,7 @@ function livenessAfter(earlier: Liveness, added: CheckpointRecord): Liveness {
     ...some.slice(-head.retain),
     ...some.filter(isSnapshot).slice(-head.retain),
   ];
-  // Files that a lazy restore has yet to check may prove damaged, so what rests on them replaces no other kind.
+  // Files that a lazy restore has yet to check may prove damaged, so what rests on them replaces only its like.
   const kept = new Set([...last(all), ...last(all.filter(({ id }) => !unverified.has(id)))]);
   const next: Head = { ...head, id: added.id, checkpoints: all.filter((checkpoint) => kept.has(checkpoint)) };
   const stillUnverified = [...unverified].filter((id) => retains(next, id));
@@ -265,24 +267,17 @@ function writersOf(checkpoint: CheckpointRecord | undefined): Map<string, number
  * A floor binds only the ids that were given out before it was set. A snapshot with a later id starts from the
  * changelog's end, so it is lower only if the changelog has lost records. Refusing it would stop all commits.
  */
-export class ChangelogFloor {
-  readonly #lastId: () => number;
+class ChangelogFloor {
   /** By changelog and partition. */
   readonly #floors = new Map<string, { offset: number; throughId: number }>();
 
-  /** `lastId` gives the highest checkpoint id that the job has given out. */
-  constructor(lastId: () => number) {
-    this.#lastId = lastId;
-  }
-
   /** Moves the floor to the snapshot's offsets, or returns false if they are below it. */
-  raiseTo(snapshot: CheckpointRecord): boolean {
+  raiseTo(snapshot: CheckpointRecord, throughId: number): boolean {
     const offsets = lowestOffsets(marksOf(snapshot));
     for (const [partition, offset] of offsets) {
       const floor = this.#floors.get(partition);
       if (floor && snapshot.id <= floor.throughId && offset < floor.offset) return false;
     }
-    const throughId = this.#lastId();
     for (const [partition, offset] of offsets) this.#floors.set(partition, { offset, throughId });
     return true;
   }

@@ -27,7 +27,7 @@ import type { Checkpoint, Handle } from '../format/types.js';
 import { resolveStore } from '../store/location.js';
 import type { ObjectStore, StoreLocation } from '../store/object-store.js';
 import { Collector, type CollectReport } from './collector.js';
-import { assembleCheckpoint, ChangelogFloor, checkCoverage, Committer } from './commit.js';
+import { assembleCheckpoint, checkCoverage, Committer } from './commit.js';
 import { assertCanFence, claimEpoch, fenced, publishHead } from './fencing.js';
 
 /** `keyGroups`, `retain` and `operators` are stored with the job, and omitting one keeps its stored value. */
@@ -183,7 +183,7 @@ class StoreJob implements Job {
     this.keyGroups = liveness.head.keyGroups;
     this.#store = store;
     this.#opened = liveness.head;
-    this.#committer = new Committer(store, liveness, new ChangelogFloor(() => this.#lastId));
+    this.#committer = new Committer(store, liveness, () => this.#lastId);
     this.#collector = new Collector(store, this.#committer, () => this.#nextId());
     this.#lastId = liveness.head.id;
   }
