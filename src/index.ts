@@ -1,12 +1,13 @@
-export { openBackend } from './backend/open-backend.js';
+export { openBackend, warm } from './backend/open.js';
 export type {
   Backend,
   BackendOptions,
   BackendStats,
   CheckpointOptions,
+  PrepareOptions,
+  RescaleOptions,
   SnapshotOptions,
 } from './backend/types.js';
-export { warm } from './backend/warm.js';
 export { fileChangelog, type FileChangelogOptions } from './changelog/file-changelog.js';
 export type {
   Changelog,
@@ -16,6 +17,7 @@ export type {
   ChangelogRecord,
   OffsetSpan,
 } from './changelog/types.js';
+export { assignmentOf } from './format/checkpoint.js';
 export { listCheckpoints, readCheckpoint } from './format/head.js';
 export type { Checkpoint, CheckpointSummary, Handle, Json, Offsets, StateKind } from './format/types.js';
 export type { DiagnosticEvents } from './base/diagnostics.js';

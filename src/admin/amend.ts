@@ -17,10 +17,9 @@ import {
   changelogOf,
   type StoredCheckpoint,
   withRange,
-  type Row,
-  StoredRows,
   forEachRow,
 } from './stored-rows.js';
+import type { Row } from '../state/stored-rows.js';
 
 export interface Amendment {
   /** Whether to download this part of a handle and `apply` to it. The other parts keep their files. */
@@ -131,7 +130,7 @@ export async function withKey<T>(
   const handle = ownerOf(stored.checkpoint, address);
   if (!handle?.states.some(({ name }) => name === state.name)) return undefined;
   return withRange(stored, handle, groupOf(stored.checkpoint, key), { lazy: true }, async (backend) => {
-    await new StoredRows(backend, state).load(key); // A read would wait too, but could not be interrupted.
+    await backend.storedRows(state.name, state.kind).load(key); // A read would wait too, but could not be interrupted.
     return use(backend);
   });
 }
@@ -147,7 +146,7 @@ export function replaceKey(
   return amend(stored, {
     touches: (handle, range) => handle.operator === operator && intersect(range, group) !== undefined,
     async apply(writer) {
-      const current = new StoredRows(writer.backend, state);
+      const current = writer.backend.storedRows(state.name, state.kind);
       for (const row of current.of(key)) current.delete(row);
       writer.inherit({ states: [state], listSequence: 0 });
       for (const row of rows) writer.put(state, row);

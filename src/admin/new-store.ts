@@ -7,7 +7,8 @@ import { inTaskGroup } from '../base/task-group.js';
 import { type CheckpointRecord, operatorsOf, summarize } from '../format/checkpoint.js';
 import { type HandleRecord, objectsOf, parseHandle } from '../format/handle.js';
 import { listIds, readCheckpointRecord, readPart } from '../format/head.js';
-import { IDS_PER_EPOCH, checkpointName, encodeRecord, epochOf, nonce } from '../format/objects.js';
+import { encodeCheckpoint } from '../format/checkpoint.js';
+import { IDS_PER_EPOCH, checkpointName, epochOf, nonce } from '../format/objects.js';
 import type { Offsets } from '../format/types.js';
 import { assembleCheckpoint } from '../job/commit.js';
 import { createEpoch, publishHead } from '../job/fencing.js';
@@ -128,7 +129,7 @@ async function createRecords(
 ): Promise<void> {
   for (const checkpoint of checkpoints) {
     const { id, storeId } = checkpoint;
-    if (await store.create(checkpointName(id), encodeRecord(checkpoint), { signal })) continue;
+    if (await store.create(checkpointName(id), encodeCheckpoint(checkpoint), { signal })) continue;
     if ((await readCheckpointRecord(store, id, signal))?.storeId !== storeId) throw notEmpty(store);
   }
 }

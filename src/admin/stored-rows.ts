@@ -4,8 +4,8 @@ import { mkdtempSync, rmSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { setImmediate as nextTurn } from 'node:timers/promises';
-import { LocalBackend } from '../backend/backend.js';
-import { openBackend } from '../backend/open-backend.js';
+import type { Row, StoredRow, StoredRows } from '../state/stored-rows.js';
+import { openBackend } from '../backend/open.js';
 import type { Backend, BackendOptions } from '../backend/types.js';
 import { MAX_INT32 } from '../base/arguments.js';
 import { describe, invalid, typed } from '../base/errors.js';
@@ -13,10 +13,8 @@ import { Connection } from '../changelog/connection.js';
 import type { Changelog } from '../changelog/types.js';
 import { assertSnapshot, type CheckpointRecord } from '../format/checkpoint.js';
 import { type HandleRecord, isLight, type StoredState } from '../format/handle.js';
-import type { KeyGroupRange, Key } from '../format/key-groups.js';
-import { deadlineOf, NEVER, payloadAt, scratch, StateKeys } from '../format/rows.js';
-import type { Keyspace } from '../rows/keyspace.js';
-import { type Cursor, scanRun, scanState } from '../rows/scan.js';
+import type { KeyGroupRange } from '../format/key-groups.js';
+import { NEVER } from '../format/rows.js';
 import { Catalog, type StateCatalog } from '../state/catalog.js';
 import type { ObjectStore } from '../store/object-store.js';
 
@@ -134,20 +132,6 @@ function makeDirectory(): string {
 
 const ROWS_PER_TURN = 5000;
 
-/** A value, a map's entry, a list's item or a timer. */
-export interface Row {
-  readonly key: Key;
-  /** A map's field, an item's position or a timer's time. */
-  readonly place?: Key | undefined;
-  readonly payload: Uint8Array;
-  /** `NEVER` if it does not expire. */
-  readonly deadline: number;
-}
-
-export interface StoredRow extends Row {
-  readonly payload: Buffer;
-}
-
 /** Visits a whole state, and lets the event loop turn now and then so that a signal is heard. */
 export async function forEachRow(
   backend: Backend,
@@ -155,7 +139,7 @@ export async function forEachRow(
   signal: AbortSignal | undefined,
   visit: (row: StoredRow, rows: StoredRows) => void,
 ): Promise<void> {
-  const rows = new StoredRows(backend, state);
+  const rows = backend.storedRows(state.name, state.kind);
   let visited = 0;
   for (const row of rows.all()) {
     visit(row, rows);
@@ -163,54 +147,6 @@ export async function forEachRow(
     await nextTurn();
     signal?.throwIfAborted();
   }
-}
-
-export class StoredRows {
-  readonly #keyspace: Keyspace;
-  readonly #keys: StateKeys;
-
-  constructor(backend: Backend, { name, kind }: StoredState) {
-    this.#keyspace = LocalBackend.keyspaceOf(backend);
-    this.#keys = new StateKeys(name, kind, this.#keyspace);
-  }
-
-  all(): Iterable<StoredRow> {
-    return scanState(this.#keyspace, this.#keys, (cursor) => this.#take(cursor));
-  }
-
-  *of(key: Key): Iterable<StoredRow> {
-    const rows = scanRun(this.#keyspace, this.#keys.ofKey(key), (cursor) => this.#take(cursor));
-    // The run of a key's timers holds those of its whole key group.
-    for (const row of rows) if (isSameKey(row.key, key)) yield row;
-  }
-
-  /** In a lazy restore, fetches what `of` reads. */
-  load(key: Key): Promise<void> {
-    return this.#keyspace.shards.load({ keys: [], runs: [this.#keys.ofKey(key)] });
-  }
-
-  put({ key, place, payload, deadline }: Row): void {
-    this.#keyspace.put(scratch, this.#keys.writeRow(key, place), payload, deadline);
-  }
-
-  delete({ key, place }: Row): void {
-    this.#keyspace.delete(scratch, this.#keys.writeRow(key, place));
-  }
-
-  #take(cursor: Cursor): StoredRow {
-    const { key: storedKey, value } = cursor;
-    cursor.next();
-    return {
-      key: this.#keys.keyIn(storedKey),
-      place: this.#keys.placeIn(storedKey),
-      payload: value.subarray(payloadAt(value, 0)),
-      deadline: deadlineOf(value, 0),
-    };
-  }
-}
-
-function isSameKey(a: Key, b: Key): boolean {
-  return typeof a === 'object' && typeof b === 'object' ? Buffer.compare(a, b) === 0 : a === b;
 }
 
 /** Writes stored rows to a backend, and keeps the catalog that its handle needs for them. */
@@ -236,7 +172,7 @@ export class RowWriter {
     const expiring = row.deadline !== NEVER;
     if (listed?.kind !== kind || (expiring && !listed.expiring))
       catalog.add({ ...state, expiring: state.expiring || expiring });
-    if (!this.#rows.has(name)) this.#rows.set(name, new StoredRows(this.backend, state));
+    if (!this.#rows.has(name)) this.#rows.set(name, this.backend.storedRows(name, kind));
     const place = kind === 'list' ? (row.place ?? catalog.listSequence++) : row.place;
     this.#rows.get(name)!.put({ ...row, place });
   }

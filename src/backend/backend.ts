@@ -1,34 +1,46 @@
 import { checkInteger } from '../base/arguments.js';
-import { type Cleanup, InFlight } from '../base/task-group.js';
 import { publish } from '../base/diagnostics.js';
 import { hasCode, invalid, typed } from '../base/errors.js';
 import { checkFields, parseOptions, Signal } from '../base/options.js';
-import { Keyspace, type Supervisor } from '../rows/keyspace.js';
-import type { OpenChangelog } from '../changelog/open.js';
+import { type Cleanup, InFlight } from '../base/task-group.js';
+import { ignoreRejection } from '../base/user-code.js';
 import type { ChangelogWriter } from '../changelog/writer.js';
-import { type CheckpointRecord, handedOn } from '../format/checkpoint.js';
-import { type HandleRecord, objectsOf, sumOfSizes } from '../format/handle.js';
-import { split, type Key, type KeyGroupRange } from '../format/key-groups.js';
-import { FORMAT } from '../format/objects.js';
-import type { Handle, StateKind } from '../format/types.js';
-import type { Laziness, RestoreReport } from '../shards/report.js';
-import { Maintenance } from '../shards/maintenance.js';
 import { type DraftOptions, ON_DRAFT, Snapshotter } from '../files/snapshot.js';
 import type { UploadedShards } from '../files/upload.js';
+import { handedOn } from '../format/checkpoint.js';
+import { type HandleRecord, objectsOf, owning, sumOfSizes } from '../format/handle.js';
+import { hull, type Key, type KeyGroupRange, split } from '../format/key-groups.js';
+import type { Handle, StateKind } from '../format/types.js';
+import { Keyspace, type Supervisor } from '../rows/keyspace.js';
+import type { Layout } from '../shards/layout.js';
+import { Maintenance } from '../shards/maintenance.js';
+import type { Meter, RestoreReport } from '../shards/report.js';
 import { StateRegistry } from '../state/registry.js';
+import { StoredRows } from '../state/stored-rows.js';
 import type { ListState, MapState, StateOptions, Timers, ValueState } from '../state/types.js';
 import { BackPressure } from './back-pressure.js';
-import { checkBarrierOptions, SNAPSHOT_OPTIONS } from './barrier-options.js';
-import { OffsetBook } from './offset-book.js';
-import { rowCacheBytes } from './memory.js';
-import type { Opening, OpenShards } from './open-shards.js';
-import type { Backend, BackendStats, SnapshotOptions } from './types.js';
+import { checkBarrierOptions, OffsetBook, SNAPSHOT_OPTIONS } from './barrier.js';
+import { Rescaler } from './rescale.js';
+import type { Restored } from './restore.js';
+import type { Target } from './target.js';
+import type { Backend, BackendStats, PrepareOptions, RescaleOptions, SnapshotOptions } from './types.js';
 
-/** Ties a restored range's state and snapshots together, and owns their lifetime. */
+/** Of `memoryBytes`. The indexes of runs take up to a sixteenth, and RocksDB the rest: see `shardBudget`. */
+const ROW_CACHE_SHARE = 0.25;
+
+interface Opened {
+  readonly target: Target;
+  readonly layout: Layout;
+  readonly writer: ChangelogWriter | undefined;
+  readonly restored: Restored;
+  readonly meter: Meter;
+  readonly cleanup: Cleanup;
+}
+
+/** Ties a layout's state, snapshots and background work together, and owns their lifetime. */
 export class LocalBackend implements Backend {
   readonly operator: string;
   readonly keyGroups: number;
-  readonly range: KeyGroupRange;
   readonly restored: RestoreReport;
   readonly hasChangelog: boolean;
   readonly #dir: string;
@@ -38,70 +50,74 @@ export class LocalBackend implements Backend {
   readonly #registry: StateRegistry;
   readonly #snapshotter: Snapshotter;
   readonly #offsets: OffsetBook;
-  readonly #checkpoint: CheckpointRecord | undefined;
   readonly #maintenance: Maintenance;
+  readonly #rescaler: Rescaler;
   readonly #changelog: ChangelogWriter | undefined;
   readonly #backPressure: BackPressure;
   readonly #snapshots = new InFlight();
   readonly #counts = { snapshots: 0, snapshotsFailed: 0, bytesUploaded: 0, lastPauseMs: 0 };
-  #foundDamage = false;
   #closed: Promise<void> | undefined;
 
-  constructor(opening: Opening, { plan, layout, lazy }: OpenShards, changelog: OpenChangelog | undefined) {
-    const { dir, store, checkpoint, sources, local, meter, cleanup } = opening;
-    this.operator = opening.operator;
-    this.keyGroups = opening.keyGroups;
-    this.range = plan.range;
-    this.restored = Object.assign(
-      meter.report(checkpoint, plan, lazinessOf(opening, lazy)),
-      changelog && { changelog: changelog.report },
-    );
-    this.hasChangelog = changelog?.writer !== undefined;
-    this.#changelog = changelog?.writer;
-    this.#dir = dir;
-    this.#cells = opening.cells;
+  constructor({ target, layout, writer, restored, meter, cleanup }: Opened) {
+    const { store, checkpoint, keyGroups, cells } = target;
+    this.operator = target.operator;
+    this.keyGroups = keyGroups;
+    this.restored = restored.report;
+    this.hasChangelog = writer !== undefined;
+    this.#changelog = writer;
+    this.#dir = target.dir;
+    this.#cells = cells;
     this.#cleanup = cleanup;
-    const cacheBytes = rowCacheBytes(opening.memoryBytes);
-    const keyspace = new Keyspace(layout, { ...opening, cacheBytes, log: this.#changelog });
-    this.#keyspace = keyspace;
+    const cacheBytes = ROW_CACHE_SHARE * target.memoryBytes;
+    const keyspace = (this.#keyspace = new Keyspace(layout, { ...target, cacheBytes, log: writer }));
     this.#offsets = new OffsetBook(checkpoint);
-    this.#backPressure = new BackPressure(keyspace, [
-      keyspace.shards,
-      ...(this.#changelog ? [this.#changelog] : []),
-    ]);
-    this.#checkpoint = checkpoint;
+    this.#backPressure = new BackPressure(keyspace, writer ? [layout, writer] : [layout]);
 
-    this.#snapshotter = new Snapshotter(store, local.cache, () => keyspace.shards.all, {
-      head: opening.job,
-      checkpoint: checkpoint && { ...checkpoint, handles: sources },
+    this.#snapshotter = new Snapshotter(store, layout.local.cache, () => layout.all, {
+      head: target.job,
+      checkpoint: checkpoint && { ...checkpoint, handles: target.sources },
     });
-    cleanup.defer(async () => {
-      await this.#snapshots.settled();
-      if (this.#foundDamage) local.cache.distrust();
-    });
+    cleanup.defer(() => this.#snapshots.settled());
 
-    this.#maintenance = new Maintenance(keyspace.shards, {
-      grid: split({ start: 0, end: this.keyGroups }, this.#cells),
-      limits: opening.upkeep,
-      meter,
-    });
-    cleanup.defer(() => this.#maintenance.stop()); // A worker that outlived its database would crash the process.
+    const grid = split({ start: 0, end: keyGroups }, cells);
+    this.#maintenance = new Maintenance(layout, { grid, limits: target.upkeep }, meter);
+    cleanup.defer(() => this.#maintenance.stop());
 
-    this.#registry = new StateRegistry(
+    const registry = (this.#registry = new StateRegistry(keyspace, target.now));
+    cleanup.defer(() => registry.close());
+    registry.own(target.ranges, restored.catalogs);
+
+    this.#rescaler = new Rescaler({
+      opened: target,
       keyspace,
-      opening.now,
-      changelog?.catalog ? [changelog.catalog] : sources,
-    );
-    cleanup.defer(() => this.#registry.close());
+      registry,
+      writer,
+      onRescaled: (from, meter) => {
+        this.#offsets.rescaled(from);
+        this.#maintenance.meter = meter;
+      },
+    });
+    cleanup.defer(() => this.#rescaler.stop());
   }
 
-  /** For tools that move stored rows as they are. What they write is not entered in the catalog. */
-  static keyspaceOf(backend: Backend): Keyspace {
-    return (backend as LocalBackend).#keyspace;
+  get ranges(): readonly KeyGroupRange[] {
+    return this.#keyspace.shards.ranges;
   }
 
-  static supervise(backend: Backend, supervisor: Supervisor): void {
-    (backend as LocalBackend).#keyspace.supervisor = supervisor;
+  get range(): KeyGroupRange {
+    return Object.freeze(hull(this.ranges));
+  }
+
+  get version(): number {
+    return this.#keyspace.counts.writes + this.#keyspace.batches; // A range that is deleted is only a batch.
+  }
+
+  storedRows(name: string, kind: StateKind): StoredRows {
+    return new StoredRows(this.#keyspace, name, kind);
+  }
+
+  supervise(supervisor: Supervisor): void {
+    this.#keyspace.supervisor = supervisor;
   }
 
   value<V, K extends Key = Key>(name: string, options?: StateOptions<V>): ValueState<V, K> {
@@ -127,6 +143,7 @@ export class LocalBackend implements Backend {
   }
 
   drop(name: string): void {
+    this.#rescaler.assertSettled('drop the state'); // It would stay in the key groups that are on their way.
     this.#registry.drop(name);
   }
 
@@ -144,6 +161,22 @@ export class LocalBackend implements Backend {
   confirm(checkpointId: number): void {
     this.#keyspace.assertUsable();
     this.#snapshotter.confirm(checkId(checkpointId));
+  }
+
+  async prepare(options: PrepareOptions): Promise<void> {
+    this.#assertManageable();
+    return this.#rescaler.prepare(options);
+  }
+
+  async rescale(options: RescaleOptions): Promise<RestoreReport> {
+    ignoreRejection(options?.from); // If this call is refused, nothing else may be listening.
+    this.#assertManageable();
+    return this.#rescaler.rescale(options);
+  }
+
+  load(): number[] {
+    this.#keyspace.assertUsable();
+    return Array.from(this.#keyspace.load);
   }
 
   get needsDrain(): boolean {
@@ -200,24 +233,27 @@ export class LocalBackend implements Backend {
     if (light && !this.#changelog)
       throw invalid(`The backend in ${this.#dir} has no changelog; open it with one, or leave out light`);
     const checkpointId = checkId(options.checkpointId);
-    const { operator, keyGroups, range } = this;
+    this.#rescaler.assertSettled('take the checkpoint');
+    const { operator, keyGroups, ranges } = this;
+    const [{ gained }, { restored }] = [this.#rescaler, this.#offsets];
     const event = { dir: this.#dir, operator, checkpointId, pauseMs: 0, bytesUploaded: 0 };
     try {
       const offsetsFor = this.#offsets.atBarrier(checkpointId, offsets);
       const { states, listSequence } = this.#registry.catalog();
       this.#keyspace.flush();
+      this.#keyspace.barrierId = Math.max(checkpointId, this.#keyspace.barrierId);
       const handleOf = ({ bytesUploaded, ...stored }: UploadedShards): HandleRecord => ({
-        format: FORMAT,
+        ...owning(ranges),
         checkpointId,
         operator,
         keyGroups,
         cells: this.#cells,
-        range,
+        ...(gained.length > 0 && { gained: [...gained] }),
         bytes: sumOfSizes(objectsOf([stored]).values()),
         bytesUploaded,
         offsets: offsetsFor(stored.storeId),
         ...(meta === undefined ? {} : { meta }),
-        ...handedOn(this.#checkpoint, stored.storeId, meta),
+        ...handedOn(restored, stored.storeId, meta),
         states: [...states],
         listSequence,
         ...stored,
@@ -234,17 +270,23 @@ export class LocalBackend implements Backend {
 
       const handle = handleOf(await upload);
       const { bytesUploaded } = handle;
+      this.#rescaler.storeId = handle.storeId;
       this.#counts.snapshots++;
       this.#counts.bytesUploaded += bytesUploaded;
       publish('keygroups:snapshot', { ...event, bytesUploaded, durationMs: performance.now() - start });
       return structuredClone(handle);
     } catch (cause) {
       const error = typed(cause, `snapshot ${this.#dir}`, signal);
-      this.#foundDamage ||= hasCode(error, 'CORRUPT');
+      if (hasCode(error, 'CORRUPT')) this.#keyspace.shards.local.cache.distrust();
       this.#counts.snapshotsFailed++;
       publish('keygroups:snapshot', { ...event, durationMs: performance.now() - start, error });
       throw error;
     }
+  }
+
+  #assertManageable(): void {
+    this.#keyspace.assertUsable();
+    this.#keyspace.supervisor?.assertMayManage();
   }
 
   async #close(): Promise<void> {
@@ -259,12 +301,4 @@ export class LocalBackend implements Backend {
 
 function checkId(checkpointId: number): number {
   return checkInteger('checkpointId', checkpointId, 1, Number.MAX_SAFE_INTEGER);
-}
-
-/** For the report. `asked` is what was decided before the checkpoint was read. */
-function lazinessOf(asked: Laziness, lazy: boolean): Laziness {
-  const noShard =
-    asked.lazy && !lazy ? 'no stored shard is opened as it is, with logs that fit in memory' : undefined;
-  const eagerBecause = asked.eagerBecause ?? noShard;
-  return { lazy, ...(eagerBecause && { eagerBecause }) };
 }

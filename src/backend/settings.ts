@@ -19,8 +19,11 @@ import { type LazyOptions, obstacleToLazy } from '../shards/remote/lazy-restore.
 import { DEFAULT_LIMITS, type MaintenanceLimits } from '../shards/policy.js';
 import { resolveStore } from '../store/location.js';
 import type { ObjectStore } from '../store/object-store.js';
-import { DEFAULT_MEMORY_BYTES, MAX_WRITE_BACK_ROWS, MIN_MEMORY_BYTES } from './memory.js';
 import type { BackendOptions } from './types.js';
+
+export const DEFAULT_MEMORY_BYTES = 256 * 2 ** 20;
+export const MIN_MEMORY_BYTES = 64 * 1024;
+export const MAX_WRITE_BACK_ROWS = 2 ** 24;
 
 /** A backend's options, checked and with their defaults. */
 export interface Settings extends PlanSettings {
@@ -41,6 +44,7 @@ export interface Settings extends PlanSettings {
   /** If `lazy` was asked for but is false here, why. */
   readonly eagerBecause: string | undefined;
   readonly lazyOptions: LazyOptions;
+  readonly onProgress: BackendOptions['onProgress'];
 }
 
 const BACKEND_OPTIONS = {
@@ -89,6 +93,7 @@ export function checkOptions(options: BackendOptions): Settings {
     workers,
     upkeep: { ...DEFAULT_LIMITS, ...options.upkeep },
     now,
+    onProgress: options.onProgress,
     signal,
   };
 }

@@ -1,11 +1,16 @@
-// Which checkpoint and which key groups `openBackend` and `warm` restore. Nothing here touches a local file.
-import { describe, invalid, KeyGroupsError } from '../base/errors.js';
-import { type CheckpointRecord, operatorsOf, parseCheckpoint, seedOf } from '../format/checkpoint.js';
+// Which checkpoint and which key groups a backend restores. Nothing here touches a local file.
+import { describe, hasCode, invalid, KeyGroupsError } from '../base/errors.js';
+import {
+  type CheckpointRecord,
+  operatorsOf,
+  parseCheckpoint,
+  seedOf,
+  unknownOperator,
+} from '../format/checkpoint.js';
 import type { HandleRecord } from '../format/handle.js';
-import { findCheckpoint, readHead, whileRetained, type Head } from '../format/head.js';
-import { checkRange, DEFAULT_KEY_GROUPS, intersect, type KeyGroupRange } from '../format/key-groups.js';
-import { cellsOf, makePlan, unknownOperator } from '../shards/plan.js';
-import type { RestorePlan } from '../shards/report.js';
+import { findCheckpoint, readHead, type Head } from '../format/head.js';
+import { checkRanges, DEFAULT_KEY_GROUPS, intersectAll, type KeyGroupRange } from '../format/key-groups.js';
+import { cellsOf } from '../shards/plan.js';
 import { checkOptions, type Settings } from './settings.js';
 import type { BackendOptions } from './types.js';
 
@@ -13,13 +18,13 @@ import type { BackendOptions } from './types.js';
 export interface Target extends Settings {
   /** Undefined if the backend starts empty. */
   readonly checkpoint: CheckpointRecord | undefined;
-  /** The checkpoint's handles that own some of the range. */
+  /** The checkpoint's handles that own some of the ranges. */
   readonly sources: readonly HandleRecord[];
   /** The head of the backend's own store. Undefined if it has none, or if there was no need to read it. */
   readonly job: Head | undefined;
   readonly keyGroups: number;
   readonly cells: number;
-  readonly range: KeyGroupRange;
+  readonly ranges: readonly KeyGroupRange[];
 }
 
 export async function findTarget(options: BackendOptions, settings: Settings): Promise<Target> {
@@ -43,27 +48,42 @@ export async function findTarget(options: BackendOptions, settings: Settings): P
   const operators = [...new Set([...operatorsOf(checkpoint?.handles ?? []), ...(job?.operators ?? [])])];
   if (checkpoint && !operators.includes(operator)) throw unknownOperator(operator, operators);
 
-  const range = checkRange(
+  const ranges = checkRanges(
     options.range === undefined ? { start: 0, end: keyGroups } : options.range,
     keyGroups,
   );
-  const sources = (checkpoint?.handles ?? []).filter(
-    (handle) => handle.operator === operator && intersect(handle.range, range),
-  );
-  return {
-    ...settings,
+  return targetIn(
+    { ...settings, job, keyGroups, cells: cellsOf(checkpoint, keyGroups, settings) },
     checkpoint,
-    sources,
-    job,
-    keyGroups,
-    cells: cellsOf(checkpoint, keyGroups, settings),
-    range,
-  };
+    ranges,
+  );
 }
 
-/** `snapshot` is the target's checkpoint, or the earlier one that a changelog is replayed over. */
-export function planFor(request: Target, snapshot: CheckpointRecord | undefined): RestorePlan {
-  return makePlan(snapshot, request.keyGroups, request.range, { ...request, shards: request.cells });
+export function targetIn(
+  backend: Omit<Target, 'checkpoint' | 'sources' | 'ranges'>,
+  checkpoint: CheckpointRecord | undefined,
+  ranges: readonly KeyGroupRange[],
+): Target {
+  const sources = (checkpoint?.handles ?? []).filter(
+    (handle) => handle.operator === backend.operator && intersectAll(handle.ranges, ranges).length > 0,
+  );
+  return { ...backend, checkpoint, sources, ranges };
+}
+
+/** If the target's checkpoint expires under `use`, and `find` then gives another, it goes on to that one. */
+export async function followingLatest<T>(
+  find: () => Promise<Target>,
+  use: (target: Target) => Promise<T>,
+): Promise<T> {
+  for (let target = await find(); ;) {
+    try {
+      return await use(target);
+    } catch (error) {
+      const next = hasCode(error, 'NOT_FOUND') ? await find() : target;
+      if (next.checkpoint?.id === target.checkpoint?.id) throw error;
+      target = next;
+    }
+  }
 }
 
 /**
@@ -115,13 +135,4 @@ async function chooseCheckpoint(
   if (!checkpoint)
     throw new KeyGroupsError('NOT_FOUND', `${source.location} has no checkpoint; check fromStore`);
   return { checkpoint, job: await readHead(store, signal) };
-}
-
-/** Runs `read`. If it misses an object because the checkpoint has expired, that is NOT_FOUND, not CORRUPT. */
-export function fromSource<T>(
-  settings: Settings,
-  checkpoint: CheckpointRecord | undefined,
-  read: () => Promise<T>,
-): Promise<T> {
-  return checkpoint ? whileRetained(settings.source, checkpoint, settings.signal, read) : read();
 }

@@ -1,9 +1,11 @@
 import type { ChangelogOptions } from '../changelog/types.js';
-import type { Key, KeyGroupRange } from '../format/key-groups.js';
+import type { Key, KeyGroupRange, Ranges } from '../format/key-groups.js';
 import type { Checkpoint, Handle, Json, Offsets, StateKind } from '../format/types.js';
 import type { LazyTuning } from '../shards/remote/lazy-restore.js';
 import type { PlanOptions, Progress, RestoreReport } from '../shards/report.js';
 import type { MaintenanceLimits } from '../shards/policy.js';
+import type { Supervisor } from '../rows/keyspace.js';
+import type { StoredRows } from '../state/stored-rows.js';
 import type { ListState, MapState, StateOptions, Timers, ValueState } from '../state/types.js';
 import type { StoreLocation } from '../store/object-store.js';
 
@@ -15,8 +17,8 @@ export interface BackendOptions extends PlanOptions, ChangelogOptions {
   from?: Checkpoint | null | undefined;
   /** The store that holds `from`, if that is not `store`. The first snapshot then uploads all the state. */
   fromStore?: StoreLocation | undefined;
-  /** Default: all key groups. */
-  range?: KeyGroupRange | undefined;
+  /** One range or several. With `[]` the backend owns nothing until it is rescaled. Default: all key groups. */
+  range?: Ranges | undefined;
   /** Default: the checkpoint's or job's, else 128. A mismatch is an error. */
   keyGroups?: number | undefined;
   /** Caches and write buffers of all shards together. Default 256 MiB. */
@@ -61,11 +63,28 @@ export interface SnapshotOptions extends CheckpointOptions {
   checkpointId: number;
 }
 
+export interface PrepareOptions {
+  /** All that the backend is to own. */
+  range: Ranges;
+  /** Default: the store's latest. */
+  from?: Checkpoint | undefined;
+  signal?: AbortSignal | undefined;
+  onProgress?: ((progress: Progress) => void) | undefined;
+}
+
+export interface RescaleOptions extends Omit<PrepareOptions, 'from'> {
+  /** The checkpoint of the barrier at which key groups change hands. */
+  from: Checkpoint | PromiseLike<Checkpoint>;
+}
+
 /** The state of one subtask of one operator. */
 export interface Backend extends AsyncDisposable {
   readonly operator: string;
   readonly keyGroups: number;
+  /** What it owns now, sorted and joined, and their span. */
+  readonly ranges: readonly KeyGroupRange[];
   readonly range: KeyGroupRange;
+  /** Of `openBackend`. */
   readonly restored: RestoreReport;
   /** Whether it was opened with `changelog`, so that its checkpoints can be `light`. */
   readonly hasChangelog: boolean;
@@ -86,6 +105,18 @@ export interface Backend extends AsyncDisposable {
   snapshot(options: SnapshotOptions): Promise<Handle>;
   /** Says a checkpoint was committed, so older local copies can go sooner. Optional. */
   confirm(checkpointId: number): void;
+  /** Downloads what it will need to own `range`, while it goes on working. Repeat it to catch up. */
+  prepare(options: PrepareOptions): Promise<void>;
+  /**
+   * Owns `range` from now on. Key groups that it keeps never pause, those that it loses stop at the call, and those
+   * that it gains come from `from` and work once this resolves. Until then `snapshot` and `drop` are BUSY.
+   *
+   * It refuses to lose a group that was written after the barrier of `from`. If it fails, the backend owns what it did
+   * before, and the call can be made again.
+   */
+  rescale(options: RescaleOptions): Promise<RestoreReport>;
+  /** Reads and writes so far, indexed by key group, for all of the job's groups. */
+  load(): number[];
   /** True when more writes would soon block the event loop. It is cheap enough to read after each write. */
   readonly needsDrain: boolean;
   /** Resolves when `needsDrain` is false. Rejects if the backend closes, or the work that is behind keeps failing. */
@@ -97,6 +128,12 @@ export interface Backend extends AsyncDisposable {
   stats(): BackendStats;
   /** Waits for snapshots in progress. Never checkpoints. Keeps the local cache. */
   close(): Promise<void>;
+  /** @internal For tools and runtimes that move a state's rows as they are stored. */
+  storedRows(name: string, kind: StateKind): StoredRows;
+  /** @internal It differs after any change to the state. */
+  readonly version: number;
+  /** @internal */
+  supervise(supervisor: Supervisor): void;
 }
 
 /** Counters run from when the backend was opened. Later releases may add fields. */

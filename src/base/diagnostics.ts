@@ -14,7 +14,7 @@ export interface DiagnosticEvents {
   };
   /** A commit ended. It failed if `error` is there. */
   'keygroups:commit': { store: string; checkpointId: number; durationMs: number; error?: unknown };
-  /** `openBackend` ended. It failed if `error` is there. */
+  /** `openBackend` or `rescale` ended. It failed if `error` is there. */
   'keygroups:restore': {
     dir: string;
     operator: string;

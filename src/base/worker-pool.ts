@@ -1,23 +1,33 @@
 import { createRequire } from 'node:module';
 import type { Piscina } from 'piscina';
-import { type ErrorCode, type KeyGroupsError, typed } from './errors.js';
+import { type ErrorCode, KeyGroupsError, shortageRemedy, typed } from './errors.js';
 
 type Thread = Parameters<NonNullable<Piscina['options']['loadBalancer']>>[1][number];
 
-const require = createRequire(import.meta.url);
-
-// Piscina is loaded when first needed, but found now. If Node looks for a package while the process is at its
-// limit of open files, it remembers the package as missing for good.
-try {
-  require.resolve('piscina');
-} catch {
-  // The first task reports it.
-}
+let require: NodeJS.Require;
 
 const files: Record<string, string> = {};
 
+/**
+ * Threads start when they are first needed, which may be in the middle of a recovery. So what they need is looked for
+ * at once. That also matters because Node remembers a package as missing for good if it looks for it while the process
+ * is at its limit of open files.
+ */
+export function assertThreadsCanStart(): void {
+  try {
+    fileOf('fetch');
+    require.resolve('piscina');
+  } catch (cause) {
+    if (shortageRemedy(cause)) throw cause;
+    const message =
+      'keygroups cannot find the files of its worker threads; if it is in a bundle, leave `keygroups` external';
+    throw new KeyGroupsError('UNSUPPORTED', message, { cause });
+  }
+}
+
 /** The path of a module in `workers/`. It is looked up once, since every task needs it. */
 export function fileOf(worker: string): string {
+  require ??= createRequire(import.meta.url);
   return (files[worker] ??= require.resolve(`#workers/${worker}`));
 }
 
@@ -67,9 +77,10 @@ export class WorkerPool<Task, Result> {
   }
 
   #start(): Piscina<Task, Result> {
+    const filename = fileOf(this.#name);
     const { Piscina } = require('piscina') as typeof import('piscina');
     const pool = new Piscina<Task, Result>({
-      filename: fileOf(this.#name),
+      filename,
       minThreads: 0,
       maxThreads: this.#threads,
       concurrentTasksPerWorker: this.#tasksPerThread,

@@ -1,4 +1,4 @@
-// Where a changelog plugs into `openBackend`: connect, restore (restore.ts), and start writing (writer.ts).
+// Where a changelog plugs into a backend: connect, restore key groups (restore.ts), and start writing them (writer.ts).
 // In this folder, "log" means only RocksDB's write-ahead log.
 import { createHash, randomBytes } from 'node:crypto';
 import * as v from 'valibot';
@@ -12,11 +12,16 @@ import type { StateCatalog } from '../state/catalog.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { Connection } from './connection.js';
 import { lengthOfAll } from './plan.js';
-import { type Replayed, restore, type RestoreRequest, type Shards, type SnapshotOpener } from './restore.js';
+import { type Replayed, restore, type RestoreRequest, type SnapshotOpener } from './restore.js';
 import type { Changelog, ChangelogOptions } from './types.js';
 import { ChangelogWriter } from './writer.js';
 
-export type ChangelogSettings = Pick<Request, 'changelog' | 'fromChangelog' | 'adopt' | 'bestEffort'>;
+export interface ChangelogSettings {
+  readonly changelog: Changelog | undefined;
+  readonly fromChangelog: Changelog | undefined;
+  readonly adopt: boolean;
+  readonly bestEffort: boolean;
+}
 
 export const ChangelogSchema = v.custom<Changelog>(
   (given) => typeof (given as Changelog | undefined)?.connect === 'function',
@@ -38,98 +43,98 @@ export function checkChangelogOptions(options: ChangelogOptions): ChangelogSetti
   return changelog || fromChangelog ? { changelog, fromChangelog, adopt, bestEffort } : undefined;
 }
 
-interface Request extends RestoreRequest {
-  readonly changelog: Changelog | undefined;
-  readonly fromChangelog: Changelog | undefined;
+interface ConnectRequest
+  extends
+    ChangelogSettings,
+    Pick<RestoreRequest, 'layout' | 'checkpoint' | 'sources' | 'keyGroups' | 'signal'> {
   /** The backend's own store, and its head. */
   readonly store: ObjectStore;
   readonly job: Head | undefined;
   readonly dir: string;
   readonly operator: string;
   readonly memoryBytes: number;
-  readonly cleanup: Cleanup;
 }
 
-/** What a changelog adds to a backend. */
-export interface OpenChangelog {
-  /** Undefined if the changelog was only read. */
-  readonly writer: ChangelogWriter | undefined;
-  readonly report: ChangelogReport;
-  /** Set after an inexact replay, whose states may be ones that no handle lists. */
-  readonly catalog: StateCatalog | undefined;
-}
-
-export async function openWithChangelog<S extends Shards>(
-  request: Request,
-  open: SnapshotOpener<S>,
-): Promise<{ shards: S; changelog: OpenChangelog }> {
-  const { changelog, fromChangelog, sources, signal, cleanup } = request;
-
-  // 1. Connect to the changelog to write, and to the one to restore from if that is another.
-  const own = changelog && (await connectOwn(changelog, request));
-  const readsOther = fromChangelog && sources.length > 0;
-  const other = readsOther ? await Connection.open(fromChangelog, undefined, signal) : undefined;
-  const closeOther = cleanup.defer(() => other?.close());
-  const source = other ?? own;
-
-  // 2. Open a snapshot, and replay the committed records that follow it.
-  const replayed = await restore(request, source, open);
-  await closeOther();
-
-  // 3. Start writing, and trim the records that were never committed. No earlier step appends anything.
-  const start = performance.now();
-  const writing = own && (await startWriter(request, own, source, replayed));
-  const { shards, plan, records: recordsReplayed, replayMs, catalog } = replayed;
-  const report = {
-    snapshotId: plan.snapshotId,
-    exact: plan.exact,
-    recordsReplayed,
-    recordsTrimmed: writing?.recordsTrimmed ?? 0,
-    ms: { replay: replayMs, trim: performance.now() - start },
-  };
-  return { shards, changelog: { writer: writing?.writer, report, catalog } };
-}
-
-async function connectOwn(changelog: Changelog, request: Request): Promise<Connection> {
-  const { job, store, operator, keyGroups, checkpoint, sources, adopt, signal, cleanup } = request;
+/** A writer for the backend's own changelog, which has yet to be given any key groups. */
+export async function connectWriter(
+  changelog: Changelog,
+  request: ConnectRequest,
+  cleanup: Cleanup,
+): Promise<ChangelogWriter> {
+  const { job, store, layout, operator, keyGroups, checkpoint, sources, adopt, signal } = request;
   if (!job)
     throw invalid(`${store.location} has no job yet; call openJob before opening a backend with a changelog`);
   const proposed = newChangelogId(keyGroups, job.storeId, operator);
   const own = await Connection.open(changelog, proposed, signal);
   cleanup.defer(() => own.close());
   const adoptedEarlier =
-    checkpoint?.storeId === job.storeId && sources.some((handle) => handle.changelog?.log === own.id);
+    checkpoint?.storeId === job.storeId &&
+    checkpoint.handles.some((handle) => handle.operator === operator && handle.changelog?.log === own.id);
   checkOwner(own, proposed, adoptedEarlier || (adopt && sources.length === 0));
-  return own;
+  const writer = new ChangelogWriter(own, layout, { ...request, local: layout.local, storeId: job.storeId });
+  cleanup.defer(() => writer.close());
+  return writer;
 }
 
-async function startWriter(
-  request: Request,
-  own: Connection,
-  source: Connection | undefined,
-  { shards, plan, survey }: Replayed<Shards>,
-): Promise<{ writer: ChangelogWriter; recordsTrimmed: number }> {
-  const { job, range, keyGroups, sources, meter, signal, cleanup } = request;
+/**
+ * Restores key groups from a snapshot and the records after it, and has the writer take them on. `catalog` is set
+ * after an inexact replay, whose states may be ones that no handle lists.
+ */
+export async function restoreWithChangelog<S>(
+  request: RestoreRequest & ChangelogSettings,
+  writer: ChangelogWriter | undefined,
+  open: SnapshotOpener<S>,
+): Promise<{ shards: S; report: ChangelogReport; catalog: StateCatalog | undefined }> {
+  const { fromChangelog, sources, ranges, signal } = request;
+  await writer?.willGain(ranges, signal);
+
+  // 1. Open a snapshot, and replay the committed records that follow it.
+  const other =
+    fromChangelog && sources.length > 0 ? await Connection.open(fromChangelog, undefined, signal) : undefined;
+  const source = other ?? writer?.connection;
+  const replayed = await restore(request, source, open).finally(() => other?.close());
+
+  // 2. Start writing, and trim the records that were never committed. No earlier step appends any of these keys.
+  const start = performance.now();
+  const recordsTrimmed = writer ? await startWriting(request, writer, source!, replayed) : 0;
+  const { shards, plan, records: recordsReplayed, replayMs, catalog } = replayed;
+  const ms = { replay: replayMs, trim: performance.now() - start };
+  return {
+    shards,
+    catalog,
+    report: { snapshotId: plan.snapshotId, exact: plan.exact, recordsReplayed, recordsTrimmed, ms },
+  };
+}
+
+/** Resolves to the number of records that it trimmed. */
+async function startWriting(
+  { ranges, keyGroups, sources, meter, signal }: RestoreRequest,
+  writer: ChangelogWriter,
+  source: Connection,
+  { plan, survey }: Replayed<unknown>,
+): Promise<number> {
+  const own = writer.connection;
   // The survey only applies if we write where we read: the same changelog, with each key in the same partition.
   const continues =
-    own.id === source?.id &&
+    own.id === source.id &&
     sources.every(({ changelog }) => changelog?.log === own.id && changelog?.partitions === own.partitions);
   const continued = continues ? survey : undefined;
+  const spans = continued ? [...plan.trim] : [];
 
   // Start from the end that the earliest survey of a partition saw. The writer then meets any later record
   // as a gap, and reads it. If it started from today's end, such a record would be taken for committed.
   const offsets = new Map<number, number>();
-  for (const { partition } of partitionsOf(range, own.partitions, keyGroups)) {
+  for (const { partition, range } of partitionsOf(ranges, own.partitions, keyGroups)) {
     const surveyed = continued?.pieces.find((piece) => piece.partition === partition)?.bounds;
-    offsets.set(partition, (surveyed ?? (await own.bounds(partition, signal))).end);
+    const start = offsets.get(partition) ?? (surveyed ?? (await own.bounds(partition, signal))).end;
+    // Where it writes already, it has met the records since then before these keys were ready.
+    const end = writer.offsetIn(partition);
+    if (end === undefined) offsets.set(partition, start);
+    else if (start < end) spans.push({ partition, range, start, end });
   }
-  const complete = plan.complete && continued !== undefined;
-  const start = { ...request, storeId: job!.storeId, offsets, complete };
-  const writer = new ChangelogWriter(own, shards.layout, start);
-  cleanup.defer(() => writer.close());
-  const spans = continued ? plan.trim : [];
-  const advance = meter.progress('trim', lengthOfAll(spans));
-  return { writer, recordsTrimmed: await writer.trim(spans, !continued?.committed, signal, advance) };
+  writer.extend(offsets);
+  if (ranges.length > 0) writer.complete &&= plan.complete && continued !== undefined;
+  return writer.trim(spans, !continued?.committed, signal, meter.progress('trim', lengthOfAll(spans)));
 }
 
 // A changelog's id, as 32 hex digits:

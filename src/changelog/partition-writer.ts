@@ -54,11 +54,16 @@ export class PartitionWriter {
   /** Gaps that hold our keys, each with the number of the first barrier that comes after its repairs. */
   #skips: { span: OffsetSpan; repairedBy: number }[] = [];
 
-  constructor(host: ChangelogWriter, partition: number, offset: number) {
+  constructor(host: ChangelogWriter, partition: number, offset: number, batchBytes: number) {
     this.#host = host;
     this.partition = partition;
     this.#offset = offset;
-    this.#open = new OpenBatch(host.batchBytes);
+    this.#open = new OpenBatch(batchBytes);
+  }
+
+  /** How far it has seen the partition. */
+  get offset(): number {
+    return this.#offset;
   }
 
   get openBytes(): number {
@@ -102,11 +107,12 @@ export class PartitionWriter {
     );
   }
 
-  /** Call once the host has stopped. Resolves when nothing is being sent. */
+  /** Call once nothing more will be added. Resolves when nothing is being sent, and drops what is unsent then. */
   async close(): Promise<void> {
+    while (this.#sending) await this.#sending;
     clearTimeout(this.#linger);
     clearTimeout(this.#retry);
-    await this.#sending;
+    for (const item of this.#queue.splice(0)) if ('held' in item) await this.#host.unsent.remove(item);
   }
 
   #seal(): void {
@@ -142,7 +148,7 @@ export class PartitionWriter {
         this.#movedAt = performance.now();
       }
     } catch (error) {
-      // Batchs stay, to be sent again. If the failed one did land, it will be in a gap.
+      // Batches stay, to be sent again. If the failed one did land, it will be in a gap.
       const barriers = this.#queue.filter((item) => 'reject' in item);
       this.#queue = this.#queue.filter((item) => 'held' in item);
       for (const barrier of barriers) barrier.reject(error);

@@ -2,12 +2,11 @@
 // changelog, has plan.ts decide, replays, and proves that the result is exact. It writes to neither.
 import { hasCode, KeyGroupsError } from '../base/errors.js';
 import { cacheNameOf } from '../files/cache.js';
-import type { LocalDirectory } from '../files/local-directory.js';
 import { type CheckpointRecord, isSnapshot } from '../format/checkpoint.js';
 import type { ChangelogMark, ChangelogPosition, HandleRecord } from '../format/handle.js';
 import { filesOf, partitionsOf } from '../format/handle.js';
 import { notRetained, readCheckpointRecord, readHead, retains } from '../format/head.js';
-import { intersect, type KeyGroupRange } from '../format/key-groups.js';
+import { intersectAll, type KeyGroupRange } from '../format/key-groups.js';
 import type { Layout } from '../shards/layout.js';
 import type { Meter } from '../shards/report.js';
 import { Catalog } from '../state/catalog.js';
@@ -26,22 +25,17 @@ const SNAPSHOTS_CONSIDERED = 3;
 export interface RestoreRequest extends Pick<Survey, 'cleanStart' | 'adopt' | 'bestEffort'> {
   /** The store that holds the checkpoint. */
   readonly source: ObjectStore;
-  readonly local: LocalDirectory;
   readonly checkpoint: CheckpointRecord | undefined;
-  /** The checkpoint's handles that own some of the range. */
+  /** The checkpoint's handles that own some of the ranges. */
   readonly sources: readonly HandleRecord[];
-  readonly range: KeyGroupRange;
+  readonly ranges: readonly KeyGroupRange[];
+  readonly layout: Layout;
   readonly keyGroups: number;
   readonly meter: Meter;
   readonly signal: AbortSignal | undefined;
 }
 
-export interface Shards {
-  readonly layout: Layout;
-  close(): Promise<void>;
-}
-
-/** Opens the backend's shards on a snapshot, or empty ones without. */
+/** Adds shards for the ranges to the layout, from a snapshot or else empty. They take the place of any earlier ones. */
 export type SnapshotOpener<S> = (snapshot: CheckpointRecord | undefined) => Promise<S>;
 
 export interface Replayed<S> {
@@ -61,7 +55,7 @@ interface MarkedPiece {
   readonly position: ChangelogPosition;
 }
 
-export async function restore<S extends Shards>(
+export async function restore<S>(
   request: RestoreRequest,
   connection: Connection | undefined,
   open: SnapshotOpener<S>,
@@ -92,14 +86,14 @@ class Restore {
   constructor(request: RestoreRequest, connection: Connection) {
     this.#request = request;
     this.#connection = connection;
-    this.#marked = request.sources.flatMap(({ changelog: mark, range: held, keyGroups }) =>
-      partitionsOf(intersect(held, request.range)!, mark!.partitions, keyGroups).map(
+    this.#marked = request.sources.flatMap(({ changelog: mark, ranges: held, keyGroups }) =>
+      partitionsOf(intersectAll(held, request.ranges), mark!.partitions, keyGroups).map(
         ({ partition, range }) => ({ range, mark: mark!, position: positionIn(mark, partition)! }),
       ),
     );
   }
 
-  async run<S extends Shards>(open: SnapshotOpener<S>): Promise<Replayed<S>> {
+  async run<S>(open: SnapshotOpener<S>): Promise<Replayed<S>> {
     const { checkpoint, sources } = this.#request;
     const connection = this.#connection;
     if (checkpoint && sources.length > 0) await this.#findSnapshots(checkpoint);
@@ -125,7 +119,7 @@ class Restore {
       // 3. Replay.
       const catalog = exact ? undefined : new Catalog(sources);
       const [start, startedAt] = [performance.now(), Date.now()];
-      const { records, compacted, damage } = await this.#replay(spans, shards.layout, catalog);
+      const { records, compacted, damage } = await this.#replay(spans, catalog);
       replayMs += performance.now() - start;
       if (damage && !survey.committed && !survey.bestEffort) throw damage;
       const result = { shards, plan, survey, catalog, records, replayMs };
@@ -148,7 +142,6 @@ class Restore {
         if (!('fault' in again) && again.snapshotId === snapshotId && again.exact)
           return { ...result, plan: again, survey: after };
       }
-      await shards.close();
     }
     const message = `${connection.location} keeps changing under the restore; retry later`;
     throw new KeyGroupsError('UNAVAILABLE', message);
@@ -159,7 +152,8 @@ class Restore {
    * which the rest of that span is skipped. No handle lists states that are newer than the checkpoint, so an inexact
    * replay adds what it meets to a `catalog`.
    */
-  async #replay(spans: readonly RecordSpan[], layout: Layout, catalog: Catalog | undefined) {
+  async #replay(spans: readonly RecordSpan[], catalog: Catalog | undefined) {
+    const { layout } = this.#request;
     const advance = this.#request.meter.progress('replay', lengthOfAll(spans));
     const result = { records: 0, compacted: false, damage: undefined as unknown };
     for (const span of spans) {
@@ -225,12 +219,12 @@ class Restore {
 
   /** Looks at the changelog as it is now. */
   async #survey(): Promise<Survey> {
-    const { sources, range, keyGroups, cleanStart, adopt, bestEffort, signal } = this.#request;
+    const { sources, ranges, keyGroups, cleanStart, adopt, bestEffort, signal } = this.#request;
     const { compaction, partitions } = this.#connection;
     const committed = sources.length > 0;
     const pieces: Piece[] = [];
     for (const marked of this.#marked) pieces.push(await this.#surveyPiece(marked));
-    for (const part of committed ? [] : partitionsOf(range, partitions, keyGroups)) {
+    for (const part of committed ? [] : partitionsOf(ranges, partitions, keyGroups)) {
       const bounds = await this.#connection.bounds(part.partition, signal);
       pieces.push({ ...part, offset: 0, skip: [], bounds, rewritten: false });
     }
@@ -281,8 +275,7 @@ class Restore {
   }
 
   async #candidate(snapshot: CheckpointRecord, pieces: readonly Piece[]): Promise<Candidate> {
-    const { range, local } = this.#request;
-    const cached = new Set(local.cache.names);
+    const { ranges, layout } = this.#request;
     const handles = this.#marked.map((piece) => handleFor(snapshot, piece)!);
     const offsets = handles.map(
       ({ changelog }, index) => positionIn(changelog, pieces[index]!.partition)!.offset,
@@ -292,7 +285,10 @@ class Restore {
     return {
       id: snapshot.id,
       offsets,
-      local: files.every((file) => !intersect(file.range, range) || cached.has(cacheNameOf(file))),
+      local: files.every(
+        (file) =>
+          intersectAll([file.range], ranges).length === 0 || layout.local.cache.has(cacheNameOf(file)),
+      ),
       mayMissDeletes: await this.#mayMissDeletes(pieces, offsets, cutAt),
     };
   }

@@ -8,11 +8,12 @@ import { crc32 } from '@node-rs/crc32';
 import { untilAborted } from '../base/abort.js';
 import { publish } from '../base/diagnostics.js';
 import { backendClosed, hasCode, KeyGroupsError, typed } from '../base/errors.js';
-import { inTaskGroup } from '../base/task-group.js';
+import { InFlight, inTaskGroup } from '../base/task-group.js';
 import type { LocalDirectory } from '../files/local-directory.js';
 import type { UploadedShards } from '../files/upload.js';
 import { MAX_WAITING_CHECKPOINTS } from '../format/checkpoint.js';
-import type { ChangelogMark } from '../format/handle.js';
+import { type ChangelogMark, partitionsOf } from '../format/handle.js';
+import type { KeyGroupRange } from '../format/key-groups.js';
 import { readKeyGroup } from '../format/key-encoding.js';
 import { nonce } from '../format/objects.js';
 import { textOf } from '../format/rows.js';
@@ -33,10 +34,6 @@ const REPAIRED_KEYS_BYTES = 16 * 2 ** 20;
 interface WriterStart {
   readonly dir: string;
   readonly keyGroups: number;
-  /** For each partition to write, the changelog's end when the backend was restored. */
-  readonly offsets: ReadonlyMap<number, number>;
-  /** Whether the changelog will give the restored state, once it is trimmed. */
-  readonly complete: boolean;
   readonly store: ObjectStore;
   readonly storeId: string;
   /** The backend's budget. Unsent changes may use an eighth as much again. */
@@ -47,14 +44,16 @@ interface WriterStart {
 export class ChangelogWriter {
   readonly connection: Connection;
   readonly unsent: UnsentBatches;
-  readonly batchBytes: number;
   bytesSinceSnapshot = 0;
   /** Whether a replay from offset 0 gives the state. Not once compaction has reached a gap before we repaired it. */
-  complete: boolean;
+  complete = true;
   readonly #layout: Layout;
   readonly #start: WriterStart;
   /** By partition. */
   readonly #writers = new Map<number, PartitionWriter>();
+  readonly #closing = new InFlight();
+  /** For the batches being filled. As much again is for those that wait to be sent. */
+  readonly #memoryBytes: number;
   readonly #truncator: Truncator | undefined;
   readonly #stop = new AbortController();
   #id = nonce();
@@ -63,15 +62,44 @@ export class ChangelogWriter {
     this.connection = connection;
     this.#layout = layout;
     this.#start = start;
-    this.complete = start.complete;
     if (connection.truncates) this.#truncator = new Truncator(connection, start.store, () => this.#id);
-    // Half of the memory is for the batches being filled, and half for those that wait to be sent.
-    const halfBytes = Math.min(MAX_UNSENT_MEMORY_BYTES, start.memoryBytes / 8) / 2;
-    const share = Math.floor(halfBytes / start.offsets.size);
-    this.batchBytes = Math.min(connection.batchBytes, Math.max(MIN_BATCH_BYTES, share));
-    this.unsent = new UnsentBatches(start.local.work, halfBytes, (error) => this.report(error));
-    for (const [partition, offset] of start.offsets)
-      this.#writers.set(partition, new PartitionWriter(this, partition, offset));
+    this.#memoryBytes = Math.min(MAX_UNSENT_MEMORY_BYTES, start.memoryBytes / 8) / 2;
+    this.unsent = new UnsentBatches(start.local.work, this.#memoryBytes, (error) => this.report(error));
+  }
+
+  /** How far it has seen a partition. Undefined if it does not write to it. */
+  offsetIn(partition: number): number | undefined {
+    return this.#writers.get(partition)?.offset;
+  }
+
+  /**
+   * Call before the shards hold more key groups. It moves past what their last owner committed to the partitions that
+   * it shares with them, since afterwards it would take those records for a stranger's.
+   */
+  async willGain(ranges: readonly KeyGroupRange[], signal: AbortSignal | undefined): Promise<void> {
+    const shared = [...this.#partitionsOf(ranges)].flatMap((partition) => this.#writers.get(partition) ?? []);
+    const positions = await untilAborted(Promise.all(shared.map((writer) => writer.barrier(true))), signal);
+    if (positions.some(({ skip }) => skip.length > 0)) this.complete = false; // A replay would skip their records too.
+  }
+
+  /** Starts to write to more partitions, each from an offset below which it need not look. */
+  extend(offsets: ReadonlyMap<number, number>): void {
+    const share = Math.floor(this.#memoryBytes / (this.#writers.size + offsets.size));
+    const batchBytes = Math.min(this.connection.batchBytes, Math.max(MIN_BATCH_BYTES, share));
+    for (const [partition, offset] of offsets)
+      this.#writers.set(partition, new PartitionWriter(this, partition, offset, batchBytes));
+  }
+
+  /** Stops writing to the partitions that hold none of these key groups. */
+  keepOnly(ranges: readonly KeyGroupRange[]): void {
+    const kept = this.#partitionsOf(ranges);
+    for (const [partition, writer] of this.#writers)
+      if (!kept.has(partition) && this.#writers.delete(partition)) void this.#closing.track(writer.close());
+  }
+
+  /** The backend owns other key groups, so its earlier snapshots are nothing to build on. */
+  rescaled(): void {
+    this.#id = nonce();
   }
 
   /** Takes a row as it is handed to its shard, or without a value a delete. It never throws. */
@@ -123,7 +151,7 @@ export class ChangelogWriter {
         this.complete = false; // Damage to what was never committed must not stop a restore.
       }
     }
-    if (keys > 0) await this.#mark(false, signal);
+    if (keys > 0) await this.#mark(true, signal);
     return keys;
   }
 
@@ -150,7 +178,7 @@ export class ChangelogWriter {
 
   /** Puts a barrier in every partition at once, and resolves when all that came before is acknowledged. */
   async #mark(light: boolean, signal: AbortSignal | undefined): Promise<ChangelogMark> {
-    const writers = [...this.#writers.values()];
+    const writers = [...this.#writers.values()].sort((a, b) => a.partition - b.partition);
     if (writers.some(({ waitingBarriers }) => waitingBarriers >= MAX_WAITING_CHECKPOINTS))
       throw new KeyGroupsError(
         'UNAVAILABLE',
@@ -180,7 +208,8 @@ export class ChangelogWriter {
   /** Drops what is unsent, like every other change since the last checkpoint. The connection stays open. */
   async close(): Promise<void> {
     this.#stop.abort(backendClosed(this.#start.dir));
-    await Promise.all(Array.from(this.#writers.values(), (writer) => writer.close()));
+    this.keepOnly([]);
+    await this.#closing.settled();
     await this.#truncator?.close();
   }
 
@@ -201,13 +230,13 @@ export class ChangelogWriter {
     for await (const batch of this.connection.read(partition, span, signal)) {
       found.compacted ||= batch.compacted;
       const keys = batch.records
-        .filter((record) => isIn(range, record) && shardOf(record.key))
+        .filter((record) => isIn(range, record))
         .map(({ key }) => key)
         .filter((key) => this.#partitionOf(key) === partition);
       await this.#layout.load({ keys, runs: [] }); // This spares a remote shard a wait for each key.
       for (const key of keys) {
         const id = textOf(key);
-        if (repaired.has(id)) continue;
+        if (repaired.has(id) || !shardOf(key) || !this.#writers.has(partition)) continue;
         if ((repairedBytes += key.length + 48) > REPAIRED_KEYS_BYTES) {
           repaired.clear();
           repairedBytes = 0;
@@ -235,6 +264,11 @@ export class ChangelogWriter {
     queueMicrotask(() => publish('keygroups:background-error', event));
   }
 
+  #partitionsOf(ranges: readonly KeyGroupRange[]): Set<number> {
+    const parts = partitionsOf(ranges, this.connection.partitions, this.#start.keyGroups);
+    return new Set(parts.map(({ partition }) => partition));
+  }
+
   /** Key groups are spread over partitions as `partitionsOf` has it. */
   #partitionOf(key: Uint8Array): number {
     const { keyGroups } = this.#start;
@@ -257,7 +291,7 @@ export interface Batch {
  * for the log: beyond the memory budget batches go to local files, and it waits for the disk instead.
  */
 class UnsentBatches {
-  /** The size of all batchs, in memory and in files. */
+  /** The size of all batches, in memory and in files. */
   bytes = 0;
   readonly #dir: string;
   readonly #memoryBytes: number;

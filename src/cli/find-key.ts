@@ -1,7 +1,7 @@
 // What `get`, `set` and `delete` share: which state and key are meant, and which partition has them.
 import { type Command, Option } from 'commander';
 import { type KeyAddress, withKey } from '../admin/amend.js';
-import { withRange, StoredRows } from '../admin/stored-rows.js';
+import { withRange } from '../admin/stored-rows.js';
 import { describe, invalid } from '../base/errors.js';
 import { type Key, checkKey } from '../format/key-groups.js';
 import { checkPartitioner } from '../kafka/partitioners.js';
@@ -69,7 +69,7 @@ export async function findHolder({ sources, address }: KeySearch): Promise<Holde
   for (const source of sources) {
     await withKey(source, address, (backend) => {
       let deadline: number | undefined;
-      for (const row of new StoredRows(backend, address.state).of(address.key))
+      for (const row of backend.storedRows(address.state.name, address.state.kind).of(address.key))
         deadline = Math.max(deadline ?? -Infinity, row.deadline);
       if (deadline !== undefined) holders.push({ source, deadline });
     });
@@ -103,7 +103,7 @@ function isPartitionedByKey(source: PlacedCheckpoint, { state }: KeyAddress): Pr
   const handle = source.checkpoint.handles[0]!; // A consumer has one backend for each partition.
   return withRange(source, handle, handle.range, { lazy: true }, async (backend) => {
     let tried = 0;
-    for (const { key } of new StoredRows(backend, state).all()) {
+    for (const { key } of backend.storedRows(state.name, state.kind).all()) {
       if (partitionOf(key, source) !== source.partition) return false;
       if (++tried === SAMPLE_KEYS) break;
     }

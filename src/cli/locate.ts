@@ -9,12 +9,11 @@ import { invalid, KeyGroupsError, describe, messageOf } from '../base/errors.js'
 import { ignoreRejection } from '../base/user-code.js';
 import { fileChangelog } from '../changelog/file-changelog.js';
 import type { Changelog } from '../changelog/types.js';
-import { type CheckpointRecord, operatorsOf } from '../format/checkpoint.js';
+import { type CheckpointRecord, operatorsOf, unknownOperator } from '../format/checkpoint.js';
 import { findCheckpoint, readHead, type Head } from '../format/head.js';
 import { FOLDERS, idInName } from '../format/objects.js';
 import type { KafkaClient } from '../kafka/client/types.js';
 import { storedSource } from '../kafka/stored-job.js';
-import { unknownOperator } from '../shards/plan.js';
 import { resolveStore } from '../store/location.js';
 import type { ObjectStore } from '../store/object-store.js';
 import type { Context, StoreOptions } from './define.js';

@@ -2,6 +2,7 @@
 import * as v from 'valibot';
 import { describe, invalid, KeyGroupsError } from '../base/errors.js';
 import {
+  Format,
   HandleSchema,
   isLight,
   isOffsets,
@@ -12,8 +13,9 @@ import {
   type HandleRecord,
 } from './handle.js';
 import { type KeyGroupRange, tilingFault } from './key-groups.js';
-import { checkFormat, Count, FORMAT, Nonce, parseOr } from './objects.js';
-import type { CheckpointSummary, Json, Offsets } from './types.js';
+import { checkFormat, Count, encodeRecord, FORMAT_WITH_GAPS, Nonce, parseOr } from './objects.js';
+import type { Assignment } from './assignment.js';
+import type { Checkpoint, CheckpointSummary, Json, Offsets } from './types.js';
 
 /** How many checkpoints may wait for a store or a changelog that hangs. Each holds its offsets and `meta`. */
 export const MAX_WAITING_CHECKPOINTS = 256;
@@ -28,12 +30,14 @@ export const summaryFields = {
 
 export const CheckpointSchema = v.pipe(
   v.object({
-    format: v.literal(FORMAT),
+    format: Format,
     storeId: Nonce,
     ...summaryFields,
     keyGroups: KeyGroups,
     offsets: v.custom<Offsets>(isOffsets, 'not offsets'),
     handles: v.pipe(v.array(HandleSchema), v.minLength(1)),
+    /** For each handle, its place among its operator's as they were committed. Absent if that is their order here. */
+    subtasks: v.optional(v.array(Count)),
   }),
   v.check(
     ({ handles, keyGroups }) => handles.every((handle) => handle.keyGroups === keyGroups),
@@ -53,9 +57,39 @@ export type CheckpointRecord = v.InferOutput<typeof CheckpointSchema>;
 
 /** Checks a checkpoint that a caller passed in. */
 export function parseCheckpoint(checkpoint: unknown): CheckpointRecord {
-  checkFormat((checkpoint as { format?: unknown } | null | undefined)?.format, 'The checkpoint');
+  checkFormat(
+    (checkpoint as { format?: unknown } | null | undefined)?.format,
+    'The checkpoint',
+    FORMAT_WITH_GAPS,
+  );
   return parseOr(CheckpointSchema, checkpoint, (fault) =>
     invalid(`Not a checkpoint (${fault}); pass what readCheckpoint() or commit() resolved to, whole`),
+  );
+}
+
+export function encodeCheckpoint(checkpoint: CheckpointRecord): Buffer {
+  const handles = checkpoint.handles.map(({ ranges, ...rest }) =>
+    ranges.length === 1 ? rest : { ...rest, ranges },
+  );
+  return encodeRecord({ ...checkpoint, handles }, checkpoint.format);
+}
+
+/** The assignment that a checkpoint was taken under. Subtasks are numbered in the order of the handles committed. */
+export function assignmentOf(checkpoint: Checkpoint, operator: string = 'default'): Assignment {
+  const { handles, subtasks, keyGroups } = parseCheckpoint(checkpoint);
+  const first = handles.findIndex((handle) => handle.operator === operator);
+  if (first < 0) throw unknownOperator(operator, operatorsOf(handles));
+  const assignment = Array.from({ length: keyGroups }, () => 0);
+  for (const [at, handle] of handles.entries()) {
+    if (handle.operator !== operator) continue;
+    for (const { start, end } of handle.ranges) assignment.fill(subtasks?.[at] ?? at - first, start, end);
+  }
+  return assignment;
+}
+
+export function unknownOperator(operator: string, operators: readonly string[]): Error {
+  return invalid(
+    `There is no operator ${describe(operator)}; choose one of ${operators.map(describe).join(', ')}`,
   );
 }
 
@@ -65,14 +99,14 @@ export function operatorsOf(handles: readonly { operator: string }[]): string[] 
 
 /** Says why the owners do not cover each operator's key groups exactly once, or returns undefined. */
 export function coverageFault(
-  owners: readonly { operator: string; range: KeyGroupRange }[],
+  owners: readonly { operator: string; ranges: readonly KeyGroupRange[] }[],
   operators: readonly string[],
   keyGroups: number,
 ): string | undefined {
   const stranger = owners.find((owner) => !operators.includes(owner.operator));
   if (stranger) return `the job has no operator ${describe(stranger.operator)}`;
   for (const operator of operators) {
-    const ranges = owners.filter((owner) => owner.operator === operator).map((owner) => owner.range);
+    const ranges = owners.filter((owner) => owner.operator === operator).flatMap((owner) => owner.ranges);
     const fault = tilingFault(ranges, { start: 0, end: keyGroups });
     if (fault) return `operator ${describe(operator)} ${ranges.length ? `has ${fault}` : 'is missing'}`;
   }

@@ -2,8 +2,17 @@
 import * as v from 'valibot';
 import { isName } from '../base/arguments.js';
 import { invalid } from '../base/errors.js';
-import { intersect, MAX_KEY_GROUPS, split, tilingFault, type KeyGroupRange } from './key-groups.js';
-import { checkFormat, Count, DATA_NAME, FORMAT, Nonce, parseOr } from './objects.js';
+import {
+  hull,
+  intersectAll,
+  isSame,
+  joinRanges,
+  groupsIn,
+  MAX_KEY_GROUPS,
+  split,
+  type KeyGroupRange,
+} from './key-groups.js';
+import { checkFormat, Count, DATA_NAME, FORMAT, FORMAT_WITH_GAPS, Nonce, parseOr } from './objects.js';
 import type { Json } from './types.js';
 
 const MAX_DEPTH = 100;
@@ -71,16 +80,15 @@ const ChangelogMarkSchema = v.object({
 export type ChangelogMark = v.InferOutput<typeof ChangelogMarkSchema>;
 export type ChangelogPosition = v.InferOutput<typeof Position>;
 
-/** The changelog partitions that hold a range, each with its part of it. The parallelism plays no part. */
+/** The changelog partitions that hold these ranges, once for each part that they hold. The parallelism plays no part. */
 export function partitionsOf(
-  range: KeyGroupRange,
+  ranges: readonly KeyGroupRange[],
   partitions: number,
   keyGroups: number,
 ): { partition: number; range: KeyGroupRange }[] {
-  return split({ start: 0, end: keyGroups }, partitions).flatMap((held, partition) => {
-    const shared = intersect(held, range);
-    return shared ? [{ partition, range: shared }] : [];
-  });
+  return split({ start: 0, end: keyGroups }, partitions).flatMap((held, partition) =>
+    intersectAll([held], ranges).map((range) => ({ partition, range })),
+  );
 }
 
 /** Names one partition among those of all changelogs. */
@@ -100,12 +108,11 @@ export function lowestOffsets(marks: readonly ChangelogMark[]): Map<string, numb
   return lowest;
 }
 
-function coversRange(mark: ChangelogMark, range: KeyGroupRange, keyGroups: number): boolean {
-  const expected = partitionsOf(range, mark.partitions, keyGroups);
-  return (
-    expected.length === mark.positions.length &&
-    expected.every(({ partition }, index) => mark.positions[index]!.partition === partition)
+function coversRanges(mark: ChangelogMark, ranges: readonly KeyGroupRange[], keyGroups: number): boolean {
+  const expected = new Set(
+    partitionsOf(ranges, mark.partitions, keyGroups).map(({ partition }) => partition),
   );
+  return [...expected].join() === mark.positions.map(({ partition }) => partition).join();
 }
 
 // The handle itself.
@@ -196,9 +203,14 @@ const State = v.object({
   defaultCodec: v.optional(v.boolean()),
 });
 
+export const Format = v.picklist([FORMAT, FORMAT_WITH_GAPS]);
+
+/** Key groups that a running backend took over from checkpoint `from`. `by` is new at each rescale. */
+const Gain = v.object({ range: Range, from: Count, by: Nonce });
+
 export const HandleSchema = v.pipe(
   v.object({
-    format: v.literal(FORMAT),
+    format: Format,
     /** Null if the store had no job when the snapshot was taken. */
     storeId: v.nullable(Nonce),
     checkpointId: Count,
@@ -206,7 +218,10 @@ export const HandleSchema = v.pipe(
     keyGroups: KeyGroups,
     /** How many cells the job-wide shard grid has. */
     cells: v.pipe(Count, v.minValue(1), v.maxValue(MAX_SHARDS)),
-    range: Range,
+    /** The span of `ranges`, which is only stored if it is not that one range. */
+    range: v.object({ start: Count, end: Count }),
+    ranges: v.optional(v.array(Range)),
+    gained: v.optional(v.array(Gain)),
     bytes: Count,
     bytesUploaded: Count,
     /** `givenAt` is the checkpoint id that an offset came with. Where handles differ, the highest wins. */
@@ -224,23 +239,27 @@ export const HandleSchema = v.pipe(
     shards: v.array(Shard),
     changelog: v.optional(ChangelogMarkSchema),
   }),
+  v.transform(({ ranges, ...handle }) => ({ ...handle, ranges: ranges ?? [{ ...handle.range }] })),
   v.check(
-    (handle) =>
-      handle.range.end <= handle.keyGroups &&
-      (handle.changelog?.light
-        ? handle.shards.length === 0
-        : !tilingFault(
-            handle.shards.map((shard) => shard.range),
-            handle.range,
-          )),
-    'shards that do not cover the range',
+    ({ range, ranges, keyGroups }) =>
+      range.end <= keyGroups &&
+      ranges.every(({ start, end }) => start < end) &&
+      isSame([range, ...ranges], [hull(ranges), ...joinRanges(ranges)]),
+    'ranges that are out of order, or not those of its range',
   ),
+  v.check(({ shards, ranges, changelog }) => {
+    const held = shards.map((shard) => shard.range);
+    return changelog?.light
+      ? held.length === 0
+      : groupsIn(held) === groupsIn(ranges) && isSame(joinRanges(held), ranges);
+  }, 'shards that do not cover the range'),
   v.check(
-    ({ changelog, range, keyGroups }) => !changelog || coversRange(changelog, range, keyGroups),
+    ({ changelog, ranges, keyGroups }) => !changelog || coversRanges(changelog, ranges, keyGroups),
     'changelog positions that do not cover the range',
   ),
 );
 
+export type Gain = v.InferOutput<typeof Gain>;
 export type StoredPart = v.InferOutput<typeof Part>;
 export type StoredLog = v.InferOutput<typeof Log>;
 export type StoredTable = v.InferOutput<typeof Table>;
@@ -249,9 +268,18 @@ export type StoredShard = v.InferOutput<typeof Shard>;
 export type StoredState = v.InferOutput<typeof State>;
 export type HandleRecord = v.InferOutput<typeof HandleSchema>;
 
+/** The fields of a handle that say what it owns. */
+export function owning(ranges: readonly KeyGroupRange[]): Pick<HandleRecord, 'format' | 'range' | 'ranges'> {
+  return {
+    format: ranges.length === 1 ? FORMAT : FORMAT_WITH_GAPS,
+    range: hull(ranges),
+    ranges: [...ranges],
+  };
+}
+
 /** Checks a handle that a caller passed in. */
 export function parseHandle(handle: unknown): HandleRecord {
-  checkFormat((handle as { format?: unknown } | null | undefined)?.format, 'A handle');
+  checkFormat((handle as { format?: unknown } | null | undefined)?.format, 'A handle', FORMAT_WITH_GAPS);
   return parseOr(HandleSchema, handle, (fault) =>
     invalid(`Not a handle (${fault}); pass what snapshot() resolved to, whole`),
   );

@@ -36,11 +36,10 @@ export function rangeOf(
   };
 }
 
-/** Returns a copy that the caller cannot change afterwards. */
-export function checkRange(range: KeyGroupRange, keyGroups: number): KeyGroupRange {
+function checkRange(range: KeyGroupRange, keyGroups: number): KeyGroupRange {
   checkFields('range', range, { start: true, end: true });
   const start = checkInteger('range.start', range.start, 0, keyGroups - 1);
-  return Object.freeze({ start, end: checkInteger('range.end', range.end, start + 1, keyGroups) });
+  return { start, end: checkInteger('range.end', range.end, start + 1, keyGroups) };
 }
 
 /** Returns them sorted and joined, in a copy that the caller cannot change afterwards. */
@@ -70,6 +69,16 @@ export function subtract(ranges: readonly KeyGroupRange[], holes: readonly KeyGr
     ranges,
     starts.map((start, at) => ({ start, end: holes[at]?.start ?? Infinity })),
   );
+}
+
+export function isSame(a: readonly KeyGroupRange[], b: readonly KeyGroupRange[]): boolean {
+  return (
+    a.length === b.length && a.every(({ start, end }, at) => start === b[at]!.start && end === b[at]!.end)
+  );
+}
+
+export function groupsOf(ranges: readonly KeyGroupRange[]): number[] {
+  return ranges.flatMap((range) => Array.from({ length: widthOf(range) }, (_, at) => range.start + at));
 }
 
 export function groupsIn(ranges: readonly KeyGroupRange[]): number {
@@ -113,8 +122,9 @@ export function tilingFault(ranges: readonly KeyGroupRange[], whole: KeyGroupRan
   return next > whole.end ? `key groups beyond ${formatRange(whole)}` : undefined;
 }
 
-export function formatRange(range: KeyGroupRange): string {
-  return `[${range.start}, ${range.end})`;
+export function formatRange(ranges: Ranges): string {
+  const parts = [ranges].flat().map(({ start, end }) => `[${start}, ${end})`);
+  return parts.join(' ') || '[]';
 }
 
 // Flink's KeyGroupRangeAssignment: Java's hashCode, through one round of Murmur3, modulo the key groups.

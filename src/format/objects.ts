@@ -43,15 +43,17 @@ export function idInName(name: string): number | undefined {
 //   {"format":1,"crc32":"<8 hex digits, of the body's bytes>","body":<body>}\n
 
 export const FORMAT = 1;
+/** Only of a handle whose key groups are not one range, and of its checkpoint. A release before it says UNSUPPORTED. */
+export const FORMAT_WITH_GAPS = 2;
 
 /** The largest head or checkpoint record that we write or read. */
 export const MAX_RECORD_BYTES = 64 * 2 ** 20;
 
 const checksum = (body: Uint8Array | string): string => crc32(body).toString(16).padStart(8, '0');
 
-export function encodeRecord(record: object): Buffer {
+export function encodeRecord(record: object, format: number = FORMAT): Buffer {
   const body = JSON.stringify(record);
-  const bytes = Buffer.from(`{"format":${FORMAT},"crc32":"${checksum(body)}","body":${body}}\n`);
+  const bytes = Buffer.from(`{"format":${format},"crc32":"${checksum(body)}","body":${body}}\n`);
   if (bytes.length > MAX_RECORD_BYTES) {
     throw invalid(
       `The checkpoint's metadata is ${bytes.length} bytes, over the limit of ${MAX_RECORD_BYTES}; ` +
@@ -76,8 +78,12 @@ export async function readRecord<T>(
     new DamagedObject(where, fault, remedy, cause);
 
   const start = bytes.toString('latin1', 0, 64);
-  checkFormat(Number(/^\{"format":(\d+),/.exec(start)?.[1]), where);
-  const envelope = /^\{"format":1,"crc32":"([0-9a-f]{8})","body":/.exec(start);
+  checkFormat(
+    Number(/^\{"format":(\d+),/.exec(start)?.[1]),
+    where,
+    name.startsWith('checkpoints/') ? FORMAT_WITH_GAPS : FORMAT,
+  );
+  const envelope = /^\{"format":[12],"crc32":"([0-9a-f]{8})","body":/.exec(start);
   const body = bytes.subarray(envelope?.[0].length, -2);
   if (envelope?.[1] !== checksum(body) || bytes.toString('latin1', bytes.length - 2) !== '}\n') {
     throw corrupt('fails its checksum');
@@ -91,11 +97,11 @@ export async function readRecord<T>(
   return parseOr(schema, parsed, (fault) => corrupt(`is malformed (${fault})`));
 }
 
-export function checkFormat(format: unknown, what: string): void {
-  if (typeof format === 'number' && format > FORMAT) {
+export function checkFormat(format: unknown, what: string, newest: number = FORMAT): void {
+  if (typeof format === 'number' && format > newest) {
     throw new KeyGroupsError(
       'UNSUPPORTED',
-      `${what} is in format ${format}, and this release reads up to ${FORMAT}; upgrade keygroups`,
+      `${what} is in format ${format}, and this release reads up to ${newest}; upgrade keygroups`,
     );
   }
 }

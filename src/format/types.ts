@@ -16,6 +16,8 @@ export type StateKind = 'value' | 'map' | 'list' | 'timers';
 export interface Handle {
   readonly checkpointId: number;
   readonly operator: string;
+  /** Its key groups, sorted and joined, and their span. */
+  readonly ranges: readonly KeyGroupRange[];
   readonly range: KeyGroupRange;
   readonly meta?: Json | undefined;
   /** The size of all the files that it refers to. */

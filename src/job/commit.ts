@@ -4,6 +4,7 @@ import pLimit from 'p-limit';
 import { describe, hasCode, invalid, KeyGroupsError } from '../base/errors.js';
 import {
   coverageFault,
+  encodeCheckpoint,
   isSnapshot,
   marksOf,
   mergeOffsets,
@@ -20,9 +21,9 @@ import {
   type HandleRecord,
 } from '../format/handle.js';
 import { findCheckpoint, readCheckpointRecord, retains, type Head } from '../format/head.js';
-import type { KeyGroupRange } from '../format/key-groups.js';
+import { formatRange, joinRanges, type KeyGroupRange, subtract } from '../format/key-groups.js';
 import { Liveness } from '../format/liveness.js';
-import { checkpointName, encodeRecord, FORMAT } from '../format/objects.js';
+import { checkpointName, FORMAT, FORMAT_WITH_GAPS } from '../format/objects.js';
 import type { Handle } from '../format/types.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { fenced, publishHead } from './fencing.js';
@@ -42,10 +43,21 @@ export function assembleCheckpoint(given: readonly Handle[], job: Head, location
     throw invalid('Only some of the handles are light; pass the same `light` to every backend');
   checkCoverage(handles, job);
   checkKinds(handles);
-  const order = (handle: HandleRecord): number => job.operators.indexOf(handle.operator);
-  handles.sort((a, b) => order(a) - order(b) || a.range.start - b.range.start);
+  // A handle that owns nothing is left out. The offsets that were given to its backend still count.
+  const own = withEachOffsetOnce(handles).map((handle, at) => {
+    const subtask = handles.slice(0, at).filter(({ operator }) => operator === handle.operator).length;
+    return { handle, subtask, order: job.operators.indexOf(handle.operator) };
+  });
+  const owners = own.filter(({ handle }) => handle.ranges.length > 0);
+  owners.sort((a, b) => a.order - b.order || a.handle.range.start - b.handle.range.start);
+  for (const { handle } of own)
+    if (handle.ranges.length === 0) owners[0]!.handle.offsets.push(...handle.offsets);
+  const isInOrder = owners.every(
+    ({ subtask, order }, at) =>
+      subtask === (owners[at - 1]?.order === order ? owners[at - 1]!.subtask + 1 : 0),
+  );
   return {
-    format: FORMAT,
+    format: owners.some(({ handle }) => handle.ranges.length > 1) ? FORMAT_WITH_GAPS : FORMAT,
     storeId: job.storeId,
     id: handles[0]!.checkpointId,
     createdAt: Math.max(0, Math.floor(Date.now())),
@@ -53,13 +65,14 @@ export function assembleCheckpoint(given: readonly Handle[], job: Head, location
     bytesUploaded: handles.reduce((sum, handle) => sum + handle.bytesUploaded, 0),
     keyGroups: job.keyGroups,
     offsets: mergeOffsets(handles),
-    handles: withEachOffsetOnce(handles),
+    handles: owners.map(({ handle }) => handle),
+    ...(!isInOrder && { subtasks: owners.map(({ subtask }) => subtask) }),
   };
 }
 
 /** Throws unless the handles, or backends, cover each operator's key groups exactly once. */
 export function checkCoverage(
-  owners: readonly { operator: string; keyGroups: number; range: KeyGroupRange }[],
+  owners: readonly { operator: string; keyGroups: number; ranges: readonly KeyGroupRange[] }[],
   job: Head,
 ): void {
   const other = owners.find((owner) => owner.keyGroups !== job.keyGroups);
@@ -100,6 +113,8 @@ export class Committer {
   /** The highest head that we tried to publish, and its checkpoint. It may have landed, whatever we were told. */
   #attempted: { readonly id: number; readonly checkpoint?: CheckpointRecord } | undefined;
   readonly #drafts = new WeakSet<CheckpointRecord>();
+  /** The latest checkpoint, while it is known. */
+  #latest: CheckpointRecord | undefined;
   /** The changelog writers in the latest snapshot, once they are known. */
   #snapshotWriters: Map<string, number> | undefined;
   #fenced = false;
@@ -128,7 +143,7 @@ export class Committer {
    * again if this fails, or if the handles turn out otherwise.
    */
   async draft(checkpoint: CheckpointRecord, signal: AbortSignal | undefined): Promise<void> {
-    if (await this.#store.create(checkpointName(checkpoint.id), encodeRecord(checkpoint), { signal }))
+    if (await this.#store.create(checkpointName(checkpoint.id), encodeCheckpoint(checkpoint), { signal }))
       this.#drafts.add(checkpoint);
   }
 
@@ -171,19 +186,41 @@ export class Committer {
       if (!this.liveness.isLive(name))
         throw superseded(`Checkpoint ${id} refers to ${name}, which has expired or is missing`);
     }
+    await this.#checkGains(checkpoint);
     if (isSnapshot(checkpoint) && !this.#floor.raiseTo(checkpoint, this.#lastId()))
       throw superseded(`Checkpoint ${id} lies below an earlier one in the changelog`);
 
-    const record = this.#drafts.has(checkpoint) ? undefined : encodeRecord(checkpoint);
+    const record = this.#drafts.has(checkpoint) ? undefined : encodeCheckpoint(checkpoint);
     this.#attempted = { id, checkpoint };
     // 1. The record. A crash here leaves orphans for the collector. A taken name is a draft or our own earlier try.
     // No other bytes are ever put under this id, and a draft that lands late cannot overwrite them.
     if (record && !(await this.#store.create(checkpointName(id), record)))
       await this.#store.put(checkpointName(id), Readable.from([record]), { size: record.length });
     // 2. The commit point.
+    this.#latest = undefined; // If this fails, only the store knows whether it took effect.
     await this.#publish(livenessAfter(this.liveness, checkpoint));
+    this.#latest = checkpoint;
     if (isSnapshot(checkpoint)) this.#snapshotWriters = writersOf(checkpoint);
     return checkpoint;
+  }
+
+  /**
+   * Refuses key groups that a backend took over from an earlier checkpoint than the latest, unless the latest has them
+   * from that very rescale. What their last owner wrote in between would be lost.
+   */
+  async #checkGains({ id, handles }: CheckpointRecord): Promise<void> {
+    if (!handles.some(({ gained }) => gained)) return;
+    const latest = (this.#latest ??= (await findCheckpoint(this.#store, undefined)).checkpoint);
+    if (!latest || latest.id === id) return;
+    const committed = latest.handles.flatMap(({ gained = [] }) => gained);
+    for (const { range, from, by } of handles.flatMap(({ gained = [] }) => gained)) {
+      const known = joinRanges(committed.filter((gain) => gain.by === by).map((gain) => gain.range));
+      if (from >= latest.id || subtract([range], known).length === 0) continue;
+      throw invalid(
+        `Key groups ${formatRange(range)} were gained from checkpoint ${from}, but their last owner went on to ` +
+          `checkpoint ${latest.id}; close the backends, and open them from that one`,
+      );
+    }
   }
 
   async #publish(next: Liveness): Promise<void> {

@@ -1,7 +1,7 @@
 // The one writer of a store: how it opens, and how it takes a checkpoint.
 import { isDeepStrictEqual } from 'node:util';
 import * as v from 'valibot';
-import { checkBarrierOptions } from '../backend/barrier-options.js';
+import { checkBarrierOptions } from '../backend/barrier.js';
 import type { Backend, CheckpointOptions } from '../backend/types.js';
 import { untilAborted } from '../base/abort.js';
 import { publish } from '../base/diagnostics.js';
@@ -171,8 +171,11 @@ class StoreJob implements Job {
   readonly #committer: Committer;
   readonly #collector: Collector;
   readonly #commits = new InFlight();
-  /** The last full checkpoint that `checkpoint` began, which light ones build on. Cleared if it fails. */
-  #snapshot: { backends: WeakSet<Backend>; settled: Promise<unknown> } | undefined;
+  /**
+   * The last full checkpoint that `checkpoint` began, which light ones build on, and what each backend owned in it.
+   * Cleared if it fails.
+   */
+  #snapshot: { owned: WeakMap<Backend, Backend['ranges']>; settled: Promise<unknown> } | undefined;
   /** Whether the job before this one never committed, and so never collected. */
   readonly #followsFailure: boolean;
   #lastId: number;
@@ -225,7 +228,7 @@ class StoreJob implements Job {
     const light =
       checked.light &&
       !this.#committer.lostSnapshot &&
-      backends.every((backend) => base?.backends.has(backend));
+      backends.every((backend) => base?.owned.get(backend) === backend.ranges);
     if (light && this.#commits.size >= MAX_WAITING_CHECKPOINTS)
       throw new KeyGroupsError(
         'UNAVAILABLE',
@@ -238,7 +241,8 @@ class StoreJob implements Job {
       if ((light ? base?.settled : settled) !== this.#snapshot?.settled) return;
       if (!light || hasCode(error, 'SUPERSEDED')) this.#snapshot = undefined;
     });
-    if (!light) this.#snapshot = { backends: new WeakSet(backends), settled };
+    if (!light)
+      this.#snapshot = { owned: new WeakMap(backends.map((backend) => [backend, backend.ranges])), settled };
     return this.#commits.track(result);
   }
 

@@ -6,7 +6,16 @@
 import { publish } from '../base/diagnostics.js';
 import { backendClosed, describe, invalid, KeyGroupsError } from '../base/errors.js';
 import { readKeyGroup } from '../format/key-encoding.js';
-import { formatRange, hashKey, type Key, type KeyGroupRange, split, widthOf } from '../format/key-groups.js';
+import {
+  formatRange,
+  groupsOf,
+  hashKey,
+  intersectAll,
+  type Key,
+  type KeyGroupRange,
+  split,
+  widthOf,
+} from '../format/key-groups.js';
 import {
   deadlineOf,
   payloadAt,
@@ -86,9 +95,17 @@ export class Keyspace {
   readonly shards: Layout;
   readonly cache: RowCache;
   readonly counts = { reads: 0, cacheHits: 0, writes: 0, stalls: 0, stallMs: 0 };
+  /** Reads and writes, by key group. */
+  readonly load: Float64Array;
+  /** The highest checkpoint id of any barrier so far. */
+  barrierId = 0;
   /** How many times rows were handed to a shard. */
   batches = 0;
   supervisor: Supervisor | undefined;
+  /** By key group, `barrierId` at its last write, or -1. */
+  readonly #writtenAfter: Float64Array;
+  /** The key groups that were lost, and may still have rows in the cache. */
+  readonly #stale = new Set<number>();
   readonly #log: RowSink | undefined;
   readonly #cells: readonly Cell[];
   readonly #indexes: RunIndexes;
@@ -103,6 +120,8 @@ export class Keyspace {
     this.keyGroups = keyGroups;
     this.shards = shards;
     this.cache = new RowCache(cacheBytes, () => this.flush());
+    this.load = new Float64Array(keyGroups);
+    this.#writtenAfter = new Float64Array(keyGroups).fill(-1);
     this.#log = log;
     this.#cells = split({ start: 0, end: keyGroups }, cells).map((range) => {
       const batchRows = Math.max(MIN_BATCH_ROWS, Math.floor((PENDING_ROWS * widthOf(range)) / keyGroups));
@@ -155,12 +174,37 @@ export class Keyspace {
   /** Throws INVALID for a key that the backend does not own. The other methods take only keys that it does. */
   groupOf(key: Key): number {
     const group = hashKey(key) % this.keyGroups;
-    if (this.shards.of(group)) return group;
-    this.assertUsable(); // A closed backend owns nothing.
-    throw invalid(
-      `The key ${describe(key)} is in key group ${group}, outside this backend's ` +
-        `${formatRange(this.shards.range)}; route keys with subtaskOf()`,
+    if (!this.shards.owns(group)) throw this.notOwned(`The key ${describe(key)}`, group);
+    return group;
+  }
+
+  notOwned(what: string, group: number): Error {
+    this.assertUsable();
+    return invalid(
+      `${what} is in key group ${group}, outside this backend's ${formatRange(this.shards.ranges)}; route keys with subtaskOf()`,
     );
+  }
+
+  /** The first of these key groups that was written after that checkpoint's barrier, or after the last one here. */
+  writtenAfter(checkpointId: number, ranges: readonly KeyGroupRange[]): number | undefined {
+    const barrierId = Math.min(checkpointId, this.barrierId);
+    return groupsOf(ranges).find((group) => this.#writtenAfter[group]! >= barrierId);
+  }
+
+  /** Call before the backend stops owning these key groups. A scan that has begun on them can then pass over them. */
+  willLose(ranges: readonly KeyGroupRange[]): void {
+    this.flush();
+    for (const { range, scans } of this.#cells)
+      if (intersectAll([range], ranges).length > 0) for (const scan of scans) scan.pin();
+    for (const group of groupsOf(ranges)) this.#stale.add(group);
+  }
+
+  /** Call before it begins to own these. Others may have changed them since it last did. */
+  willGain(ranges: readonly KeyGroupRange[]): void {
+    if (!groupsOf(ranges).some((group) => this.#stale.has(group))) return;
+    this.cache.forget((group) => !this.shards.owns(group));
+    this.#indexes.clear();
+    this.#stale.clear();
   }
 
   shardOf(storedKey: Uint8Array): Shard {
@@ -170,6 +214,7 @@ export class Keyspace {
   get(key: Buffer, keyLength: number): Located | undefined {
     this.assertUsable();
     this.counts.reads++;
+    this.load[readKeyGroup(key)]!++;
     const cached = this.cache.get(key, keyLength);
     if (cached !== undefined) {
       this.counts.cacheHits++;
@@ -187,10 +232,17 @@ export class Keyspace {
     const row = this.cache.reserve(key, keyLength, length);
     const table = this.cache.young;
     writeValue(table.bytes, table.valueAt(row), payload, deadline);
+    this.#wrote(readKeyGroup(key));
     this.#enqueue(key, row, keyLength + length);
   }
 
   delete(key: Buffer, keyLength: number): void {
+    this.deleteExpired(key, keyLength);
+    this.#wrote(readKeyGroup(key));
+  }
+
+  /** It changes nothing that a read can see, so it is no load, and no reason to keep the key group. */
+  deleteExpired(key: Buffer, keyLength: number): void {
     this.assertUsable();
     this.#enqueue(key, this.cache.reserve(key, keyLength, ABSENT), keyLength);
   }
@@ -214,6 +266,7 @@ export class Keyspace {
     const value = Buffer.allocUnsafe(storedLength(payload, deadline));
     writeValue(value, 0, payload, deadline);
     this.counts.writes++;
+    this.#wrote(readKeyGroup(storedKey));
     const shard = this.shardOf(storedKey);
     this.#write(() => {
       this.#beforeWrite.add(storedKey, value);
@@ -233,6 +286,7 @@ export class Keyspace {
     for (const [group, run] of byGroup) {
       this.flushGroup(group);
       for (const scan of this.#cellOf(group).scans) if (scan.mayRead(run)) scan.pin();
+      this.#wrote(group);
       this.#write(() => this.shards.of(group).deleteRange(run));
     }
     this.#indexes.cleared(byGroup);
@@ -258,7 +312,7 @@ export class Keyspace {
   /** The owned key groups in order, in parts that each lie in one shard and one cell. It flushes them all. */
   flushedParts(): KeyGroupRange[] {
     const parts: KeyGroupRange[] = [];
-    for (const { range } of this.shards.all) {
+    for (const range of this.shards.ranges) {
       for (let start = range.start; start < range.end; start = parts.at(-1)!.end) {
         this.flushGroup(start);
         parts.push({ start, end: this.endOfPart(start) });
@@ -268,7 +322,8 @@ export class Keyspace {
   }
 
   endOfPart(group: number): number {
-    return Math.min(this.shards.of(group).range.end, this.#cellOf(group).range.end);
+    const owned = this.shards.ranges.find(({ end }) => group < end)!;
+    return Math.min(owned.end, this.shards.of(group).range.end, this.#cellOf(group).range.end);
   }
 
   /** Has the scan pinned before a write changes a row that it will read. It stays within this group's part. */
@@ -308,6 +363,11 @@ export class Keyspace {
     this.#unusable = backendClosed(this.dir);
     this.cache.release();
     this.#indexes.clear();
+  }
+
+  #wrote(group: number): void {
+    this.load[group]!++;
+    this.#writtenAfter[group] = this.barrierId;
   }
 
   #cellOf(group: number): Cell {

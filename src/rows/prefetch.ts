@@ -1,3 +1,4 @@
+import { readKeyGroup } from '../format/key-encoding.js';
 import type { Found } from '../shards/engine.js';
 import type { Shard } from '../shards/layout.js';
 import type { Keyspace } from './keyspace.js';
@@ -29,7 +30,8 @@ async function readRound(keyspace: Keyspace, storedKeys: readonly Buffer[]): Pro
   // Pending writes are all in the cache, so RocksDB is up to date for each key that is not.
   const missing = new Map<Shard, Buffer[]>();
   for (const key of storedKeys) {
-    if (cache.get(key, key.length) !== undefined) continue;
+    // A rescale may have taken the key since it was checked.
+    if (cache.get(key, key.length) !== undefined || !keyspace.shards.owns(readKeyGroup(key))) continue;
     const shard = keyspace.shardOf(key);
     if (!missing.get(shard)?.push(key)) missing.set(shard, [key]);
   }

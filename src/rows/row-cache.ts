@@ -6,7 +6,7 @@ import { packedRowBytes, ROW_HEADER_BYTES } from '../shards/write-behind.js';
 
 /** In place of a value's length: the key is known to have no value. */
 export const ABSENT = -1;
-/** In place of a value's length: the key has a value that is too large to cache, so ask RocksDB. */
+/** In place of a value's length: the key's value is too large to cache or out of date, so ask RocksDB. */
 export const UNKNOWN = -2;
 
 /** A stored value at `[start, end)` of a buffer that the next call may overwrite. */
@@ -135,12 +135,21 @@ export class RowCache {
    * keys by range, so it looks at every row.
    */
   cleared(ranges: ReadonlyMap<number, Bounds>): void {
+    this.#overwrite(ABSENT, (bytes, keyAt, keyEnd) => {
+      const range = ranges.get(readKeyGroup(bytes, keyAt));
+      return range !== undefined && isWithin(range, bytes, keyAt, keyEnd);
+    });
+  }
+
+  /** Call when the rows of some key groups have changed elsewhere, and none of them is pending. */
+  forget(isStale: (keyGroup: number) => boolean): void {
+    this.#overwrite(UNKNOWN, (bytes, keyAt) => isStale(readKeyGroup(bytes, keyAt)));
+  }
+
+  #overwrite(length: number, applies: (bytes: Buffer, keyAt: number, keyEnd: number) => boolean): void {
     for (const table of [this.#young, this.#old]) {
       table?.forEachRow((row) => {
-        const { bytes } = table;
-        const keyAt = table.keyAt(row);
-        const range = ranges.get(readKeyGroup(bytes, keyAt));
-        if (range && isWithin(range, bytes, keyAt, table.valueAt(row))) table.setValueLength(row, ABSENT);
+        if (applies(table.bytes, table.keyAt(row), table.valueAt(row))) table.setValueLength(row, length);
       });
     }
     // A prefetch that is in flight may have read rows that are now gone. This makes it drop what it read.

@@ -17,10 +17,13 @@ import {
 import { type Bounds, READ_BYTES, type Rows } from '../shards/engine.js';
 import { hashBytes } from './row-cache.js';
 
-// Node and test runners disagree on what importing this CommonJS package's default export gives.
-const { default: BTree, simpleComparator } = createRequire(import.meta.url)(
-  'sorted-btree',
-) as typeof import('sorted-btree');
+let sortedBtree: typeof import('sorted-btree') | undefined;
+
+/** Node and test runners disagree on what importing this CommonJS package's default export gives. */
+function newTree(): import('sorted-btree').default<RowId, undefined> {
+  sortedBtree ??= createRequire(import.meta.url)('sorted-btree') as typeof import('sorted-btree');
+  return new sortedBtree.default<RowId, undefined>(undefined, sortedBtree.simpleComparator);
+}
 
 /** The shards' rows, without the writes that still wait. */
 export interface RowSource {
@@ -231,7 +234,7 @@ class RunIndex {
   readonly prefix: Buffer;
   /** An estimate of the memory that it takes. */
   bytes: number;
-  readonly #listed = new BTree<RowId, undefined>(undefined, simpleComparator);
+  readonly #listed = newTree();
   /** If nothing is unknown, both are `END`. */
   #from: RowId = '';
   #to: RowId = END;

@@ -21,8 +21,14 @@ type Step<T> = (cursor: Cursor) => T | typeof SKIP;
 
 /** The items in one run, as they are now. */
 export function scanRun<T>(keyspace: Keyspace, run: Run, step: Step<T>): Iterable<T> {
-  keyspace.flushGroup(groupOfRun(run));
-  return new Scan(keyspace, [new Cursor(keyspace, run)], step);
+  const group = groupOfRun(run);
+  keyspace.flushGroup(group);
+  keyspace.load[group]!++;
+  return new Scan(keyspace, [new Cursor(keyspace, run)], (cursor) => {
+    // To end early would pass the rest off as absent.
+    if (!keyspace.shards.owns(group)) throw keyspace.notOwned('The key that is being read', group);
+    return step(cursor);
+  });
 }
 
 /**
@@ -34,7 +40,11 @@ export function scanState<T>(keyspace: Keyspace, keys: StateKeys, step: Step<T>)
     const later = new GroupWalk(keyspace, { start: start + 1, end });
     return new Cursor(keyspace, keys.inGroup(start), { keys, later });
   });
-  return new Scan(keyspace, cursors, step);
+  return new Scan(keyspace, cursors, (cursor) => {
+    if (keyspace.shards.owns(readKeyGroup(cursor.key))) return step(cursor);
+    cursor.next(); // A rescale has taken the key group since the scan began.
+    return SKIP;
+  });
 }
 
 function closeAll(cursors: Cursor[]): void {

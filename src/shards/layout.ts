@@ -1,10 +1,12 @@
-// What a backend owns: which shard, if any, answers for each key group. `install` is the only thing that changes it.
+// What a backend owns, and which shard, if any, holds each key group. `install` is the only thing that changes the
+// shards. While a rescale is under way they hold more than is owned: the groups that may have to be taken back, and
+// those that are not yet ready.
 import { backendClosed } from '../base/errors.js';
 import { InFlight } from '../base/task-group.js';
 import { type Cut, filesIn } from '../files/cut.js';
 import type { LocalDirectory } from '../files/local-directory.js';
 import { readKeyGroup } from '../format/key-encoding.js';
-import { type KeyGroupRange, widthOf } from '../format/key-groups.js';
+import { intersectAll, isSame, type KeyGroupRange, subtract, widthOf } from '../format/key-groups.js';
 import { BackgroundReads } from '../rocksdb/background-reads.js';
 import { type DatabaseBudget, shardBudget } from '../rocksdb/tuning.js';
 import type { Bounds, Engine, EngineStats, Found, Reads, RowIterator, Rows } from './engine.js';
@@ -80,7 +82,6 @@ export interface LayoutOptions {
   readonly local: LocalDirectory;
   readonly keyGroups: number;
   readonly memoryBytes: number;
-  readonly range: KeyGroupRange;
 }
 
 const RETIRE_POLL_MS = 1000;
@@ -88,15 +89,18 @@ const RETIRE_POLL_MS = 1000;
 export class Layout {
   readonly dir: string;
   readonly local: LocalDirectory;
-  readonly range: KeyGroupRange;
+  /** How many key groups share the memory: those that are owned, or will be when the present move is over. */
+  plannedGroups = 0;
   /** Moves that have databases open beside those of the shards. */
   readonly moves = new InFlight();
   /** Reads of remote shards that held the event loop. */
   readonly blocked = { blockingReads: 0, blockingReadMs: 0 };
   readonly #memoryBytes: number;
+  #ranges: readonly KeyGroupRange[] = [];
   #all: readonly Shard[] = [];
-  /** By key group. */
-  readonly #owners: (Shard | undefined)[];
+  /** Both by key group. */
+  readonly #isOwned: Uint8Array;
+  readonly #holders: (Shard | undefined)[];
   /** Engines that no shard uses, but that still serve open iterators. */
   readonly #retired = new Set<Engine>();
   readonly #closing = new InFlight();
@@ -105,13 +109,18 @@ export class Layout {
   #isClosed = false;
 
   /** It is empty until a move installs shards. */
-  constructor({ dir, local, keyGroups, memoryBytes, range }: LayoutOptions) {
+  constructor({ dir, local, keyGroups, memoryBytes }: LayoutOptions) {
     this.dir = dir;
     this.local = local;
-    this.range = range;
     this.#memoryBytes = memoryBytes;
-    this.#owners = Array.from({ length: keyGroups });
+    this.#isOwned = new Uint8Array(keyGroups);
+    this.#holders = Array.from({ length: keyGroups });
     local.cache.pin(() => filesIn(this.#all.map(({ engine }) => engine.lastCut)).keys());
+  }
+
+  /** What is owned, sorted and joined. */
+  get ranges(): readonly KeyGroupRange[] {
+    return this.#ranges;
   }
 
   /** In key-group order. */
@@ -132,8 +141,13 @@ export class Layout {
     if (this.#isClosed) throw backendClosed(this.dir);
   }
 
+  owns(keyGroup: number): boolean {
+    return this.#isOwned[keyGroup] === 1;
+  }
+
+  /** Undefined if no shard holds the group, which is never so for one that is owned. */
   of(keyGroup: number): Shard {
-    return this.#owners[keyGroup]!;
+    return this.#holders[keyGroup]!;
   }
 
   /** Whether this key group, or else every one, can be read without waiting for the store. */
@@ -143,14 +157,33 @@ export class Layout {
 
   /** The memory that is due to a shard of this range. */
   budgetOf(range: KeyGroupRange): DatabaseBudget {
-    const shareBytes = (this.#memoryBytes * widthOf(range)) / widthOf(this.range);
-    return shardBudget(shareBytes, range, this.#owners.length);
+    const shareBytes = (this.#memoryBytes * widthOf(range)) / this.plannedGroups;
+    return shardBudget(shareBytes, range, this.#holders.length);
+  }
+
+  /** Shards must hold all of these. */
+  own(ranges: readonly KeyGroupRange[]): void {
+    this.#ranges = Object.freeze(ranges);
+    this.#isOwned.fill(0);
+    for (const { start, end } of ranges) this.#isOwned.fill(1, start, end);
+  }
+
+  /** Narrows or drops the shards that hold other key groups than these, which become strays. */
+  keepOnly(ranges: readonly KeyGroupRange[]): void {
+    const changed = this.#all.filter(({ range }) => !isSame(intersectAll([range], ranges), [range]));
+    // A shard that loses its middle becomes two on one engine, until maintenance gives each its own.
+    const narrowed = changed.flatMap(({ range, engine, strays }) =>
+      intersectAll([range], ranges).map(
+        (kept) => new Shard(kept, engine, [...strays, ...subtract([range], ranges)]),
+      ),
+    );
+    this.install(changed, narrowed);
   }
 
   /** Takes one turn of the event loop. Open iterators finish on the engines that they began on. */
   install(removed: readonly Shard[], added: readonly Shard[]): void {
-    for (const { range } of removed) this.#owners.fill(undefined, range.start, range.end);
-    for (const shard of added) this.#owners.fill(shard, shard.range.start, shard.range.end);
+    for (const { range } of removed) this.#holders.fill(undefined, range.start, range.end);
+    for (const shard of added) this.#holders.fill(shard, shard.range.start, shard.range.end);
     const kept = this.#all.filter((shard) => !removed.includes(shard));
     this.#all = [...kept, ...added].sort((a, b) => a.range.start - b.range.start);
     for (const shard of removed) {
@@ -218,16 +251,16 @@ export class Layout {
 
   async close(): Promise<void> {
     this.#isClosed = true;
-    this.install(this.#all, []);
+    this.keepOnly([]);
     await Promise.all([this.#closing.settled(), this.moves.settled()]);
   }
 
   #byRemoteEngine({ keys, runs }: Reads): [Engine, Reads][] {
     const shares = new Map<Engine, { keys: Uint8Array[]; runs: Reads['runs'][number][] }>();
     const shareOf = (key: Uint8Array) => {
-      const { engine } = this.of(readKeyGroup(key));
-      if (!engine.isLocal && !shares.has(engine)) shares.set(engine, { keys: [], runs: [] });
-      return shares.get(engine);
+      const engine = this.#holders[readKeyGroup(key)]?.engine; // A rescale may have taken the key since it was checked.
+      if (engine?.isLocal === false && !shares.has(engine)) shares.set(engine, { keys: [], runs: [] });
+      return engine && shares.get(engine);
     };
     for (const key of keys) shareOf(key)?.keys.push(key);
     for (const run of runs) shareOf(run.gte)?.runs.push(run);

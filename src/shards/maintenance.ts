@@ -1,5 +1,5 @@
-// A backend's background work: clipping strays, measuring garbage, and rebuilding shards without it. This file keeps
-// the facts and carries the tasks out, and policy.ts chooses them.
+// A backend's background work: clipping strays, measuring garbage, rebuilding shards without it, and reopening
+// them with the memory that is due. This file keeps the facts and carries the tasks out, and policy.ts chooses them.
 import { randomInt } from 'node:crypto';
 import { statfs } from 'node:fs/promises';
 import { setImmediate } from 'node:timers/promises';
@@ -52,8 +52,6 @@ export interface MaintenanceOptions {
   /** The cells of the job-wide grid. */
   readonly grid: readonly KeyGroupRange[];
   readonly limits: MaintenanceLimits;
-  /** Of the restore, which counts the clipping that it left for later. */
-  readonly meter: Meter;
 }
 
 /** What was seen of one shard. See `ShardFacts`. */
@@ -71,6 +69,8 @@ interface History {
 }
 
 export class Maintenance {
+  /** Of the last restore or rescale, which counts the clipping that it left for later. */
+  meter: Meter;
   readonly #layout: Layout;
   readonly #options: MaintenanceOptions;
   readonly #histories = new WeakMap<Shard, History>();
@@ -86,7 +86,8 @@ export class Maintenance {
   #isLocal: boolean;
   #timer: NodeJS.Timeout | undefined;
 
-  constructor(layout: Layout, options: MaintenanceOptions) {
+  constructor(layout: Layout, options: MaintenanceOptions, meter: Meter) {
+    this.meter = meter;
     this.#layout = layout;
     this.#options = options;
     this.#isLocal = layout.isLocal();
@@ -190,6 +191,7 @@ export class Maintenance {
       try {
         signal.throwIfAborted();
         await this.#beginPeriod(atOnce);
+        // A rescale that has begun meanwhile may have brought remote shards.
         while (layout.isLocal() && (task = next())) {
           await this.#run(task, signal);
           signal.throwIfAborted();
@@ -249,6 +251,9 @@ export class Maintenance {
       return {
         cell,
         hasStrays: shard.strays.length > 0,
+        memoryShare:
+          (1 + shard.engine.budget.blockCacheBytes) /
+          (1 + this.#layout.budgetOf(shard.range).blockCacheBytes),
         storedBytes,
         garbageBytes,
         recentBytes,
@@ -273,6 +278,8 @@ export class Maintenance {
       inSlot(signal, () => {
         const loop = { workers: backgroundWorkers, signal };
         if (task.kind === 'rebuild') return this.#rebuild(shards, task.reason, signal);
+        if (task.kind === 'reopen')
+          return replace(this.#layout, shards, { signal }).then(() => this.#layout.retired());
         return task.kind === 'clip' ? this.#clip(shards[0]!, loop) : this.#measure(shards[0]!, loop);
       }),
     ).catch((error: unknown) => {
@@ -281,7 +288,7 @@ export class Maintenance {
   }
 
   async #clip(shard: Shard, loop: Loop): Promise<void> {
-    const { meter } = this.#options;
+    const { meter } = this;
     for (const range of shard.strays) {
       const keys = await meter.time('clip', () => shard.engine.clip(range, loop));
       meter.keysClipped += keys;

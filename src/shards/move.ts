@@ -51,6 +51,7 @@ export interface RestoreRequest extends StoredPieces {
  */
 export async function restore(layout: Layout, request: RestoreRequest): Promise<boolean> {
   const { checkpoint, plan, store, meter } = request;
+  if (plan.shards.length === 0) return false; // The cache keeps what it has, for key groups that are yet to come.
   const { cache } = layout.local;
   const undo = new Cleanup();
   const workers = workersOf(request.workers);

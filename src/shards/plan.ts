@@ -1,17 +1,24 @@
 // The plan step of a move: which pieces each new shard opens, clips and merges. Nothing here does I/O.
 import * as v from 'valibot';
-import { describe, invalid } from '../base/errors.js';
 import { choice, Flag, integer, Name, parseOptions, type Schemas, SHARED_OPTIONS } from '../base/options.js';
 import { distinctFiles } from '../files/cache.js';
 import { type Cut, cutOf } from '../files/cut.js';
-import { assertSnapshot, type CheckpointRecord, operatorsOf, parseCheckpoint } from '../format/checkpoint.js';
+import {
+  assertSnapshot,
+  type CheckpointRecord,
+  operatorsOf,
+  parseCheckpoint,
+  unknownOperator,
+} from '../format/checkpoint.js';
 import { filesOf, MAX_SHARDS, type StoredFile, type StoredShard, storedBytesOf } from '../format/handle.js';
 import {
-  checkRange,
+  checkRanges,
   DEFAULT_CELLS,
   hull,
   intersect,
   type KeyGroupRange,
+  intersectAll,
+  type Ranges,
   split,
   subtract,
   widthOf,
@@ -32,18 +39,12 @@ export interface PlanSettings {
 }
 
 /** What `openBackend` would do to restore this range of a checkpoint. */
-export function planRestore(from: Checkpoint, range: KeyGroupRange, options: PlanOptions = {}): RestorePlan {
+export function planRestore(from: Checkpoint, range: Ranges, options: PlanOptions = {}): RestorePlan {
   const checkpoint = parseCheckpoint(from);
   const settings = planSettings(options);
   const operators = operatorsOf(checkpoint.handles);
   if (!operators.includes(settings.operator)) throw unknownOperator(settings.operator, operators);
-  return makePlan(checkpoint, checkpoint.keyGroups, checkRange(range, checkpoint.keyGroups), settings);
-}
-
-export function unknownOperator(operator: string, operators: readonly string[]): Error {
-  return invalid(
-    `There is no operator ${describe(operator)}; choose one of ${operators.map(describe).join(', ')}`,
-  );
+  return makePlan(checkpoint, checkpoint.keyGroups, checkRanges(range, checkpoint.keyGroups), settings);
 }
 
 export const PLAN_OPTIONS = {
@@ -77,17 +78,18 @@ export function cellsOf(
   return Math.min(keyGroups, settings.shards ?? recorded ?? DEFAULT_CELLS);
 }
 
-/** For each cell of the grid within the range, chooses which stored shards to open and which to merge. */
+/** For each cell of the grid within the ranges, chooses which stored shards to open and which to merge. */
 export function makePlan(
   checkpoint: CheckpointRecord | undefined,
   keyGroups: number,
-  range: KeyGroupRange,
+  ranges: readonly KeyGroupRange[],
   settings: PlanSettings,
 ): RestorePlan {
   const { operator, strategy, clip, overlapThreshold } = settings;
   const grid = split({ start: 0, end: keyGroups }, cellsOf(checkpoint, keyGroups, settings));
-  const cells = grid.flatMap((cell) => intersect(cell, range) ?? []);
-  if (!checkpoint) return { operator, range, strategy, clip, bytes: 0, shards: cells.map(emptyShard) };
+  const cells = intersectAll(grid, ranges);
+  const asked = { operator, range: hull(ranges), ranges, strategy, clip };
+  if (!checkpoint) return { ...asked, bytes: 0, shards: cells.map(emptyShard) };
   assertSnapshot(checkpoint);
 
   // 1. Score each stored shard that overlaps a cell: the key groups that the cell takes, over those it owned.
@@ -111,10 +113,7 @@ export function makePlan(
   // 3. What an opened shard's files hold beyond its new range is to be clipped, and every other piece merged.
   const shards = cells.flatMap((cell, index) => shardsOf(checkpoint, cell, sources[index]!, opened));
   return {
-    operator,
-    range,
-    strategy,
-    clip,
+    ...asked,
     bytes: storedBytesOf(distinctFiles(filesToFetch(checkpoint, shards))),
     shards,
   };

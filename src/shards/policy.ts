@@ -18,11 +18,16 @@ export const DEFAULT_LIMITS: MaintenanceLimits = {
   minGarbageBytes: 256 * 1024,
 };
 
+/** A shard whose memory is outside these shares of its due is reopened. At the most, the backend is still within its own. */
+const MEMORY_SHARES = { least: 0.5, most: 1.1 };
+
 /** What is known of one shard. Bytes are those of keys and values, before compression. */
 export interface ShardFacts {
   /** The same for neighbours that are pieces of one cell of the job-wide grid, and so belong in one shard. */
   readonly cell: number;
   readonly hasStrays: boolean;
+  /** The memory that it was opened with, over its due. A rescale changes what is due. */
+  readonly memoryShare: number;
   /** In its files, live or not. */
   readonly storedBytes: number;
   /** Overwritten, deleted and stray rows and their tombstones, when it was last measured. */
@@ -39,7 +44,7 @@ export type RebuildReason = 'garbage' | 'pieces' | 'requested';
 
 /** Shards are given by index. */
 export type Task =
-  | { readonly kind: 'clip' | 'measure'; readonly shard: number }
+  | { readonly kind: 'clip' | 'reopen' | 'measure'; readonly shard: number }
   | { readonly kind: 'rebuild'; readonly shards: readonly number[]; readonly reason: RebuildReason };
 
 export function nextTask(shards: readonly ShardFacts[], limits: MaintenanceLimits): Task | undefined {
@@ -53,6 +58,11 @@ export function nextTask(shards: readonly ShardFacts[], limits: MaintenanceLimit
 
   const split = all.find((shard) => shard.cell === all[shard.index + 1]?.cell);
   if (split) return { kind: 'rebuild', shards: piecesOf(shards, split.cell), reason: 'pieces' };
+
+  const misfit = all.find(
+    ({ memoryShare }) => memoryShare < MEMORY_SHARES.least || memoryShare > MEMORY_SHARES.most,
+  );
+  if (misfit) return { kind: 'reopen', shard: misfit.index };
 
   const [worst] = all
     .filter((shard) => shard.outdatedSince === undefined && worthRebuilding(shard, shard.garbageBytes))

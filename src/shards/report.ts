@@ -23,6 +23,8 @@ export interface PlanOptions {
 /** What a restore will do, as plain data. */
 export interface RestorePlan {
   readonly operator: string;
+  /** The key groups to restore, sorted and joined, and their span. */
+  readonly ranges: readonly KeyGroupRange[];
   readonly range: KeyGroupRange;
   readonly strategy: 'auto' | 'merge' | 'copy';
   readonly clip: 'point' | 'range';
@@ -114,6 +116,7 @@ export type Laziness = Pick<RestoreReport, 'lazy' | 'eagerBecause'>;
 
 /** Counts and times a restore, and tells the caller how far it has come. */
 export class Meter {
+  readonly startedAt = performance.now();
   keysMerged = 0;
   keysClipped = 0;
   readonly ms = { plan: 0, fetch: 0, open: 0, clip: 0, merge: 0, total: 0 };

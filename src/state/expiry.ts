@@ -5,6 +5,7 @@ import { publish } from '../base/diagnostics.js';
 import { describe, invalid, KeyGroupsError, messageOf } from '../base/errors.js';
 import { ignoreRejection } from '../base/user-code.js';
 import type { StoredState } from '../format/handle.js';
+import type { KeyGroupRange } from '../format/key-groups.js';
 import { deadlineOf, hasPassed, NEVER, restAfter, type Run, type StateKeys } from '../format/rows.js';
 import type { Keyspace } from '../rows/keyspace.js';
 import { GroupWalk } from '../rows/scan.js';
@@ -78,9 +79,9 @@ export class Expiry {
     this.opened(state.name);
   }
 
-  /** Starts to sweep a state whose rows may have any deadline. */
-  restored(keys: StateKeys): void {
-    this.#add(keys, -Infinity);
+  /** Sweeps these key groups of a state, whose rows may have any deadline. */
+  restored(keys: StateKeys, ranges: readonly KeyGroupRange[]): void {
+    (this.#sweeps.get(keys.name) ?? this.#add(keys, false)).restored(ranges);
   }
 
   opened(name: string): void {
@@ -94,7 +95,7 @@ export class Expiry {
 
   /** Writes pay for the sweep, so that it keeps up even if the event loop never turns. */
   wrote(keys: StateKeys, group: number, bytes: number, deadline: number, now: number): void {
-    const sweep = this.#sweeps.get(keys.name) ?? this.#add(keys, NEVER);
+    const sweep = this.#sweeps.get(keys.name) ?? this.#add(keys, true);
     sweep.lower(group, deadline);
     try {
       for (sweep.writes += 1 + bytes / BYTES_PER_ROW; sweep.writes >= WRITES_PER_STEP;) {
@@ -123,8 +124,8 @@ export class Expiry {
     clearTimeout(this.#timer);
   }
 
-  #add(keys: StateKeys, earliest: number): StateSweep {
-    const sweep = new StateSweep(this.#keyspace, keys, earliest, () => this.keysExpired++);
+  #add(keys: StateKeys, wasOpened: boolean): StateSweep {
+    const sweep = new StateSweep(this.#keyspace, keys, wasOpened, () => this.keysExpired++);
     this.#sweeps.set(keys.name, sweep);
     this.#idleVisits = 0;
     this.#timer ??= this.#turnIn(FRUITLESS_MS);
@@ -221,19 +222,21 @@ class StateSweep {
   /** Per key group of the job, no deadline is below this, so a group with nothing to expire is not read. */
   readonly #earliestIn: Float64Array;
   /** The same for the whole state, so that thousands of idle states cost next to nothing. */
-  #earliest: number;
+  #earliest = NEVER;
   #group = 0;
   /** What is left of the group being read. */
   #rest: Run | undefined;
 
-  /** No row that the state already holds expires before `earliest`. */
-  constructor(keyspace: Keyspace, keys: StateKeys, earliest: number, onExpired: () => void) {
+  constructor(keyspace: Keyspace, keys: StateKeys, wasOpened: boolean, onExpired: () => void) {
     this.keys = keys;
-    this.wasOpened = earliest === NEVER;
+    this.wasOpened = wasOpened;
     this.#keyspace = keyspace;
     this.#onExpired = onExpired;
-    this.#earliest = earliest;
-    this.#earliestIn = new Float64Array(keyspace.keyGroups).fill(earliest);
+    this.#earliestIn = new Float64Array(keyspace.keyGroups).fill(NEVER);
+  }
+
+  restored(ranges: readonly KeyGroupRange[]): void {
+    for (const { start, end } of ranges) this.#earliestIn.fill((this.#earliest = -Infinity), start, end);
   }
 
   lower(group: number, deadline: number): void {
@@ -244,6 +247,7 @@ class StateSweep {
   /** Works until it has spent `budget` rows. */
   step(now: number, budget: number): SweepStep {
     const step = { idle: true, cost: 0, expired: 0 };
+    if (!this.#keyspace.shards.owns(this.#group)) this.#rest = undefined;
     while (step.cost < budget) {
       const run = this.#rest ?? this.#nextGroup(now, step);
       if (!run) break;
@@ -263,7 +267,7 @@ class StateSweep {
     const deadline = deadlineOf(storedValue, 0);
     step.cost += cost;
     if (!hasPassed(deadline, now)) return this.lower(this.#group, deadline);
-    this.#keyspace.delete(storedKey, storedKey.length);
+    this.#keyspace.deleteExpired(storedKey, storedKey.length);
     this.#onExpired();
     step.expired += cost;
   }
@@ -284,7 +288,7 @@ class StateSweep {
       { start: this.#group + 1, end: keyGroups },
       { start: 0, end: this.#group + 1 },
     ]) {
-      for (const { range } of shards.all) {
+      for (const range of shards.ranges) {
         for (let group = Math.max(start, range.start); group < Math.min(end, range.end); group++) {
           step.cost += 1 / GROUPS_PER_ROW;
           // Reading a remote shard would hold the event loop for the store, and only to win disk space.

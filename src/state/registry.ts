@@ -4,7 +4,7 @@ import { isUint8Array } from 'node:util/types';
 import { untilAborted } from '../base/abort.js';
 import { checkIterable, checkName } from '../base/arguments.js';
 import { describe, invalid } from '../base/errors.js';
-import type { Key } from '../format/key-groups.js';
+import { type Key, type KeyGroupRange, subtract } from '../format/key-groups.js';
 import { copyScratch, type Run, StateKeys } from '../format/rows.js';
 import type { StateKind } from '../format/types.js';
 import type { Keyspace } from '../rows/keyspace.js';
@@ -31,14 +31,12 @@ export class StateRegistry {
   readonly #keys = new Map<string, StateKeys>();
 
   /** Without a `clock`, deadlines go by the wall clock. */
-  constructor(keyspace: Keyspace, clock: (() => number) | undefined, restored: readonly StateCatalog[]) {
+  constructor(keyspace: Keyspace, clock: (() => number) | undefined) {
     this.#keyspace = keyspace;
-    this.#catalog = new Catalog(restored);
+    this.#catalog = new Catalog();
     this.#expiry = new Expiry(keyspace, this.#catalog, clock);
     this.#timerQueues = new TimerQueues(keyspace);
     this.#catalog.beforeChange = (name) => this.#saveForUndo(name);
-    for (const { name, kind, expiring } of this.#catalog.states)
-      if (expiring) this.#expiry.restored(this.#keysOf(name, kind));
   }
 
   get keysExpired(): number {
@@ -95,6 +93,24 @@ export class StateRegistry {
     return { states, listSequence };
   }
 
+  /**
+   * Makes the backend own these key groups, which its shards must hold. `catalogs` describe those that it gains. If
+   * one of them has a state as another kind, this throws and changes nothing.
+   */
+  own(ranges: readonly KeyGroupRange[], catalogs: readonly StateCatalog[] = []): void {
+    const keyspace = this.#keyspace;
+    const before = keyspace.shards.ranges;
+    const gained = subtract(ranges, before);
+    const merged = new Catalog([this.#catalog, ...catalogs]);
+    keyspace.willGain(gained);
+    keyspace.willLose(subtract(before, ranges));
+    keyspace.shards.own(ranges);
+    this.#catalog.merge(merged);
+    this.#timerQueues.rescaled(gained);
+    for (const { name, kind, expiring } of merged.states)
+      if (expiring) this.#expiry.restored(this.#keysOf(name, kind), gained);
+  }
+
   /** Deletes every expired row, in short steps. */
   async expireAll(signal?: AbortSignal): Promise<void> {
     await untilAborted(this.#keyspace.shards.arrived(), signal); // The sweep passes over remote shards.
@@ -127,7 +143,8 @@ export class StateRegistry {
       this.#timerQueues.forget(name);
       this.#unlist(name);
       if (entry) this.#catalog.add(entry);
-      if (entry?.expiring) this.#expiry.restored(this.#keysOf(name, entry.kind));
+      if (entry?.expiring)
+        this.#expiry.restored(this.#keysOf(name, entry.kind), this.#keyspace.shards.ranges);
     });
   }
 

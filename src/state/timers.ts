@@ -2,7 +2,7 @@
 // of each group, so that the earliest of all is found without a read.
 import { describe, invalid } from '../base/errors.js';
 import { readKeyGroup } from '../format/key-encoding.js';
-import { type Key, type KeyGroupRange, widthOf } from '../format/key-groups.js';
+import { groupsIn, groupsOf, type Key, type KeyGroupRange } from '../format/key-groups.js';
 import {
   copyScratch,
   groupOfRun,
@@ -144,17 +144,30 @@ export class TimerQueues {
     this.#loaded.delete(name);
   }
 
+  /** Call when the backend has lost or gained key groups. */
+  rescaled(gained: readonly KeyGroupRange[]): void {
+    for (const queue of this.#queues.values()) queue.rescaled(gained);
+    if (gained.length === 0 || this.#keyspace.shards.isLocal()) return;
+    // A new queue fetches from remote shards in rounds, where an old one would wait for each key group in turn.
+    this.#queues.clear();
+    this.#loaded.clear();
+  }
+
   /** Fetches from remote shards what new queues of these states read, off the event loop. */
   async load(states: readonly StateKeys[]): Promise<void> {
     const unloaded = states.filter(({ name }) => !this.#loaded.has(name));
     if (unloaded.length === 0) return;
+    const { shards } = this.#keyspace;
+    const { ranges } = shards;
     const loadPart = async (part: KeyGroupRange): Promise<void> => {
       for (const reads of this.#firstReads(unloaded, part)) {
-        await this.#keyspace.shards.load(reads);
+        await shards.load(reads);
         this.#keyspace.assertUsable();
+        if (shards.ranges !== ranges) return;
       }
     };
     await Promise.all(this.#keyspace.flushedParts().map(loadPart));
+    if (shards.ranges !== ranges) return this.load(states);
     for (const { name } of unloaded) this.#loaded.add(name);
   }
 
@@ -192,8 +205,7 @@ export class TimerQueues {
   }
 
   #windowSize(): number {
-    const groups = this.#keyspace.shards.all.reduce((sum, { range }) => sum + widthOf(range), 0);
-    return Math.min(512, Math.max(4, Math.floor(HELD_TIMERS / groups)));
+    return Math.min(512, Math.max(4, Math.floor(HELD_TIMERS / groupsIn(this.#keyspace.shards.ranges))));
   }
 }
 
@@ -255,6 +267,15 @@ class TimerQueue {
     if (window.ids[at] !== id) return;
     window.ids.splice(at, 1);
     if (at === window.ids.length) this.#reorder(window);
+  }
+
+  /** A gained key group starts before every timer, so it is read when the earliest is next asked for. */
+  rescaled(gained: readonly KeyGroupRange[]): void {
+    const reset = (window: Window, readTo: TimerId | undefined): void =>
+      this.#reorder(Object.assign(window, { ids: [], readTo }));
+    for (const window of this.#windows.values())
+      if (!this.#keyspace.shards.owns(window.group)) reset(window, undefined);
+    for (const group of groupsOf(gained)) reset(this.#windowOf(group), '');
   }
 
   /** A new window is empty and last in the heap, until the caller fills and reorders it. */

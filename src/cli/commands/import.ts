@@ -5,7 +5,7 @@ import { addAbortSignal, type Readable } from 'node:stream';
 import { type Command, InvalidArgumentError } from 'commander';
 import * as v from 'valibot';
 import { importRows } from '../../admin/new-store.js';
-import type { Row } from '../../admin/stored-rows.js';
+import type { Row } from '../../state/stored-rows.js';
 import { checkInteger, checkName, MAX_INT32 } from '../../base/arguments.js';
 import { invalid, hasCode, KeyGroupsError, typed, messageOf, describe } from '../../base/errors.js';
 import { HandleSchema, mergeStates, type StoredState } from '../../format/handle.js';

@@ -53,7 +53,7 @@ export function addPlan(program: Command, context: Context): void {
           const settings = planSettings({ operator, strategy, clip, overlapThreshold, shards });
           return Array.from({ length: parallelism }, (_, subtask): SubtaskPlan => {
             const range = rangeOf(subtask, parallelism, keyGroups);
-            return { subtask, ...makePlan(checkpoint, keyGroups, range, settings) };
+            return { subtask, ...makePlan(checkpoint, keyGroups, [range], settings) };
           });
         });
         const bytes = subtasks.reduce((sum, plan) => sum + plan.bytes, 0);

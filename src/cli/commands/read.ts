@@ -1,13 +1,8 @@
 // `get` and `export`, which print a checkpoint's state as JSON.
 import type { Command } from 'commander';
 import { withKey } from '../../admin/amend.js';
-import {
-  piecesOf,
-  type StoredCheckpoint,
-  withRange,
-  type StoredRow,
-  StoredRows,
-} from '../../admin/stored-rows.js';
+import { piecesOf, type StoredCheckpoint, withRange } from '../../admin/stored-rows.js';
+import type { StoredRow } from '../../state/stored-rows.js';
 import type { Backend } from '../../backend/types.js';
 import { hasCode, KeyGroupsError, describe, messageOf } from '../../base/errors.js';
 import { filesOf, isLight, storedBytesOf, type StoredState } from '../../format/handle.js';
@@ -184,7 +179,7 @@ function* entriesOf(
   only?: Key,
 ): Generator<Entry> {
   const { name, kind, expiring: _, ...codec } = state;
-  const rows = new StoredRows(backend, state);
+  const rows = backend.storedRows(state.name, state.kind);
   const fields = {
     ...(kind !== 'value' && { kind }),
     ...(raw && kind !== 'timers' && { raw, ...codec }),

@@ -1,6 +1,6 @@
 import type { Command } from 'commander';
 import { replaceKey } from '../../admin/amend.js';
-import type { Row } from '../../admin/stored-rows.js';
+import type { Row } from '../../state/stored-rows.js';
 import { describe, invalid } from '../../base/errors.js';
 import { NEVER } from '../../format/rows.js';
 import { changelogOption, type CommandText, type Context, defineCommand, parseTime } from '../define.js';

@@ -1,4 +1,3 @@
-import { LocalBackend } from '../../backend/backend.js';
 import { Outage } from '../outage.js';
 import { within } from '../waiting.js';
 import type { OpenPartition } from './own-partition.js';
@@ -145,13 +144,12 @@ export class Checkpointer {
     for (const { topic, offset } of progress.positions) announce(this.#owned, 'checkpointed', offset, topic);
   }
 
-  /** Changes with each message and each write, the outbox's included. A range that is deleted is only a batch. */
+  /** Changes with each message and each write, the outbox's included. */
   #versionOf({ positions }: Progress): string {
-    const { counts, batches } = LocalBackend.keyspaceOf(this.#parts.open.backend);
     const inputs = positions.map(({ offset, leaderEpoch, topicId, partitioning }) =>
       [offset, leaderEpoch, topicId, partitioning?.keys, partitioning?.ruledOut].join('@'),
     );
-    return [...inputs, counts.writes, batches].join();
+    return [...inputs, this.#parts.open.backend.version].join();
   }
 }
 

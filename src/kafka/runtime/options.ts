@@ -1,7 +1,7 @@
 // What a consumer takes and gives its user's code, and the checks on it. Each check throws INVALID.
 import { isDate } from 'node:util/types';
 import * as v from 'valibot';
-import { MAX_WRITE_BACK_ROWS } from '../../backend/memory.js';
+import { MAX_WRITE_BACK_ROWS } from '../../backend/settings.js';
 import { checkInteger, MAX_INT32, checkOneOf } from '../../base/arguments.js';
 import { describe, invalid } from '../../base/errors.js';
 import {

@@ -8,13 +8,11 @@
 //    chunks up to it are discarded unsent.
 // 4. Kafka forgets a note with its group. So chunks are held back until a note exists, and a checkpoint has
 //    recorded that. A missing note then never means that nothing was sent, and the user has to decide.
-import { LocalBackend } from '../../backend/backend.js';
 import { untilAborted } from '../../base/abort.js';
 import { hasCode, KeyGroupsError, messageOf } from '../../base/errors.js';
 import { nonce } from '../../format/objects.js';
 import type { Backend, ValueState } from '../../index.js';
-import type { Keyspace } from '../../rows/keyspace.js';
-import { NEVER, payloadAt, copyScratch, StateKeys } from '../../format/rows.js';
+import type { StoredRows } from '../../state/stored-rows.js';
 import { pack, unpack } from '../../state/msgpack.js';
 import type { KafkaOutput, KafkaProducer } from '../client/types.js';
 import { retrying } from '../outage.js';
@@ -78,22 +76,19 @@ function hasOutbox(backend: Backend): boolean {
 
 /** Chunks are ordinary values of the state, but go past the row cache, which they would fill. */
 export class StoredChunks {
-  readonly #keyspace: Keyspace;
-  readonly #keys: StateKeys;
+  readonly #rows: StoredRows;
 
   constructor(backend: Backend) {
-    this.#keyspace = LocalBackend.keyspaceOf(backend);
-    this.#keys = new StateKeys(OUTBOX_STATE, 'value', this.#keyspace);
+    this.#rows = backend.storedRows(OUTBOX_STATE, 'value');
   }
 
   put(number: number, chunk: Chunk): void {
-    const payload = pack(chunk);
-    this.#keyspace.putUncached(copyScratch(this.#keys.write(number)), payload, NEVER);
+    this.#rows.putBulk(number, pack(chunk));
   }
 
   get(number: number): Chunk {
-    const stored = this.#keyspace.getUncached(copyScratch(this.#keys.write(number)));
-    if (stored) return unpack(stored, payloadAt(stored, 0), stored.length) as Chunk;
+    const stored = this.#rows.getBulk(number);
+    if (stored) return unpack(stored, 0, stored.length) as Chunk;
     throw new KeyGroupsError(
       'CORRUPT',
       `Output that was not sent yet is missing from the state ${OUTBOX_STATE}; restore an earlier checkpoint, or drop that state to go on without it`,

@@ -1,5 +1,4 @@
 // A partition's life on one member: it is restored, processed, checkpointed and closed, and reopened if need be.
-import { LocalBackend } from '../../backend/backend.js';
 import { backoffMs, pause } from '../../base/backoff.js';
 import { onAbort, untilAborted, withLinkedAbort } from '../../base/abort.js';
 import { typed, hasCode, KeyGroupsError, invalid } from '../../base/errors.js';
@@ -99,7 +98,7 @@ async function work(
     processing.abort();
     sending.abort();
   });
-  LocalBackend.supervise(open.backend, processor);
+  open.backend.supervise(processor);
   const checkpointer = new Checkpointer(owned, { open, processor, outbox, sender }, fail);
   const room = async (): Promise<void> => {
     if (outbox.end - sender.committed >= CHUNKS_PER_CHECKPOINT) checkpointer.request();

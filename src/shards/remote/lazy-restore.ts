@@ -95,7 +95,7 @@ export class LazyRestore implements RemoteHost {
     this.#fetch = fetch;
     // The fetch thread opens it, so that the first read does not wait for its syncs, and an early write still can.
     this.#scratch = Database.unopened(join(layout.local.work, `overlay-${nonce()}`));
-    this.#scratchBudget = { ...layout.budgetOf(layout.range), blockCacheBytes: 0 }; // The bases have the block caches.
+    this.#scratchBudget = { ...layout.budgetOf({ start: 0, end: layout.plannedGroups }), blockCacheBytes: 0 }; // The bases have the block caches.
     this.client.call('openScratch', this.#scratch.lend(), this.#scratchBudget, false).then(
       () => (this.#isScratchOpen = true),
       () => {}, // The first write hears of it.

@@ -1,6 +1,7 @@
 import { expect, it } from 'vitest';
 import { rangeOf, subtaskOf, warm } from 'keygroups';
-import { fill, Rig, rows, set } from '../../support/rig.js';
+import { hold } from '../../support/intercepted-store.js';
+import { contentsOf, fill, Rig, rows, set } from '../../support/rig.js';
 
 it('leaves nothing to download if nothing changed, and fetches only its range', async () => {
   const rig = new Rig();
@@ -41,3 +42,28 @@ it("cuts over with at most 10% of a cold restore's bytes, averaged over rounds o
   const share = Object.entries(contents).filter(([key]) => subtaskOf(key, 2) === 0);
   expect(await rig.restore(undefined, options)).toEqual(Object.fromEntries(share));
 });
+
+it.each(['warm', 'open'])(
+  'goes on to the newer checkpoint when the one that it %ss expires',
+  async (call) => {
+    const rig = new Rig();
+    const job = await rig.job({ store: rig.raw, retain: 1 });
+    const backend = await rig.backend({ store: rig.raw });
+    await fill(backend);
+    await job.checkpoint([backend]);
+    const [held, dir] = [hold(rig.store, /^get data/), rig.dir()];
+    const fetching =
+      call === 'warm'
+        ? warm({ store: rig.store, dir })
+        : rig.backend({ dir }).then((opened) => opened.close());
+    await held.reached;
+    const contents = await fill(backend, 1);
+    await backend.compact();
+    await job.checkpoint([backend]);
+    await job.collect();
+    held.release();
+    await fetching;
+    const opened = await rig.backend({ dir });
+    expect([opened.restored.bytesDownloaded, contentsOf(opened)]).toEqual([0, contents]);
+  },
+);

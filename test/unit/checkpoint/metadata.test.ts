@@ -47,13 +47,13 @@ it("refuses one checkpoint's record under another's name", async () => {
 it('is UNSUPPORTED for a record, a checkpoint or a handle in a newer format', async () => {
   const { rig, job, checkpoint, name } = await committed();
   const unsupported = failure('UNSUPPORTED', 'format 2');
-  await expect(rig.backend({ from: { ...checkpoint, format: 2 } as Checkpoint })).rejects.toMatchObject(
+  await expect(rig.backend({ from: { ...checkpoint, format: 3 } as Checkpoint })).rejects.toMatchObject(
     unsupported,
   );
-  await expect(job.commit([{ ...checkpoint.handles[0], format: 2 } as Handle])).rejects.toMatchObject(
+  await expect(job.commit([{ ...checkpoint.handles[0], format: 3 } as Handle])).rejects.toMatchObject(
     unsupported,
   );
-  await rig.write(name, String(await rig.read(name)).replace('"format":1', '"format":2'));
+  await rig.write(name, String(await rig.read(name)).replace('"format":1', '"format":3'));
   await expect(rig.backend()).rejects.toMatchObject(unsupported);
   await expect(rig.job()).rejects.toMatchObject(unsupported);
   expect(await rig.names('epochs')).toHaveLength(1);

@@ -1,14 +1,15 @@
 import { setImmediate } from 'node:timers/promises';
 import { expect, it } from 'vitest';
-import { LocalBackend } from '../../../src/backend/backend.js';
+import type { Backend } from 'keygroups';
+import { keyspaceOf } from '../keyspace-of.js';
 import { replace } from '../../../src/shards/move.js';
 import { interceptFsPromises } from '../../support/intercepted-calls.js';
 import { contentsOf, Rig, rows, set } from '../../support/rig.js';
 
-async function replacing(whileBuilding: (backend: LocalBackend) => void) {
+async function replacing(whileBuilding: (backend: Backend) => void) {
   const rig = new Rig();
-  const backend = (await rig.backend({ memoryBytes: 2 ** 24 })) as LocalBackend;
-  const keyspace = LocalBackend.keyspaceOf(backend);
+  const backend = await rig.backend({ memoryBytes: 2 ** 24 });
+  const keyspace = keyspaceOf(backend);
   const { shards } = keyspace;
   const progress = { done: false };
   const { signal } = new AbortController();

@@ -5,7 +5,7 @@ import { fileURLToPath } from 'node:url';
 import { promisify } from 'node:util';
 import { describe, expect, it, vi } from 'vitest';
 import type { Backend } from 'keygroups';
-import { LocalBackend } from '../../../src/backend/backend.js';
+import { keyspaceOf } from '../keyspace-of.js';
 import { STARTED } from '../../../src/shards/write-behind.js';
 import { ABOUT_TO_STALL, intercept, reportedProperties } from '../../support/intercepted-calls.js';
 import { failure, patiently, Rig } from '../../support/rig.js';
@@ -86,7 +86,7 @@ describe.skipIf(availableParallelism() < 2)('the writer thread', () => {
 
   it('has written a batch before a read, a write or a cut that follows at once', async () => {
     const sent = await watchThread();
-    const shard = LocalBackend.keyspaceOf(await new Rig().backend({ memoryBytes: 2 ** 26 })).shards.of(0);
+    const shard = keyspaceOf(await new Rig().backend({ memoryBytes: 2 ** 26 })).shards.of(0);
     const last = Buffer.of(0, 0, 9, 199);
     for (let round = 0; round < 100; round++) {
       shard.writePacked(packed(200, 1), true);
@@ -127,7 +127,7 @@ describe.skipIf(availableParallelism() < 2)('the writer thread', () => {
 
   it('takes the batch of one shard while it is held up by those of another', async () => {
     const sent = await watchThread();
-    const { shards } = LocalBackend.keyspaceOf(await new Rig().backend({ shards: 2, memoryBytes: 2 ** 26 }));
+    const { shards } = keyspaceOf(await new Rig().backend({ shards: 2, memoryBytes: 2 ** 26 }));
     const wake = await holdThread();
     for (let batch = 0; batch < 8; batch++) shards.all[0]!.writePacked(packed(1, 7), true);
     shards.all[1]!.writePacked(packed(1, 7), true);
@@ -138,7 +138,7 @@ describe.skipIf(availableParallelism() < 2)('the writer thread', () => {
 
   it('gets nothing from a shard that is about to stall', async () => {
     const sent = await watchThread();
-    const shard = LocalBackend.keyspaceOf(await new Rig().backend()).shards.of(0);
+    const shard = keyspaceOf(await new Rig().backend()).shards.of(0);
     reportedProperties({ ...ABOUT_TO_STALL });
     shard.writePacked(packed(1, 7), true);
     expect([sent(), shard.get(Buffer.of(0, 0, 9, 0))![0]]).toEqual([0, 7]);
@@ -147,7 +147,7 @@ describe.skipIf(availableParallelism() < 2)('the writer thread', () => {
   it('fails every later read, checkpoint and rebuild of a shard whose batch it could not write', async () => {
     await watchThread();
     const { job, backend } = await new Rig().start();
-    LocalBackend.keyspaceOf(backend)
+    keyspaceOf(backend)
       .shards.of(0)
       .writePacked(Int32Array.of(2 ** 30, 0), true);
     expect(() => backend.value('v').get('key')).toThrow(expect.objectContaining(failure('INTERNAL')));

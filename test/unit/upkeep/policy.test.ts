@@ -4,6 +4,7 @@ import { DEFAULT_LIMITS, nextTask, type ShardFacts } from '../../../src/shards/p
 const MB = 2 ** 20;
 const atRest = {
   hasStrays: false,
+  memoryShare: 1,
   storedBytes: 10 * MB,
   garbageBytes: 0,
   recentBytes: 0,
@@ -24,6 +25,12 @@ it('clips first, then joins pieces, then rebuilds the worst, then measures the s
   expect(taskFor(...split)).toEqual({ kind: 'rebuild', shards: [4, 5, 6], reason: 'pieces' });
   expect(taskFor(...wasteful)).toEqual({ kind: 'rebuild', shards: [3], reason: 'garbage' });
   expect(taskFor(...stale)).toEqual({ kind: 'measure', shard: 1 });
+});
+
+it('reopens a shard that has far more or less memory than its due', () => {
+  for (const memoryShare of [0.4, 1.2])
+    expect(taskFor({ memoryShare })).toEqual({ kind: 'reopen', shard: 0 });
+  for (const memoryShare of [0.6, 1.05]) expect(taskFor({ memoryShare })).toBeUndefined();
 });
 
 it('measures again before it rebuilds a shard that RocksDB may have compacted since', () => {

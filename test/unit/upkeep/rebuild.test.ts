@@ -3,7 +3,7 @@ import { join } from 'node:path';
 import { setTimeout } from 'node:timers/promises';
 import { describe, expect, it } from 'vitest';
 import { type Backend, type Checkpoint, rangeOf } from 'keygroups';
-import { LocalBackend } from '../../../src/backend/backend.js';
+import { keyspaceOf } from '../keyspace-of.js';
 import { countRocksDB, intercept } from '../../support/intercepted-calls.js';
 import {
   bytesUnder,
@@ -109,7 +109,7 @@ it('measures a shard that is written all the time once in twelve periods, and a 
   const periodsMeasured: number[] = [];
   for (let period = 1; period <= 28; period++) {
     set(backend, rows(period < 28 ? 100 : 1, period));
-    LocalBackend.keyspaceOf(backend).flush();
+    keyspaceOf(backend).flush();
     const [end, { garbageBytes }] = [endPeriod!, backend.stats()];
     endPeriod = undefined;
     end();
