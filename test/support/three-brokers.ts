@@ -34,21 +34,28 @@ export async function startThreeBrokers() {
     number,
     number,
   ];
-  // Node 3 reaches the controller through this.
-  const links = new Set<Socket>();
+  // All nodes reach the controller through this. The client id of a request ends with its sender's node id.
+  const linksOfThird = new Set<Socket>();
   let isCutOff = false;
   const controllerProxy = createServer((socket) => {
-    if (isCutOff) return void socket.destroy();
-    const controller = connect(controllerPort, '127.0.0.1');
-    links.add(socket);
-    pipeline(socket, controller, socket, () => links.delete(socket));
+    socket
+      .on('error', () => {})
+      .once('data', (request: Buffer) => {
+        if (request.toString('latin1', 14, 14 + request.readInt16BE(12)).endsWith('3')) {
+          if (isCutOff) return void socket.destroy();
+          linksOfThird.add(socket);
+        }
+        const controller = connect(controllerPort, '127.0.0.1');
+        controller.write(request);
+        pipeline(socket, controller, socket, () => linksOfThird.delete(socket));
+      });
   }).listen(0, '127.0.0.1');
   await once(controllerProxy, 'listening');
   const proxyPort = (controllerProxy.address() as AddressInfo).port;
   /** While it is cut off from the controller, node 3 goes on answering clients from what it last knew. */
   const cutOffThird = (cut: boolean) => {
     isCutOff = cut;
-    if (cut) for (const link of links) link.destroy();
+    if (cut) for (const link of linksOfThird) link.destroy();
   };
   const addressOf = (node: NodeId) => `127.0.0.1:${ports.at(node - 1)}`;
   const logsOf = (node: NodeId) => join(dir, `logs-${node}`);
@@ -64,11 +71,11 @@ export async function startThreeBrokers() {
   const properties = (node: NodeId) => `
     node.id=${node}
     process.roles=${node === 1 ? 'broker,controller' : 'broker'}
-    controller.quorum.voters=1@127.0.0.1:${node === 3 ? proxyPort : controllerPort}
+    controller.quorum.voters=1@127.0.0.1:${proxyPort}
     controller.listener.names=CONTROLLER
     listener.security.protocol.map=CONTROLLER:PLAINTEXT,PLAINTEXT:PLAINTEXT,LOGIN:SASL_PLAINTEXT
     listeners=PLAINTEXT://${addressOf(node)}${node === 1 ? `,CONTROLLER://127.0.0.1:${controllerPort},LOGIN://127.0.0.1:${saslPort}` : ''}
-    advertised.listeners=PLAINTEXT://${addressOf(node)}${node === 1 ? `,LOGIN://127.0.0.1:${saslProxyPort}` : ''}
+    advertised.listeners=PLAINTEXT://${addressOf(node)}${node === 1 ? `,CONTROLLER://127.0.0.1:${proxyPort},LOGIN://127.0.0.1:${saslProxyPort}` : ''}
     sasl.enabled.mechanisms=PLAIN
     listener.name.login.plain.sasl.jaas.config=org.apache.kafka.common.security.plain.PlainLoginModule required user_ada="${PASSWORD}";
     listener.name.login.plain.connections.max.reauth.ms=3000

@@ -170,7 +170,7 @@ it('reads on in a compacted topic whose new replica never saw the epoch that was
   await put('stays');
   await moveTo(2);
   const offset = await put('replaced');
-  const { nextOffset, leaderEpoch } = (await writer.read({ ...at, offset }))!;
+  const { nextOffset, leaderEpoch } = (await writer.read({ ...at, offset, leaderEpoch: -1 }))!;
   await moveTo(1);
   await put('replaced');
   await eventually(async () => {
@@ -203,12 +203,14 @@ it('leaves a broker that is cut off from the controller, although it answers pro
     brokers.cutOffThird(false);
     await eventually(async () => expect((await admin.describeCluster()).brokers).toHaveLength(3));
   });
-  await eventually(async () => {
-    const fresh = testKafka({ brokers: [brokers.addressOf(1)] }).admin();
-    await fresh.connect();
-    const cluster = await fresh.describeCluster().finally(() => fresh.disconnect());
-    expect(cluster.brokers).toHaveLength(2);
-  });
+  const brokersKnownTo = async (node: NodeId) => {
+    const library = await import('@platformatic/kafka');
+    const socket = new library.Connection('test');
+    await socket.connect('127.0.0.1', Number(brokers.addressOf(node).split(':')[1]));
+    return (await library.metadataV9.api.async(socket, [], false).finally(() => socket.close())).brokers.length;
+  };
+  await expect.poll(() => brokersKnownTo(1)).toBe(2);
+  expect(await brokersKnownTo(3)).toBe(3);
   const [writer] = await through(1);
   await append(writer!, topic, 0, ['after', 'after']);
   for (const reader of readers)
