@@ -1,3 +1,4 @@
+// A changelog in a Kafka topic.
 import { checkInteger, MAX_INT32 } from '../base/arguments.js';
 import { describe, hasCode, invalid, KeyGroupsError } from '../base/errors.js';
 import { checkFields, type Fields } from '../base/options.js';
@@ -10,8 +11,14 @@ import type {
   OffsetSpan,
 } from '../changelog/types.js';
 import { checkFormat, FORMAT } from '../format/objects.js';
-import { foreignClient } from './client/foreign.js';
-import type { KafkaClient, KafkaConnection, KafkaMessage, KafkaRecord, KafkaTopic } from './client/types.js';
+import {
+  foreignClient,
+  type KafkaClient,
+  type KafkaConnection,
+  type KafkaMessage,
+  type KafkaRecord,
+  type KafkaTopic,
+} from './client/types.js';
 import { retrying } from './outage.js';
 
 export interface KafkaChangelogOptions {

@@ -1,3 +1,4 @@
+// Reads committed messages from the leaders of partitions, and notices when a log was cut.
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import { type Cluster, nameOf, repeatWhile } from './cluster.js';
 import { committedMessages, damaged, type Decompress } from './record-batches.js';

@@ -1,3 +1,4 @@
+// Sends output in Kafka transactions, each with a note of how far the output has come.
 import pLimit from 'p-limit';
 import { pause } from '../../base/backoff.js';
 import { invalid, KeyGroupsError } from '../../base/errors.js';

@@ -207,7 +207,8 @@ it('leaves a broker that is cut off from the controller, although it answers pro
     const library = await import('@platformatic/kafka');
     const socket = new library.Connection('test');
     await socket.connect('127.0.0.1', Number(brokers.addressOf(node).split(':')[1]));
-    return (await library.metadataV9.api.async(socket, [], false).finally(() => socket.close())).brokers.length;
+    return (await library.metadataV9.api.async(socket, [], false).finally(() => socket.close())).brokers
+      .length;
   };
   await expect.poll(() => brokersKnownTo(1)).toBe(2);
   expect(await brokersKnownTo(3)).toBe(3);
