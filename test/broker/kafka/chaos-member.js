@@ -15,17 +15,19 @@ process.once('disconnect', () => process.exit(1));
 process.channel.unref();
 subscribe('keygroups:partition', ({ event, partition }) => process.send({ event, partition }));
 
+const options = JSON.parse(process.argv[2]);
 await runConsumer({
-  ...JSON.parse(process.argv[2]),
+  ...options,
   client: kafkajsClient(kafka, { sessionTimeoutMs: 4000, heartbeatIntervalMs: 200 }),
   checkpointIntervalMs: 700,
   signal: stopping.signal,
-  handler({ key, value, offset }, backend) {
+  handler({ key, value, offset }, backend, { emit }) {
     const counts = backend.value('counts');
     const count = (counts.get(String(key)) ?? 0) + 1;
     // Each message says what its key's count must be, so a loss cannot hide behind a duplicate.
     if (count !== Number(value)) throw new Error(`${String(key)} counts ${count}, not ${Number(value)}`);
     counts.set(String(key), count);
+    emit({ topic: options.outputTopics[0], key, value });
     return offset % 7n === 0n ? nextTurn() : undefined;
   },
 });

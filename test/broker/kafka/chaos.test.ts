@@ -6,6 +6,7 @@ import { freshJob, type TestJob } from '../../support/kafka-consumer.js';
 import { eventually } from '../../support/kafka.js';
 import { freshBucket, minioEnv } from '../../support/minio.js';
 import { tempDir } from '../../support/temp-dir.js';
+import { clusterTopic, readTopic } from '../../support/test-cluster.js';
 
 const PARTITIONS = Array.from({ length: 12 }, (_, partition) => partition);
 
@@ -18,8 +19,8 @@ interface Member {
   output: string;
 }
 
-function spawnMember({ topic, group, store }: TestJob, dir = tempDir(), standby?: 'all'): Member {
-  const options = JSON.stringify({ topic, group, store, dir, standby });
+function spawnMember({ topic, group, store, output }: TestJob & { output: string }, dir = tempDir(), standby?: 'all'): Member {
+  const options = JSON.stringify({ topic, group, store, dir, standby, outputTopics: [output] });
   const child = fork(new URL('chaos-member.js', import.meta.url), [options], { silent: true, execArgv: [] });
   const member: Member = {
     child,
@@ -64,9 +65,10 @@ async function kill(member: Member): Promise<void> {
   await member.exited;
 }
 
-it('counts exactly while members join, leave, are killed and are paused', { timeout: 400_000 }, async () => {
+it('counts and emits exactly while members join, leave, are killed and are paused', { timeout: 400_000 }, async () => {
   for (const [name, value] of Object.entries(minioEnv())) vi.stubEnv(name, value);
-  const job = await freshJob(PARTITIONS.length, (await freshBucket()).url);
+  const { topic: output } = await clusterTopic(2);
+  const job = { ...(await freshJob(PARTITIONS.length, (await freshBucket()).url)), output };
   const expected: Record<string, number> = {};
   const producing = new AbortController();
   onTestFinished(() => producing.abort());
@@ -114,4 +116,11 @@ it('counts exactly while members join, leave, are killed and are paused', { time
   await Promise.all([a, b, c].map(leave));
   const stored = await Promise.all(PARTITIONS.map((partition) => job.stored(partition)));
   expect(Object.assign({}, ...stored.map(({ counts }) => counts))).toEqual(expected);
+
+  await expect.poll(async () => (await readTopic(output)).length).toBeGreaterThanOrEqual(total);
+  const emitted: Record<string, number> = {};
+  const outOfTurn = (await readTopic(output)).filter(
+    ({ key, value }) => Number(value) !== (emitted[String(key)] = (emitted[String(key)] ?? 0) + 1),
+  );
+  expect({ outOfTurn, emitted }).toEqual({ outOfTurn: [], emitted: expected });
 });
