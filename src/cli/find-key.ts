@@ -5,7 +5,7 @@ import { withRange } from '../admin/stored-rows.js';
 import { describe, invalid } from '../base/errors.js';
 import { type Key, checkKey } from '../format/key-groups.js';
 import { checkPartitioner } from '../kafka/partitioners.js';
-import { storedSource } from '../kafka/stored-job.js';
+import { learnedPartitioner, storedSource } from '../kafka/stored-job.js';
 import { chooseHandles, statesAcross } from './choose-states.js';
 import type { Context, StoreOptions } from './define.js';
 import { assertReadable, locate, locateCheckpoints, type PlacedCheckpoint } from './locate.js';
@@ -81,45 +81,46 @@ export async function findHolder({ sources, address }: KeySearch): Promise<Holde
   );
 }
 
-/** Where a producer with the default partitioner sends messages with this key. */
-export function likelySource({ sources, address }: KeySearch): PlacedCheckpoint | undefined {
+/** Where the producers send messages with this key, by the partitioner that the job has learned. */
+export function likelySource(search: KeySearch): PlacedCheckpoint | undefined {
+  const { sources, address } = search;
   if (sources.length === 1) return sources[0];
-  return sources.find((source) => partitionOf(address.key, source) === source.partition);
+  const partition = partitionerOf(search)(address.key);
+  return sources.find((source) => source.partition === partition);
 }
 
-/** For a key that no partition has. The default partitioner is only trusted if it explains the keys there. */
+/** For a key that no partition has. The partitioner is only trusted if it explains the state's other keys. */
 export async function sourceForNewKey(search: KeySearch): Promise<PlacedCheckpoint> {
-  const { address, sources } = search;
   const source = likelySource(search);
-  if (source && (sources.length === 1 || (await isPartitionedByKey(source, address)))) return source;
-  const other = partitionOf(address.key, sources[0]!, 'librdkafka');
+  if (source && (search.sources.length === 1 || (await isPartitionedByKey(source, search)))) return source;
   throw invalid(
-    `No partition has the key ${taggedJson(address.key)}, and Java's partitioner does not say where it belongs; ` +
-      `choose one with --partition${other === undefined ? '' : ` (librdkafka's partitioner gives ${other})`}`,
+    `No partition has the key ${taggedJson(search.address.key)}, and no known partitioner says where it belongs; choose one with --partition`,
   );
 }
 
-function isPartitionedByKey(source: PlacedCheckpoint, { state }: KeyAddress): Promise<boolean> {
+function isPartitionedByKey(source: PlacedCheckpoint, search: KeySearch): Promise<boolean> {
   const handle = source.checkpoint.handles[0]!; // A consumer has one backend for each partition.
+  const partitionOf = partitionerOf(search);
   return withRange(source, handle, handle.range, { lazy: true }, async (backend) => {
     let tried = 0;
-    for (const { key } of backend.storedRows(state.name, state.kind).all()) {
-      if (partitionOf(key, source) !== source.partition) return false;
+    const { name, kind } = search.address.state;
+    for (const { key } of backend.storedRows(name, kind).all()) {
+      if (partitionOf(key) !== source.partition) return false;
       if (++tried === SAMPLE_KEYS) break;
     }
     return true;
   });
 }
 
-function partitionOf(
-  key: Key,
-  { checkpoint }: PlacedCheckpoint,
-  partitioner?: 'librdkafka',
-): number | undefined {
-  const count = storedSource(checkpoint)?.partitionCount;
+function partitionerOf({ sources }: KeySearch): (key: Key) => number | undefined {
+  const checkpoints = sources.map(({ checkpoint }) => checkpoint);
+  const count = storedSource(checkpoints[0]!)?.partitionCount;
+  const partitionOf = checkPartitioner(learnedPartitioner(checkpoints));
   // A producer could have written a number in several ways.
-  if (!count || typeof key === 'number' || typeof key === 'bigint') return undefined;
-  return checkPartitioner(partitioner)(Buffer.from(key), count);
+  return (key) =>
+    !count || typeof key === 'number' || typeof key === 'bigint'
+      ? undefined
+      : partitionOf(Buffer.from(key), count);
 }
 
 export function reportNothing(

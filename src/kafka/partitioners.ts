@@ -3,9 +3,10 @@ import { crc32 } from '@node-rs/crc32';
 import { checkInteger, checkOneOf } from '../base/arguments.js';
 import { invalid } from '../base/errors.js';
 import { ignoreRejection } from '../base/user-code.js';
+import type { CheckpointRecord } from '../format/checkpoint.js';
 import type { KafkaConnection, KafkaMessage } from './client/types.js';
 import type { Settings } from './runtime/options.js';
-import { isRecreated, type Position } from './runtime/source-record.js';
+import { isRecreated, type Position, storedSource } from './runtime/source-record.js';
 
 /**
  * `'java'` is the default of Java's producer and of kafkajs 2, and `'platformatic'` that of @platformatic/kafka.
@@ -220,6 +221,23 @@ export class InputPartitioners {
       this.#sample = { fitting: read(), at: performance.now() };
     return this.#sample.fitting;
   }
+}
+
+/** The first named partitioner that no key of the job's inputs has contradicted, and else Java's. */
+export function learnedPartitioner(checkpoints: readonly CheckpointRecord[]): keyof typeof PARTITIONERS {
+  const inputs = checkpoints.flatMap((checkpoint) => storedSource(checkpoint)?.inputs ?? []);
+  return NAMES.find((name) => !inputs.some((input) => input.partitioning?.ruledOut.includes(name))) ?? 'java';
+}
+
+/** Two partitioners can agree on every key at one partition count, so only the new count shows a wrong guess. */
+export function checkMovedBy(settings: Settings, { topic, movedBy, partitioning }: Position): void {
+  if (!movedBy || !partitioning?.ruledOut.includes(movedBy) || settings.onPartitionerMismatch === 'continue')
+    return;
+  const actual = NAMES.find((name) => !partitioning.ruledOut.includes(name));
+  if (!actual) return; // A stray message fits none.
+  throw invalid(
+    `repartition placed the state by the partitioner '${movedBy}', but the producers of ${topic} use '${actual}'; run it again from the old store with partitioner: '${actual}', or set onPartitionerMismatch: 'continue'`,
+  );
 }
 
 interface Placed {

@@ -14,7 +14,7 @@ import type { Key } from '../index.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { foreignClient, type KafkaClient, type KafkaConnection, type KafkaMessage } from './client/types.js';
 import { retrying } from './outage.js';
-import { checkPartitioner, commonCount, type PartitionOf } from './partitioners.js';
+import { checkPartitioner, commonCount, type PartitionOf, learnedPartitioner } from './partitioners.js';
 import { runConsumer } from './runtime/member.js';
 import { MIN_PARTITION_MEMORY_BYTES } from './runtime/memory-shares.js';
 import {
@@ -119,7 +119,8 @@ interface Settings {
   readonly group: string;
   readonly from: { readonly topics: readonly string[]; readonly stores: PartitionStores };
   readonly to: Settings['from'];
-  readonly partitionOf: PartitionOf;
+  /** Undefined if the user named none. */
+  readonly partitionOf: PartitionOf | undefined;
   readonly messageKeyOf: (key: Key, state: string) => Buffer | null;
   readonly jobOptions: Omit<RepartitionOptions, 'to' | 'messageKeyOf'>;
   readonly signal: AbortSignal | undefined;
@@ -147,7 +148,7 @@ function checkOptions(options: RepartitionOptions): Settings {
     group,
     from: { topics, stores: new PartitionStores(store, topics) },
     to: { topics: toTopics, stores: new PartitionStores(to.store, toTopics) },
-    partitionOf: checkPartitioner(options.partitioner),
+    partitionOf: options.partitioner === undefined ? undefined : checkPartitioner(options.partitioner),
     messageKeyOf(key, state) {
       const messageKey = messageKeyOf(key, state);
       return messageKey === null ? null : bytesOf('The result of messageKeyOf', messageKey);
@@ -175,13 +176,16 @@ interface StoppedJob {
   readonly old: readonly OldPartition[];
   readonly newCount: number;
   readonly retain: number;
+  readonly partitionOf: PartitionOf;
+  /** Its name, if it is the one that the job has learned. */
+  readonly movedBy: string | undefined;
   /** Of every new partition. It is the highest of the old ones, since a lower one would open closed windows again. */
   readonly streamTime: number;
   /** Of the first message that the job has not handled, in any partition of its old or new topics. */
   positionOf(topic: string, partition: number): Promise<Position>;
 }
 
-async function readJob({ group, from, to, signal }: Settings, logs: Logs): Promise<StoppedJob> {
+async function readJob({ group, from, to, partitionOf, signal }: Settings, logs: Logs): Promise<StoppedJob> {
   const members = await logs.ask((connection) => connection.memberCount({ group }));
   if (members > 0) {
     const message = `The group ${group} has ${members} members; stop them all, and wait for any that were killed to time out`;
@@ -212,8 +216,11 @@ async function readJob({ group, from, to, signal }: Settings, logs: Logs): Promi
     throw invalid(
       `The state is in ${newCount} partitions already; add partitions first, or name other topics in \`to\``,
     );
+  const learned = learnedPartitioner(old.flatMap(({ checkpoint }) => checkpoint ?? []));
   return {
     old,
+    partitionOf: partitionOf ?? checkPartitioner(learned),
+    movedBy: partitionOf ? undefined : learned,
     newCount,
     retain: first.retain,
     streamTime: Math.max(...old.map(({ streamTime }) => streamTime)),
@@ -250,13 +257,13 @@ type Ends = readonly Map<string, bigint>[];
  * job can handle it. Or it leaves, and only the old job can. Or it has arrived, and only the new job can.
  */
 async function findBacklog(
-  { from, to, partitionOf }: Settings,
+  { from, to }: Settings,
   logs: Logs,
   job: StoppedJob,
 ): Promise<{ ends: Ends; reason: string | undefined }> {
   const ends = job.old.map(() => new Map<string, bigint>());
   const isIn = (count: number, { key, partition }: KafkaMessage): boolean =>
-    !key || partitionOf(key, count) === partition;
+    !key || job.partitionOf(key, count) === partition;
   let reason: string | undefined;
   let { streamTime } = job;
 
@@ -271,7 +278,8 @@ async function findBacklog(
       for await (const message of logs.unread(position, partition)) {
         latest = Math.max(latest, message.timestamp);
         if (!isIn(ends.length, message)) {
-          if (!isIn(job.newCount, message)) throw misplaced(message, partitionOf(message.key!, job.newCount));
+          if (!isIn(job.newCount, message))
+            throw misplaced(message, job.partitionOf(message.key!, job.newCount));
           arrived ??= message;
         } else if (!isIn(job.newCount, message)) {
           if (arrived) {
@@ -371,11 +379,7 @@ function endingAt(
 }
 
 /** Where each new partition starts. Throws unless every unread message will meet its key's state there. */
-async function findStarts(
-  { from, to, partitionOf }: Settings,
-  logs: Logs,
-  job: StoppedJob,
-): Promise<Position[][]> {
+async function findStarts({ from, to }: Settings, logs: Logs, job: StoppedJob): Promise<Position[][]> {
   for (const topic of from.topics.filter((one) => !to.topics.includes(one))) {
     for (let partition = 0, count = await logs.partitionCount([topic]); partition < count; partition++) {
       for await (const message of logs.unread(await job.positionOf(topic, partition), partition))
@@ -392,7 +396,7 @@ async function findStarts(
       for await (const message of logs.unread(position, partition, {
         oneBatch: partition >= job.old.length,
       })) {
-        const expected = message.key ? partitionOf(message.key, job.newCount) : partition;
+        const expected = message.key ? job.partitionOf(message.key, job.newCount) : partition;
         if (expected !== partition) throw misplaced(message, expected);
       }
     }
@@ -403,11 +407,12 @@ async function findStarts(
 /** Copies the rows of a job that has finished, and uploads them. */
 function fill(
   settings: Settings,
-  { old, streamTime }: StoppedJob,
+  job: StoppedJob,
   starts: readonly Position[][],
   stores: readonly ObjectStore[],
 ): Promise<HandleRecord[]> {
   const { group, signal } = settings;
+  const { old, streamTime, movedBy } = job;
   const { keyGroups, handles } = old[0]!.checkpoint!;
   const memoryBytes = Math.max(MIN_PARTITION_MEMORY_BYTES, Math.floor(FILL_MEMORY_BYTES / stores.length));
   const each = { from: null, keyGroups, shards: handles[0]!.cells, memoryBytes, signal };
@@ -415,11 +420,12 @@ function fill(
     stores.map((store) => ({ ...each, store })),
     async (backends) => {
       const writers = backends.map((backend) => new RowWriter(backend));
-      for (const partition of old.keys()) await moveRowsOf(settings, old, partition, writers);
+      for (const partition of old.keys()) await moveRowsOf(settings, job, partition, writers);
       const uploaded: HandleRecord[] = [];
       for (const [partition, writer] of writers.entries()) {
         const place = { group, partition, partitionCount: writers.length };
-        const source = sourceRecord(place, { positions: starts[partition]!, streamTime });
+        const positions = starts[partition]!.map((position) => ({ ...position, movedBy }));
+        const source = sourceRecord(place, { positions, streamTime });
         uploaded.push(await uploadRows(writer, { checkpointId: IDS_PER_EPOCH + 1, ...source, signal }));
       }
       return uploaded;
@@ -428,8 +434,8 @@ function fill(
 }
 
 async function moveRowsOf(
-  { messageKeyOf, partitionOf, signal }: Settings,
-  old: readonly OldPartition[],
+  { messageKeyOf, signal }: Settings,
+  { old, partitionOf }: StoppedJob,
   partition: number,
   writers: readonly RowWriter[],
 ): Promise<void> {

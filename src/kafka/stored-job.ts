@@ -18,6 +18,7 @@ import {
 } from './runtime/outbox.js';
 
 export { copyPointer, expectState } from './runtime/partition-stores.js';
+export { learnedPartitioner } from './partitioners.js';
 export { storedSource } from './runtime/source-record.js';
 
 export interface WaitingRecord extends KafkaOutput {

@@ -7,6 +7,7 @@ import type { KafkaBatch, KafkaBounds, KafkaMessage } from '../client/types.js';
 import { retrying } from '../outage.js';
 import { Bell } from '../waiting.js';
 import { type Ownership, announce, taskOf } from './ownership.js';
+import { checkMovedBy } from '../partitioners.js';
 import { isRecreated, NO_EPOCH, partitionCountChanged, type Position } from './source-record.js';
 
 /** How often a partition that has messages waiting asks where its inputs end, to know its lag. */
@@ -193,6 +194,7 @@ export class Input {
         partitioning = member.partitioners.learn(after, messages, partitionCount);
         this.#after = { ...from, partitioning }; // The last checkpoint remembers it, so a refusal outlasts a restart.
         member.partitioners.assertJoinable(partitionCount);
+        checkMovedBy(this.#owned.settings, this.#after);
       }
       this.messages = messages;
       this.#taken = 0;

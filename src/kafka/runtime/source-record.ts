@@ -2,7 +2,7 @@
 //
 //   offsets: { '<topic>/<partition>': '<offset of the next message>' }
 //   meta:    { kafka: { group, partitionCount, streamTime, leaderEpochs: [[topic, offset, epoch]],
-//                       inputs: [{ topic, topicId, partitioning }] } }
+//                       inputs: [{ topic, topicId, partitioning, movedBy }] } }
 //
 // An epoch and a topic id hold only for the offset that is stored with them, since a tool may set another.
 import * as v from 'valibot';
@@ -27,6 +27,8 @@ export interface Position {
    * as `topic:<id>` for that of another input.
    */
   readonly partitioning?: { readonly keys: number; readonly ruledOut: readonly string[] } | undefined;
+  /** The partitioner that `repartition` placed the state by, if the user named none. */
+  readonly movedBy?: string | undefined;
 }
 
 export interface Progress {
@@ -38,6 +40,7 @@ const InputSchema = v.object({
   topic: v.string(),
   topicId: v.optional(v.string()),
   partitioning: v.optional(v.object({ keys: v.number(), ruledOut: v.array(v.string()) })),
+  movedBy: v.optional(v.string()),
 });
 
 const SourceSchema = v.object({
@@ -57,10 +60,11 @@ export function sourceRecord(
     String(offset),
     leaderEpoch,
   ]);
-  const inputs = positions.map(({ topic, topicId, partitioning }) => ({
+  const inputs = positions.map(({ topic, topicId, partitioning, movedBy }) => ({
     topic,
     ...(topicId && { topicId }),
     ...(partitioning && { partitioning: { keys: partitioning.keys, ruledOut: [...partitioning.ruledOut] } }),
+    ...(movedBy && { movedBy }),
   }));
   return {
     offsets: Object.fromEntries(

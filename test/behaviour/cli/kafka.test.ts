@@ -3,7 +3,7 @@ import { join } from 'node:path';
 import { s3Store } from 'keygroups';
 import type { ConsumerOptions } from 'keygroups/kafka';
 import { describe, expect, it } from 'vitest';
-import { javaPartition } from '../../../src/kafka/partitioners.js';
+import { javaPartition, PARTITIONERS } from '../../../src/kafka/partitioners.js';
 import { coded } from '../../support/coded.js';
 import { count, freshJob } from '../../support/kafka-consumer.js';
 import { freshBucket, hasMinio, minioEnv } from '../../support/minio.js';
@@ -73,6 +73,19 @@ describe("a Kafka job's store", () => {
     expect((await json(['get', store, 'upper', moved.toUpperCase()])).value).toBe(partitionOf(moved));
     expect((await json(['get', store, 'total', 'all', '--partition', '2'])).value).toBe(2);
     expectFailure(await keygroups(['get', store, 'counts', 'z']), 4, 'any partition');
+  });
+
+  it("takes a new key where the job's producers would send it", async () => {
+    const job = await freshJob(3);
+    const placed = (key: string) => ({ key, partition: PARTITIONERS.librdkafka(Buffer.from(key), 3) });
+    await job.send(KEYS.map(placed));
+    const member = job.start();
+    await member.until(() => expect(member.handled).toHaveLength(KEYS.length));
+    await member.stop();
+    const { key, partition } = ['x', 'y', 'z']
+      .map(placed)
+      .find((one) => one.partition !== partitionOf(one.key))!;
+    expect(await json(['set', job.store, 'counts', key, '1', '--force'])).toMatchObject({ partition });
   });
 
   it('is changed in place, and its job goes on with its offsets and guards', async () => {

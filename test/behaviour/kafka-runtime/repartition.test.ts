@@ -2,7 +2,7 @@ import { readdirSync } from 'node:fs';
 import { type Backend, readCheckpoint } from 'keygroups';
 import { type ConsumerOptions, repartition, type RepartitionOptions } from 'keygroups/kafka';
 import { expect, it } from 'vitest';
-import { javaPartition } from '../../../src/kafka/partitioners.js';
+import { javaPartition, PARTITIONERS } from '../../../src/kafka/partitioners.js';
 import { coded } from '../../support/coded.js';
 import { count, freshJob, NEVER_MS, patchedClient } from '../../support/kafka-consumer.js';
 import { tempDir } from '../../support/temp-dir.js';
@@ -241,6 +241,40 @@ it("takes no key's stream time back, and moves none past a message that waited",
   const moved = job.start({ handler, store: to });
   await moved.until(() => expect(times).toEqual([2000, ...KEYS.map(() => 9000)]));
 });
+
+// At two partitions, @platformatic/kafka's partitioner puts every key where Java's does.
+it.each(['librdkafka', 'platformatic'] as const)(
+  'moves the keys of %s, or says how to',
+  async (partitioner) => {
+    const job = await freshJob(2);
+    const send = (partitionCount: number) =>
+      job.send(
+        KEYS.map((key) => ({ key, partition: PARTITIONERS[partitioner](Buffer.from(key), partitionCount) })),
+      );
+    await send(2);
+    const first = job.start();
+    await first.until(() => expect(first.handled).toHaveLength(KEYS.length));
+    await first.stop();
+    await job.grow(3);
+    const { group, topic, store } = job;
+    const options = { client: clusterClient(), group, topic, store, to: { store: tempDir() } };
+    await repartition(options);
+    await send(3);
+    if (partitioner === 'platformatic') {
+      await expect(job.start(options.to).done).rejects.toThrow(
+        coded('INVALID', /with partitioner: 'platformatic'/),
+      );
+      options.to.store = tempDir();
+      await repartition({ ...options, partitioner });
+    }
+    const counts: unknown[] = [];
+    const member = job.start({
+      ...options.to,
+      handler: ({ key }, backend) => counts.push(backend.value('counts').get(String(key))),
+    });
+    await member.until(() => expect(counts).toEqual(KEYS.map(() => 1)));
+  },
+);
 
 it('refuses a topic that was created again', async () => {
   const { job, move } = await stoppedJob();

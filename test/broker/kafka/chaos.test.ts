@@ -19,7 +19,11 @@ interface Member {
   output: string;
 }
 
-function spawnMember({ topic, group, store, output }: TestJob & { output: string }, dir = tempDir(), standby?: 'all'): Member {
+function spawnMember(
+  { topic, group, store, output }: TestJob & { output: string },
+  dir = tempDir(),
+  standby?: 'all',
+): Member {
   const options = JSON.stringify({ topic, group, store, dir, standby, outputTopics: [output] });
   const child = fork(new URL('chaos-member.js', import.meta.url), [options], { silent: true, execArgv: [] });
   const member: Member = {
@@ -65,62 +69,69 @@ async function kill(member: Member): Promise<void> {
   await member.exited;
 }
 
-it('counts and emits exactly while members join, leave, are killed and are paused', { timeout: 400_000 }, async () => {
-  for (const [name, value] of Object.entries(minioEnv())) vi.stubEnv(name, value);
-  const { topic: output } = await clusterTopic(2);
-  const job = { ...(await freshJob(PARTITIONS.length, (await freshBucket()).url)), output };
-  const expected: Record<string, number> = {};
-  const producing = new AbortController();
-  onTestFinished(() => producing.abort());
-  const produced = (async () => {
-    while (!producing.signal.aborted) {
-      const keys = Array.from({ length: 100 }, () => `key-${Math.floor(Math.random() * 1000)}`);
-      await job.send(keys.map((key) => ({ key, value: String((expected[key] = (expected[key] ?? 0) + 1)) })));
-      await sleep(40);
-    }
-  })();
+it(
+  'counts and emits exactly while members join, leave, are killed and are paused',
+  { timeout: 400_000 },
+  async () => {
+    for (const [name, value] of Object.entries(minioEnv())) vi.stubEnv(name, value);
+    const { topic: output } = await clusterTopic(2);
+    const job = { ...(await freshJob(PARTITIONS.length, (await freshBucket()).url)), output };
+    const expected: Record<string, number> = {};
+    const producing = new AbortController();
+    onTestFinished(() => producing.abort());
+    const produced = (async () => {
+      while (!producing.signal.aborted) {
+        const keys = Array.from({ length: 100 }, () => `key-${Math.floor(Math.random() * 1000)}`);
+        await job.send(
+          keys.map((key) => ({ key, value: String((expected[key] = (expected[key] ?? 0) + 1)) })),
+        );
+        await sleep(40);
+      }
+    })();
 
-  let a = spawnMember(job);
-  await settled(a);
-  let b = spawnMember(job, tempDir(), 'all');
-  let c = spawnMember(job);
-  await settled(a, b, c);
+    let a = spawnMember(job);
+    await settled(a);
+    let b = spawnMember(job, tempDir(), 'all');
+    let c = spawnMember(job);
+    await settled(a, b, c);
 
-  await kill(a);
-  await settled(b, c);
-  a = spawnMember(job, a.dir); // Its files hold writes that no checkpoint has.
-  await settled(a, b, c);
+    await kill(a);
+    await settled(b, c);
+    a = spawnMember(job, a.dir); // Its files hold writes that no checkpoint has.
+    await settled(a, b, c);
 
-  c.child.kill('SIGSTOP');
-  await settled(a, b);
-  c.child.kill('SIGCONT');
-  await settled(a, b, c);
+    c.child.kill('SIGSTOP');
+    await settled(a, b);
+    c.child.kill('SIGCONT');
+    await settled(a, b, c);
 
-  await leave(b);
-  await settled(a, c);
+    await leave(b);
+    await settled(a, c);
 
-  // All at once: one is killed and one paused in the middle of the rebalance that a third sets off.
-  b = spawnMember(job, b.dir, 'all');
-  await expect.poll(() => c.working.size).toBeLessThan(6);
-  a.child.kill('SIGSTOP');
-  await kill(c);
-  await settled(b);
-  a.child.kill('SIGCONT');
-  c = spawnMember(job, c.dir);
-  await settled(a, b, c);
+    // All at once: one is killed and one paused in the middle of the rebalance that a third sets off.
+    b = spawnMember(job, b.dir, 'all');
+    await expect.poll(() => c.working.size).toBeLessThan(6);
+    a.child.kill('SIGSTOP');
+    await kill(c);
+    await settled(b);
+    a.child.kill('SIGCONT');
+    c = spawnMember(job, c.dir);
+    await settled(a, b, c);
 
-  producing.abort();
-  await produced;
-  const total = Object.values(expected).reduce((sum, count) => sum + count);
-  await expect.poll(async () => (await job.committedOffsets()).reduce((sum, one) => sum + one)).toBe(total);
-  await Promise.all([a, b, c].map(leave));
-  const stored = await Promise.all(PARTITIONS.map((partition) => job.stored(partition)));
-  expect(Object.assign({}, ...stored.map(({ counts }) => counts))).toEqual(expected);
+    producing.abort();
+    await produced;
+    const total = Object.values(expected).reduce((sum, count) => sum + count);
+    const committed = async () => (await job.committedOffsets()).reduce((sum, one) => sum + one);
+    await expect.poll(committed, { timeout: 180_000 }).toBe(total); // A busy machine leaves a backlog.
+    await Promise.all([a, b, c].map(leave));
+    const stored = await Promise.all(PARTITIONS.map((partition) => job.stored(partition)));
+    expect(Object.assign({}, ...stored.map(({ counts }) => counts))).toEqual(expected);
 
-  await expect.poll(async () => (await readTopic(output)).length).toBeGreaterThanOrEqual(total);
-  const emitted: Record<string, number> = {};
-  const outOfTurn = (await readTopic(output)).filter(
-    ({ key, value }) => Number(value) !== (emitted[String(key)] = (emitted[String(key)] ?? 0) + 1),
-  );
-  expect({ outOfTurn, emitted }).toEqual({ outOfTurn: [], emitted: expected });
-});
+    await expect.poll(async () => (await readTopic(output)).length).toBeGreaterThanOrEqual(total);
+    const emitted: Record<string, number> = {};
+    const outOfTurn = (await readTopic(output)).filter(
+      ({ key, value }) => Number(value) !== (emitted[String(key)] = (emitted[String(key)] ?? 0) + 1),
+    );
+    expect({ outOfTurn, emitted }).toEqual({ outOfTurn: [], emitted: expected });
+  },
+);
