@@ -128,11 +128,12 @@ function checkRecord(emitted: EmittedRecord, time: number, ownPartition: number)
 function checkHeaders(headers: object): CheckedRecord['headers'] {
   if (Symbol.iterator in checkObject('The headers of emit', headers))
     throw invalid('The headers of emit must be a plain object; convert them with Object.fromEntries()');
-  return Object.entries(headers).flatMap(([name, values]: [string, unknown]) =>
-    values === undefined
-      ? []
-      : [values].flat().map((one) => [name, checkField('header', one, name)] as const),
-  );
+  const checked: [string, Field][] = [];
+  for (const [name, values] of Object.entries(headers) as [string, unknown][]) {
+    if (values === undefined) continue;
+    for (const one of Array.isArray(values) ? values : [values]) checked.push([name, checkField('header', one, name)]);
+  }
+  return checked;
 }
 
 function checkField(what: string, field: unknown, name?: string): Field {

@@ -326,7 +326,11 @@ export class Processor implements Supervisor {
     this.counts.passedOver++;
     const { topic, partition, offset } = message;
     const text = `The handler failed at offset ${offset} of ${topic}-${partition}: ${messageOf(cause)}; onError passed it over`;
+    // Its stack would show only this file, and taking one costs as much as several messages do.
+    const { stackTraceLimit } = Error;
+    Reflect.set(Error, 'stackTraceLimit', 0);
     const error = new KeyGroupsError('HANDLER', text, { cause, topic, partition, offset });
+    Reflect.set(Error, 'stackTraceLimit', stackTraceLimit);
     tolerate(taskOf(this.#owned, 'handle a message of'), error);
     return performance.now();
   }
