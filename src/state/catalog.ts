@@ -21,6 +21,8 @@ export class Catalog implements StateCatalog {
   /** Told before a state's entry changes. */
   beforeChange: ((name: string) => void) | undefined;
   readonly #states = new Map<string, StoredState>();
+  /** A handler that opens a state and writes to it asks for its entry four times in a row. */
+  #lastFound: StoredState | undefined;
 
   constructor(catalogs: readonly StateCatalog[] = []) {
     for (const catalog of catalogs) this.merge(catalog);
@@ -32,7 +34,7 @@ export class Catalog implements StateCatalog {
   }
 
   get(name: string): StoredState | undefined {
-    return this.#states.get(name);
+    return this.#lastFound?.name === name ? this.#lastFound : (this.#lastFound = this.#states.get(name));
   }
 
   merge({ states, listSequence }: StateCatalog): void {
@@ -45,14 +47,15 @@ export class Catalog implements StateCatalog {
     this.assertKind(state.name, state.kind);
     this.beforeChange?.(state.name);
     this.#states.set(state.name, mergeStates(this.#states.get(state.name) ?? state, state));
+    this.#lastFound = undefined;
     this.version++;
   }
 
   /** The state's entry. A state that has none is listed as one to which nothing was written yet. */
   list(name: string, kind: StateKind): StoredState {
-    if (this.#states.get(name)?.kind !== kind)
+    if (this.get(name)?.kind !== kind)
       this.add({ name, kind, expiring: false, ...(kind !== 'timers' && { defaultCodec: false }) });
-    return this.#states.get(name)!;
+    return this.get(name)!;
   }
 
   /** Takes note of a replayed row, whose state no handle may list. Its codec and its clock stay unknown. */
@@ -69,6 +72,7 @@ export class Catalog implements StateCatalog {
   delete(name: string): void {
     this.beforeChange?.(name);
     this.#states.delete(name);
+    this.#lastFound = undefined;
     this.version++;
   }
 
