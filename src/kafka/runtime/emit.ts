@@ -131,7 +131,8 @@ function checkHeaders(headers: object): CheckedRecord['headers'] {
   const checked: [string, Field][] = [];
   for (const [name, values] of Object.entries(headers) as [string, unknown][]) {
     if (values === undefined) continue;
-    for (const one of Array.isArray(values) ? values : [values]) checked.push([name, checkField('header', one, name)]);
+    for (const one of Array.isArray(values) ? values : [values])
+      checked.push([name, checkField('header', one, name)]);
   }
   return checked;
 }

@@ -1,14 +1,13 @@
 import { mkdir, readdir, realpath, rm } from 'node:fs/promises';
 import { join } from 'node:path';
 import { pause } from '../../base/backoff.js';
-import { publish } from '../../base/diagnostics.js';
 import { hasCode, KeyGroupsError, typed } from '../../base/errors.js';
 import { findCheckpoint } from '../../format/head.js';
 import { warm } from '../../index.js';
 import { lockDirectory } from '../../rocksdb/lock.js';
 import type { KafkaAssignment } from '../client/types.js';
 import type { Settings } from './options.js';
-import { announce } from './ownership.js';
+import { announce, tolerate } from './ownership.js';
 import { storedPosition } from './source-record.js';
 
 interface Upkeep {
@@ -97,7 +96,7 @@ export class LocalCache {
           );
         }
       } catch (error) {
-        if (!signal.aborted) report('keep a standby warm', dir, error);
+        if (!signal.aborted) tolerate({ doing: 'keep a standby warm', where: dir }, error);
       }
       await pause(settings.checkpointIntervalMs, signal);
     }
@@ -108,15 +107,11 @@ export class LocalCache {
     await pause(this.#settings.keepLocalMs, signal);
     if (signal.aborted) return;
     await rm(dir, { recursive: true, force: true }).catch((error: unknown) => {
-      report('delete the files of a partition that moved away', dir, error);
+      tolerate({ doing: 'delete the files of a partition that moved away', where: dir }, error);
     });
   }
 
   #dirOf(partition: number): string {
     return join(this.#root, String(partition));
   }
-}
-
-function report(task: string, where: string, error: unknown): void {
-  publish('keygroups:background-error', { task, where, error: typed(error, task) });
 }

@@ -44,7 +44,7 @@ export function taskOf({ settings, partition, name }: Ownership, verb: string, w
 }
 
 /** Reports a failure that the consumer goes on from. */
-export function tolerate({ doing, where }: Task, error: unknown): void {
+export function tolerate({ doing, where }: Pick<Task, 'doing' | 'where'>, error: unknown): void {
   publish('keygroups:background-error', { task: doing, where, error: typed(error, doing) });
 }
 
