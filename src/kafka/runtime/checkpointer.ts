@@ -116,6 +116,7 @@ export class Checkpointer {
     } catch (error) {
       this.#failed = true;
       this.#onFailure(error);
+      this.#parts.outbox.changed.ring(); // A stop may be waiting for output that this would have released.
     }
   }
 
