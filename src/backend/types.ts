@@ -15,7 +15,10 @@ export interface BackendOptions extends PlanOptions, ChangelogOptions {
   dir: string;
   /** Default: the store's latest, if it has one. `null` starts empty. */
   from?: Checkpoint | null | undefined;
-  /** The store that holds `from`, if that is not `store`. The first snapshot then uploads all the state. */
+  /**
+   * The store that holds `from`, if that is not `store`. The first snapshot then uploads all the state. It only seeds
+   * an empty store: once that has a checkpoint, the backend goes on from its own.
+   */
   fromStore?: StoreLocation | undefined;
   /** One range or several. With `[]` the backend owns nothing until it is rescaled. Default: all key groups. */
   range?: Ranges | undefined;

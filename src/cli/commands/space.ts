@@ -140,12 +140,15 @@ async function collect(store: ObjectStore, signal: AbortSignal): Promise<Report>
   await locateHead(store, signal);
   const job = await openJob({ store, signal });
   // A collection may be abandoned at any point, so an interrupted one is not waited for.
-  const { objectsDeleted: objects, bytesDeleted: bytes } = await untilAborted(job.collect(), signal);
+  const { objectsDeleted: objects, bytesDeleted: bytes, missing } = await untilAborted(job.collect(), signal);
   await job.close();
   return {
-    json: { dryRun: false, objects, bytes },
+    json: { dryRun: false, objects, bytes, missing },
     lines: [
       `Deleted ${count(objects, 'object')}, ${formatBytes(bytes)}. Any job that was running is fenced.`,
+      ...(missing
+        ? [`The store has lost ${count(missing.length, 'object')} that it needs; run \`keygroups verify\`.`]
+        : []),
     ],
   };
 }

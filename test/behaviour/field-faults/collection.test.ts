@@ -43,10 +43,10 @@ it('benbjohnson/litestream#1270: a checkpoint that expires while it is restored 
   const rig = new Rig();
   const { job, backend } = await rig.start({ retain: 1 });
   await fill(backend);
-  await job.checkpoint([backend]);
+  const from = await job.checkpoint([backend]);
   const [reader, dir] = [intercepted(rig.raw), rig.dir()];
   const tables = hold(reader, /^get .*\.sst/);
-  const restore = rig.backend({ store: reader, dir });
+  const restore = rig.backend({ store: reader, dir, from });
   await tables.reached;
   await job.checkpoint([await rig.backend({ from: null })]);
   await job.collect();

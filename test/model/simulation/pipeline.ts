@@ -71,12 +71,12 @@ export class Pipeline {
   begin(backends: Backend[], from: Barrier): void {
     this.backends = backends;
     this.#watched = backends.map((backend) => {
-      const { operator, keyGroups, range } = backend;
+      const { operator, keyGroups, ranges } = backend;
       const snapshot: Backend['snapshot'] = (given) => (
         this.#onId(given.checkpointId),
         backend.snapshot(given)
       );
-      return { operator, keyGroups, range, snapshot, confirm: (id) => backend.confirm(id) } as Backend;
+      return { operator, keyGroups, ranges, snapshot, confirm: (id) => backend.confirm(id) } as Backend;
     });
     this.#state = new Map(from.state);
     this.#offset = from.offset;
