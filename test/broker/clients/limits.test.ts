@@ -1,6 +1,6 @@
 // Where a client meets the limits of a broker: the size of a group, and quotas.
 import { randomUUID } from 'node:crypto';
-import type { KafkaAssignment, KafkaConnection, KafkaJoin } from 'keygroups/kafka';
+import type { KafkaAssignment, KafkaConnection, KafkaJoin, KafkaProducer } from 'keygroups/kafka';
 import { expect, it, onTestFinished } from 'vitest';
 import { eventually, freshTopic, namedClient, readToEnd, testConnection } from '../../support/kafka.js';
 
@@ -63,17 +63,18 @@ it('sends the output of 24 partitions under a produce quota, and stays in its gr
     namedClient('platformatic', { sessionTimeoutMs: 4000 }, { clientId }),
   );
   const { lost } = await connection.join({ group, topic });
-  const send = async (name: number, bytes: number) => {
-    const producer = await connection.producer({ id: `${group}-${name}`, topic, partition: 0 });
-    return () => producer.send([{ topic, key: null, value: Buffer.alloc(bytes) }], 'sent');
-  };
-  // The broker lets ten seconds' worth through at once. The rest has to wait for longer than a session.
-  const sends = await Promise.all(Array.from({ length: 24 }, (_, name) => send(name, 100_000)));
+  const opening = Array.from({ length: 24 }, (_, name) =>
+    connection.producer({ id: `${group}-${name}`, topic, partition: 0 }),
+  );
+  const producers = await Promise.all(opening);
+  const send = (producer: KafkaProducer, bytes: number) =>
+    producer.send([{ topic, key: null, value: Buffer.alloc(bytes) }], 'sent');
   const startedAt = performance.now();
-  await Promise.all(sends.map((one) => one()));
-  await sends[0]!();
+  // The broker lets ten seconds' worth through. After these two, it throttles every socket for two sessions.
+  for (const producer of producers.slice(0, 2)) await send(producer, 900_000);
+  await Promise.all(producers.map((producer) => send(producer, 1).then(() => send(producer, 1))));
 
-  expect(performance.now() - startedAt).toBeGreaterThan(4000);
+  expect(performance.now() - startedAt).toBeGreaterThan(4000); // The quota did apply.
   expect(lost.aborted).toBe(false);
-  await expect.poll(async () => (await readToEnd(connection, topic)).length).toBe(25);
+  await expect.poll(async () => (await readToEnd(connection, topic)).length).toBe(50);
 });
