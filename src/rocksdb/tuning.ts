@@ -37,9 +37,9 @@ const MIN_MEMTABLE_BYTES = 4 * 64 * 1024;
 
 const MAX_REPLAY_MEMTABLE_BYTES = 128 * MiB;
 
-/** Whether replaying logs of this size would make about as many tables as slow writes down. */
+/** Whether replaying logs of this size would make more than four tables, which writes would soon wait to see compacted. */
 export function overflows({ memtableBytes }: DatabaseBudget, logBytes: number): boolean {
-  return logBytes > 4 * Math.max(MIN_MEMTABLE_BYTES, memtableBytes);
+  return logBytes > Math.max(MIN_MEMTABLE_BYTES, memtableBytes);
 }
 
 /** Replays logs of this size into few tables. A replay holds a quarter of the budget at most. */

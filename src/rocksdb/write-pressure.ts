@@ -38,6 +38,8 @@ export class WritePressure {
 
   /** Like `isCrowded`, but throws if waiting cannot help. */
   get needsDrain(): boolean {
+    // What a restore left to compact is no reason to wait, until writes are about to add to it.
+    if (this.bytesWritten < this.#bufferBytes / 2) return false;
     const db = this.#db;
     if (!this.isCrowded || db.property('background-errors') === 0) return this.#crowded;
     if (db.property('num-running-flushes') + db.property('num-running-compactions') > 0) return true;

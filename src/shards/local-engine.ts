@@ -249,7 +249,7 @@ export async function openDatabase(
   }
   const log = await joinLogs(dir, cut, cache);
   writeManifest(dir, cut);
-  // A replay flushes each time the memtable is full, and dozens of small tables would stop all writes.
+  // A replay flushes each time the memtable is full, and many small tables would hold writes up.
   const logBytes = sumOfSizes(cut.logs);
   if (overflows(budget, logBytes)) await (await Database.open(dir, replayBudget(logBytes), false)).close();
   const db = await Database.open(dir, budget, false);

@@ -1,7 +1,8 @@
 // A restored shard's database over tables that hold only the blocks that were read. The fetch thread opens it and
 // fills its holes, and the backend's thread owns it.
 import { closeSync, ftruncateSync, linkSync, mkdirSync, openSync, rmSync, writeSync } from 'node:fs';
-import { onAbort } from '../../base/abort.js';
+import { onAbort, withLinkedAbort } from '../../base/abort.js';
+import { pause } from '../../base/backoff.js';
 import { backendClosed, hasCode, KeyGroupsError, messageOf } from '../../base/errors.js';
 import { InFlight, inTaskGroup, type TaskGroup } from '../../base/task-group.js';
 import { type Cut, fileIdsOf } from '../../files/cut.js';
@@ -19,9 +20,28 @@ import { indexLogs } from './index-logs.js';
 import { LoggedRows, type LogIndex } from './layers.js';
 
 const ROWS_PER_QUERY = 1024;
-/** A scan meets one hole after another, so each fetch that continues the last one is twice as long. */
-const MIN_READAHEAD_BYTES = 64 * 1024;
+/**
+ * A scan meets one hole after another, and starts again after each. So a fetch that continues an earlier one is four
+ * times as long. A table remembers this many, since several scans may go through it at once.
+ */
+const MIN_READAHEAD_BYTES = 128 * 1024;
 const MAX_READAHEAD_BYTES = 4 * 2 ** 20;
+const FETCHES_REMEMBERED = 64;
+
+// A ranged request costs the fetch thread as much as half a megabyte of a whole file. A job that catches up would keep
+// it busy with them, and so starve the downloads that end them. So while files download, the reads that nobody is
+// blocked on get a burst of requests, and from then on about a quarter of the thread.
+
+const BURST_REQUESTS = 400;
+const MS_PER_REQUEST = 4;
+let paidUntil = 0;
+
+/** Counts a request, and returns how long it should wait. */
+function delayOfRequest(): number {
+  const now = performance.now();
+  paidUntil = Math.max(paidUntil, now) + MS_PER_REQUEST;
+  return paidUntil - now - BURST_REQUESTS * MS_PER_REQUEST;
+}
 
 type Borrowed = Omit<Database, 'close'>;
 
@@ -89,13 +109,14 @@ export class SparseShard {
   }
 
   /** A table that was linked whole has no holes, so its block fails again and is found to be damaged. */
-  fill(repair: Repair): Promise<void> {
+  fill(repair: Repair, delayMs = 0): Promise<void> {
     return this.#use(async () => {
       const table = this.#tables.get(repair.table);
-      const filled = table?.fill(repair);
-      if (table?.isScanned)
+      // Many keys or a long scan in one shard are a reason to fetch it whole.
+      if (delayMs > 0 || table?.isScanned)
         for (const id of fileIdsOf(this.#plan.cut)) this.#downloader.of(id).hurry('hurried');
-      await filled;
+      if (delayMs > 0) await table?.untilWhole(delayMs);
+      await table?.fill(repair);
     });
   }
 
@@ -138,7 +159,10 @@ export class SparseShard {
       try {
         return read(this.#rows!);
       } catch (error) {
-        await this.fill(watch.repairFor(error));
+        const repair = watch.repairFor(error);
+        const isRequest =
+          this.#tables.get(repair.table)?.isWhole === false && this.#downloader.running.size > 0;
+        await this.fill(repair, isRequest ? delayOfRequest() : 0);
       }
     }
   }
@@ -216,8 +240,9 @@ class SparseTable {
   readonly #stopListening: () => void;
   /** A link to the whole file, once it has arrived. An open iterator may need it after the cache has let it go. */
   #whole: string | undefined;
-  #last: ByteRange | undefined;
-  #readahead = 0;
+  readonly #arrival = new AbortController();
+  /** The latest last. */
+  readonly #fetched: (ByteRange & { readonly readahead: number })[] = [];
 
   constructor(path: string, download: Download, downloader: Downloader, signal: AbortSignal) {
     this.#download = download;
@@ -229,12 +254,22 @@ class SparseTable {
     this.#stopListening = download.onArrival(() => {
       if (!this.#whole) linkSync(download.path, `${path}-whole`);
       this.#whole = `${path}-whole`;
+      this.#arrival.abort();
     });
   }
 
   /** Whether a long scan is going through it. */
   get isScanned(): boolean {
-    return this.#readahead === MAX_READAHEAD_BYTES;
+    return this.#fetched.at(-1)?.readahead === MAX_READAHEAD_BYTES;
+  }
+
+  get isWhole(): boolean {
+    return this.#whole !== undefined;
+  }
+
+  /** Resolves when the whole file has arrived, or after this long. */
+  untilWhole(ms: number): Promise<void> {
+    return withLinkedAbort([this.#arrival.signal, this.#signal], ({ signal }) => pause(ms, signal));
   }
 
   async fill(repair: Repair): Promise<void> {
@@ -270,16 +305,17 @@ class SparseTable {
   #fetchAround({ start, end }: ByteRange): Promise<void> {
     let fetch = this.#fetches.get(start);
     if (fetch) return fetch;
-    const last = this.#last;
-    const forward = last && start <= last.end && end > last.end;
-    const backward = last && end >= last.start && start < last.start;
-    const doubled = Math.min(MAX_READAHEAD_BYTES, Math.max(MIN_READAHEAD_BYTES, 2 * this.#readahead));
-    this.#readahead = forward || backward ? doubled : 0;
-    this.#last = {
-      start: Math.max(0, start - (backward ? this.#readahead : 0)),
-      end: Math.min(this.#download.file.size, end + (forward ? this.#readahead : 0)),
-    };
-    fetch = this.copy(this.#last, this.#signal).finally(() => this.#fetches.delete(start));
+    const before = this.#fetched.findLast((range) => start <= range.end && end > range.end);
+    const after = this.#fetched.findLast((range) => end >= range.start && start < range.start);
+    const continued = before ?? after;
+    const readahead = continued
+      ? Math.min(MAX_READAHEAD_BYTES, Math.max(MIN_READAHEAD_BYTES, 4 * continued.readahead))
+      : 0;
+    const range = before
+      ? { start, end: Math.min(this.#download.file.size, end + readahead) }
+      : { start: Math.max(0, start - readahead), end };
+    if (this.#fetched.push({ ...range, readahead }) > FETCHES_REMEMBERED) this.#fetched.shift();
+    fetch = this.copy(range, this.#signal).finally(() => this.#fetches.delete(start));
     this.#fetches.set(start, fetch);
     return fetch;
   }

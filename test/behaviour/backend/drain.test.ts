@@ -3,7 +3,7 @@ import { setTimeout } from 'node:timers/promises';
 import { expect, it } from 'vitest';
 import { coded } from '../../support/coded.js';
 import { ABOUT_TO_STALL, countRocksDB, reportedProperties } from '../../support/intercepted-calls.js';
-import { Rig } from '../../support/rig.js';
+import { Rig, rows, set } from '../../support/rig.js';
 
 async function behind() {
   const reported = reportedProperties({ 'num-files-at-level0': 0, 'num-immutable-mem-table': 0 });
@@ -36,5 +36,13 @@ it('rejects once RocksDB has given up, and needsDrain leads the caller to that e
   const drained = backend.drain();
   reported['background-errors'] = 1;
   await expect(drained).rejects.toThrow(coded('UNAVAILABLE', /reopen the backend/));
+  expect(backend.needsDrain).toBe(true);
+});
+
+it('asks for no drain before anything is written, however much a restore has left to compact', async () => {
+  reportedProperties({ ...ABOUT_TO_STALL });
+  const backend = await new Rig().backend();
+  expect(backend.needsDrain).toBe(false);
+  set(backend, rows(200));
   expect(backend.needsDrain).toBe(true);
 });
