@@ -224,6 +224,12 @@ export function keyPrefixLength(storedKey: Uint8Array): number | undefined {
   return kind === 'map' || kind === 'list' ? skipKey(storedKey, statePrefixLength(storedKey)) : undefined;
 }
 
+/** Two keys that no row has, just below and just above all of this row's state in its key group. */
+export function keysAround(storedKey: Uint8Array, lengthBelow: number): [below: Buffer, above: Buffer] {
+  const prefix = storedKey.subarray(0, statePrefixLength(storedKey));
+  return [Buffer.concat([prefix], lengthBelow), Buffer.concat([prefix, Uint8Array.of(0xff)])];
+}
+
 /** Whether a run's prefix is that of one key's list. */
 export function isList(prefix: Uint8Array): boolean {
   return kindOf(prefix) === 'list' && prefix.length > statePrefixLength(prefix);

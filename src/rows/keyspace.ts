@@ -17,6 +17,7 @@ import {
   widthOf,
 } from '../format/key-groups.js';
 import {
+  keysAround,
   deadlineOf,
   payloadAt,
   groupOfRun,
@@ -86,6 +87,13 @@ const PENDING_BYTES = 2 ** 20;
 const WRITE_ROWS = 128;
 const WRITE_BYTES = 32 * 1024;
 const STALL_MS = 50;
+/**
+ * A range read loads, from every table, the block with the first key at or after its start. If that holds a huge value,
+ * it is too large to stay in the block cache, and slows the reads of other states. So such a value is written between
+ * two tombstones, where those reads stop instead. The key of the first is long enough to end RocksDB's block.
+ */
+const FENCED_BYTES = 2 ** 20;
+const FENCE_KEY_BYTES = 8192;
 /** Every write is compared with every watched scan of its cell, so past this many the oldest is pinned. */
 const MAX_WATCHED = 16;
 
@@ -108,6 +116,8 @@ export class Keyspace {
   readonly #stale = new Set<number>();
   readonly #log: RowSink | undefined;
   readonly #cells: readonly Cell[];
+  /** By key group, its cell's index. */
+  readonly #cellAt: Uint16Array;
   readonly #indexes: RunIndexes;
   /** Room for the rows of one write. */
   readonly #packed: Int32Array;
@@ -127,6 +137,8 @@ export class Keyspace {
       const batchRows = Math.max(MIN_BATCH_ROWS, Math.floor((PENDING_ROWS * widthOf(range)) / keyGroups));
       return { range, batch: new RowQueue(), batchRows, held: new RowQueue(), scans: new Set() };
     });
+    this.#cellAt = new Uint16Array(keyGroups);
+    this.#cells.forEach(({ range }, index) => this.#cellAt.fill(index, range.start, range.end));
     this.#indexes = new RunIndexes(INDEX_SHARE * cacheBytes);
     this.#packed = new Int32Array((WRITE_BYTES + this.cache.maxRowBytes) >> 2);
     this.#roomToHold = writeBackRows;
@@ -270,6 +282,8 @@ export class Keyspace {
     const shard = this.shardOf(storedKey);
     this.#write(() => {
       this.#beforeWrite.add(storedKey, value);
+      if (value.length >= FENCED_BYTES)
+        for (const fence of keysAround(storedKey, FENCE_KEY_BYTES)) shard.add(fence, undefined);
       shard.add(storedKey, value);
       shard.write();
     });
@@ -371,7 +385,7 @@ export class Keyspace {
   }
 
   #cellOf(group: number): Cell {
-    return this.#cells[Math.floor((group * this.#cells.length) / this.keyGroups)]!;
+    return this.#cells[this.#cellAt[group]!]!;
   }
 
   readonly #getFromShard = (storedKey: Buffer): Buffer | undefined => this.shardOf(storedKey).get(storedKey);

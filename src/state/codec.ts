@@ -33,6 +33,7 @@ export class StateCodec<V> {
    * with what one with no id wrote: it may be the same one, and giving it an id has to be possible.
    */
   assertReads(stored: StoredState): void {
+    if (!this.#codec && !stored.customCodec && !stored.codecIds) return;
     const unread = stored.codecIds?.find((id) => !this.#understands(id));
     if (unread !== undefined) throw this.#mismatch(`codec ${describe(unread)}`, unread);
     if (!this.#codec && stored.customCodec) throw this.#mismatch('a codec of your own that has no id');

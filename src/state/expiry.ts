@@ -71,11 +71,13 @@ export class Expiry {
     throw invalid(`now() must return a number, not ${describe(now)}`);
   }
 
+  isRecordedIn({ expiring, clock }: StoredState): boolean {
+    return expiring && (clock === 'own' || (clock === 'wall' && !this.#ownClock));
+  }
+
   /** Call before a deadline is written to the state. */
   recordClock(state: StoredState): void {
-    const clock = this.#ownClock ? 'own' : (state.clock ?? 'wall');
-    if (state.expiring && state.clock === clock) return;
-    this.#catalog.add({ ...state, expiring: true, clock });
+    this.#catalog.add({ ...state, expiring: true, clock: this.#ownClock ? 'own' : 'wall' });
     this.opened(state.name);
   }
 

@@ -175,9 +175,9 @@ export class StateRows<V> {
   readonly #expiry: Expiry;
   readonly #ttlMs: number | undefined;
   readonly #readRefreshes: boolean;
-  /** The versions of the catalog against which the codec was last checked, and in which it was last recorded. */
+  /** The version of the catalog at the last check, and whether it then had this codec and this clock. */
   #checkedAt = -1;
-  #recordedAt = -1;
+  #isRecorded = false;
 
   constructor(
     keyspace: Keyspace,
@@ -203,10 +203,7 @@ export class StateRows<V> {
 
   /** Call before decoding: another codec may have written to the state since this object was opened. */
   assertReadable(): void {
-    if (this.#checkedAt === this.#catalog.version) return;
-    const stored = this.#catalog.get(this.keys.name);
-    if (stored?.kind === this.keys.kind) this.codec.assertReads(stored);
-    this.#checkedAt = this.#catalog.version;
+    if (this.#checkedAt !== this.#catalog.version) this.#check();
   }
 
   timeOfWrite(): number {
@@ -218,7 +215,8 @@ export class StateRows<V> {
 
   put(keyLength: number, payload: Uint8Array, now: number): void {
     this.keyspace.assertWritable(this.keys.name);
-    if (this.#recordedAt !== this.#catalog.version) this.#record();
+    this.assertReadable();
+    if (!this.#isRecorded) this.#record();
     this.#store(keyLength, payload, now);
   }
 
@@ -290,17 +288,26 @@ export class StateRows<V> {
     });
   }
 
+  #check(): void {
+    const stored = this.#catalog.get(this.keys.name);
+    const isListed = stored?.kind === this.keys.kind;
+    if (isListed) this.codec.assertReads(stored);
+    this.#isRecorded =
+      isListed &&
+      this.codec.isRecordedIn(stored) &&
+      (this.#ttlMs === undefined || this.#expiry.isRecordedIn(stored));
+    this.#checkedAt = this.#catalog.version;
+  }
+
   /**
    * Enters the codec and the clock in the catalog. A write does this and an opening does not, so a program that has
    * written nothing can be rolled back. Writing to a dropped state lists it anew.
    */
   #record(): void {
     this.keyspace.assertUsable();
-    this.assertReadable();
     const stored = this.#catalog.list(this.keys.name, this.keys.kind);
-    if (!this.codec.isRecordedIn(stored)) this.#catalog.add(this.codec.recordedIn(stored));
-    if (this.#ttlMs !== undefined) this.#expiry.recordClock(this.#catalog.get(stored.name)!);
-    this.#recordedAt = this.#catalog.version;
+    this.#catalog.add(this.codec.recordedIn(stored));
+    if (this.#ttlMs !== undefined) this.#expiry.recordClock(stored);
   }
 
   #store(keyLength: number, payload: Uint8Array, now: number): void {

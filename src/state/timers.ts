@@ -65,20 +65,7 @@ export class StoredTimers<K extends Key> implements Timers<K> {
     if (typeof time !== 'number' || Number.isNaN(time))
       throw invalid(`due takes a number, not ${describe(time)}`);
     this.#keyspace.assertUsable();
-    // Not a generator, which after a failure would say that no more timers are due.
-    let done = false;
-    const finish = (): IteratorResult<Timer<K>> => ({ done: (done = true), value: undefined });
-    const iterator: IterableIterator<Timer<K>> = {
-      [Symbol.iterator]: () => iterator,
-      return: finish,
-      next: () => {
-        const timer = done ? undefined : this.peek();
-        if (!timer || timer.time > time) return finish();
-        this.delete(timer.key, timer.time);
-        return { done: false, value: timer };
-      },
-    };
-    return iterator;
+    return new DueTimers(this, time);
   }
 
   entries(): Iterable<Timer<K>> {
@@ -111,6 +98,33 @@ export class StoredTimers<K extends Key> implements Timers<K> {
 
   #id(length: number): TimerId {
     return scratch.toString('latin1', this.#keys.restAt, length);
+  }
+}
+
+/** Not a generator, which after a failure would say that no more timers are due. */
+class DueTimers<K extends Key> implements IterableIterator<Timer<K>> {
+  readonly #timers: Timers<K>;
+  #until: number;
+
+  constructor(timers: Timers<K>, until: number) {
+    this.#timers = timers;
+    this.#until = until;
+  }
+
+  [Symbol.iterator](): this {
+    return this;
+  }
+
+  next(): IteratorResult<Timer<K>> {
+    const timer = this.#until === -Infinity ? undefined : this.#timers.peek();
+    if (!timer || timer.time > this.#until) return this.return();
+    this.#timers.delete(timer.key, timer.time);
+    return { done: false, value: timer };
+  }
+
+  return(): IteratorResult<Timer<K>> {
+    this.#until = -Infinity;
+    return { done: true, value: undefined };
   }
 }
 
