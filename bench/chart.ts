@@ -22,7 +22,7 @@ export function drawChart(ratios: readonly Ratio[], title: string): string {
     `<svg xmlns="http://www.w3.org/2000/svg" width="${width}" height="${height}" viewBox="0 0 ${width} ${height}" font-family="sans-serif" font-size="13">`,
     '<rect width="100%" height="100%" fill="#fff"/>',
     `<text x="16" y="24" font-size="15" font-weight="bold">${title}</text>`,
-    `<text x="16" y="44">Our time or bytes over Flink's; shorter is better. A tick marks the target. Bars are cut off at ${WIDEST}.</text>`,
+    `<text x="16" y="44">Our time or bytes over Flink's; shorter is better. Bars are cut off at ${WIDEST}.</text>`,
     ...PEERS.flatMap(({ name, colour }, at) => [
       `<rect x="${16 + 260 * at}" y="55" width="${BAR_HEIGHT}" height="${BAR_HEIGHT}" fill="${colour}"/>`,
       `<text x="${36 + 260 * at}" y="66">${name}</text>`,
@@ -41,11 +41,9 @@ function drawRow(row: Ratio, top: number): string[] {
     const ratio = row[peer]?.ratio;
     if (ratio === undefined || !Number.isFinite(ratio)) return [];
     const [cost, y] = [costOf(ratio), top + BAR_HEIGHT * at];
-    const target = peer === row.against && row.target !== undefined ? x(costOf(row.target)) : undefined;
     return [
       `<rect x="${x(0)}" y="${y}" width="${Math.max(1, x(cost) - x(0))}" height="${BAR_HEIGHT - 1}" fill="${colour}"/>`,
       `<text x="${x(0) - 6}" y="${y + 10}" font-size="11" text-anchor="end">${cost.toFixed(2)}</text>`,
-      ...(target ? [`<path d="M${target} ${y - 2}v${BAR_HEIGHT + 3}" stroke="#000" stroke-width="2"/>`] : []),
     ];
   });
   return [`<text x="${x(0) - 48}" y="${top + 17}" text-anchor="end">${label}</text>`, ...bars];

@@ -3,10 +3,15 @@ import { rm } from 'node:fs/promises';
 import { join } from 'node:path';
 import { setImmediate } from 'node:timers/promises';
 import {
+  assign,
+  type Assignment,
   type Backend,
   type BackendOptions,
+  type Checkpoint,
   openBackend,
   rangeOf,
+  rangesOf,
+  type RestoreReport,
   subtaskOf,
   type ValueState,
 } from 'keygroups';
@@ -26,9 +31,13 @@ export class Cluster {
   bytesByFirstRead = 0;
   readonly dir: string;
   readonly #states: ValueState<Buffer, string>[] = [];
+  readonly #options: SubtaskOptions;
+  #assignment: Assignment;
 
-  private constructor(dir: string) {
+  private constructor(dir: string, options: SubtaskOptions, parallelism: number) {
     this.dir = dir;
+    this.#options = options;
+    this.#assignment = assign({ parallelism });
   }
 
   /** Restores the subtasks one after another, into empty directories unless `dir` is given. */
@@ -38,7 +47,7 @@ export class Cluster {
     options: SubtaskOptions,
     dir: string = mkdtempSync(join(scratch, 'local-')),
   ): Promise<Cluster> {
-    const cluster = new Cluster(dir);
+    const cluster = new Cluster(dir, options, parallelism);
     for (let subtask = 0; subtask < parallelism; subtask++) {
       let probe = 0;
       while (subtaskOf(keyOf(probe), parallelism) !== subtask) probe++;
@@ -56,8 +65,31 @@ export class Cluster {
     return cluster;
   }
 
+  /** Opens the subtasks that `next` adds, with no key groups. */
+  async grow(next: Assignment, from: Checkpoint): Promise<void> {
+    while (this.backends.length <= Math.max(...next)) {
+      const dir = join(this.dir, String(this.backends.length));
+      const backend = await openBackend({ ...this.#options, from, dir, range: [] });
+      this.backends.push(backend);
+      this.#states.push(backend.value('v'));
+    }
+  }
+
+  async prepare(next: Assignment, from: Checkpoint): Promise<void> {
+    await this.grow(next, from);
+    await Promise.all(
+      this.backends.map((backend, at) => backend.prepare({ range: rangesOf(at, next), from })),
+    );
+  }
+
+  /** Rescales in place, after `grow` or `prepare`. There is one promise for each subtask. */
+  rescale(next: Assignment, from: Checkpoint | Promise<Checkpoint>): Promise<RestoreReport>[] {
+    this.#assignment = next;
+    return this.backends.map((backend, at) => backend.rescale({ range: rangesOf(at, next), from }));
+  }
+
   stateOf(key: string): ValueState<Buffer, string> {
-    return this.#states[subtaskOf(key, this.#states.length)]!;
+    return this.#states[subtaskOf(key, this.#assignment)]!;
   }
 
   /**
@@ -68,7 +100,7 @@ export class Cluster {
     for (let index = first, written = 0; index < workload.keys; index += stride) {
       if (++written % BATCH_KEYS === 0) await setImmediate();
       const key = keyOf(index);
-      const subtask = subtaskOf(key, this.#states.length);
+      const subtask = subtaskOf(key, this.#assignment);
       this.#states[subtask]!.set(key, valueOf(workload, index, round));
       if (this.backends[subtask]!.needsDrain) await this.backends[subtask]!.drain();
     }
@@ -80,7 +112,7 @@ export class Cluster {
 
   async prefetch(keys: readonly string[]): Promise<void> {
     const bySubtask = this.#states.map((): string[] => []);
-    for (const key of keys) bySubtask[subtaskOf(key, bySubtask.length)]!.push(key);
+    for (const key of keys) bySubtask[subtaskOf(key, this.#assignment)]!.push(key);
     await Promise.all(this.#states.map((state, subtask) => state.prefetch(bySubtask[subtask]!)));
   }
 

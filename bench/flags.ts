@@ -14,10 +14,10 @@ export interface Rescale {
   readonly to: number;
 }
 
-export function withCommonFlags(command: Command): Command {
+export function withCommonFlags(command: Command, runs = 3): Command {
   return command
     .option('--value-bytes <n>', 'size of each value', count, 100)
-    .option('--runs <n>', 'timed restores of each kind', count, 3)
+    .option('--runs <n>', 'timed restores of each kind', count, runs)
     .option('--dir <path>', 'parent of the scratch folder', tmpdir())
     .option('--json', 'print JSON instead of a table');
 }

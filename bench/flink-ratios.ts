@@ -1,4 +1,4 @@
-// Turns the runs of keygroups and its peers into the table of ratios, and holds the target for each.
+// Turns the runs of keygroups and its peers into the table of ratios.
 import { nameOf } from './flags.js';
 import { median } from './measure.js';
 import type { PeerReport, TwinReport } from './twin.js';
@@ -31,10 +31,6 @@ export interface Ratio {
   readonly ours: number;
   readonly rocksdb: Comparison | undefined;
   readonly forst: Comparison | undefined;
-  /** Which of the two ratios the target is for. */
-  readonly against: 'rocksdb' | 'forst';
-  readonly target: number | undefined;
-  readonly met: boolean | undefined;
 }
 
 interface Measure {
@@ -43,12 +39,8 @@ interface Measure {
   readonly read: (report: PeerReport) => number | undefined;
   /** Default: `read`. */
   readonly readOurs?: (report: TwinReport) => number | undefined;
-  readonly target?: number | undefined;
   readonly better?: Ratio['better'];
-  readonly against?: Ratio['against'];
 }
-
-const EAGER_TARGETS: Record<string, number> = { '1→4': 0.5, '1→8': 0.35, '4→1': 1, '2→3': 1, '3→2': 1 };
 
 export function ratiosOf(scenarios: readonly Scenario[]): Ratio[] {
   const megabytes = (bytes: number | undefined): number | undefined => bytes && bytes / 1e6;
@@ -61,50 +53,46 @@ export function ratiosOf(scenarios: readonly Scenario[]): Ratio[] {
     })),
   );
   const rewrites = { read: (run: PeerReport) => run.readModifyWrite.opsPerSecond, better: 'higher' } as const;
+  const checkpointMs = ({ checkpoint2 }: PeerReport): number => checkpoint2.syncMs + checkpoint2.asyncMs;
   const measures: Measure[] = [
+    // Flink restarts its job to rescale. Only the checkpoint and the restore count, not stopping or scheduling tasks.
+    ...rescales.map((rescale): Measure => ({
+      ...rescale,
+      measure: `Wait of a key that moves ${rescale.name}, ms`,
+      read: (report) => checkpointMs(report) + rescale.read(report),
+      readOurs: (report) => report.liveRescales[rescale.to]!.maxMs,
+    })),
     ...rescales.map((rescale): Measure => ({
       ...rescale,
       measure: `Lazy restore ${rescale.name}, ms`,
       readOurs: (report) => report.lazyRestores[rescale.to]!.maxMs,
-      against: 'forst',
-      target: 1,
     })),
     ...rescales.map((rescale) => ({
       ...rescale,
       measure: `Eager restore ${rescale.name}, ms`,
-      target: EAGER_TARGETS[rescale.name],
     })),
-    { measure: 'Pause at the barrier, ms', scenarios, read: (run) => run.checkpoint2.syncMs, target: 0.1 },
-    {
-      measure: 'Whole checkpoint, ms',
-      scenarios,
-      read: ({ checkpoint2 }) => checkpoint2.syncMs + checkpoint2.asyncMs,
-      target: 0.7,
-    },
+    { measure: 'Pause at the barrier, ms', scenarios, read: (run) => run.checkpoint2.syncMs },
+    { measure: 'Whole checkpoint, ms', scenarios, read: checkpointMs },
     {
       measure: 'Checkpoint once idle, MB',
       scenarios,
       read: (run) => megabytes(run.checkpointWhenIdle?.bytesTotal),
-      target: 1.15,
     },
     {
       measure: 'Upload after a rescale, MB',
       scenarios,
       read: (run) => megabytes(run.checkpointAfterRescale.bytesUploaded),
-      target: 0.15,
     },
     {
       measure: 'Puts per second',
       scenarios,
       read: (run) => run.fill.opsPerSecond,
       better: 'higher',
-      target: 1.2,
     },
     {
       ...rewrites,
       measure: 'Read-modify-writes per second, with prefetch',
       scenarios: scenarios.filter(({ prefetch }) => prefetch),
-      target: 1.8,
     },
     {
       ...rewrites,
@@ -117,7 +105,7 @@ export function ratiosOf(scenarios: readonly Scenario[]): Ratio[] {
 
 /** In each scenario the RocksDB backend gets its better mode. Over several, each column is a median. */
 function compare(spec: Measure): Ratio[] {
-  const { measure, scenarios, read, readOurs = read, target, better = 'lower', against = 'rocksdb' } = spec;
+  const { measure, scenarios, read, readOurs = read, better = 'lower' } = spec;
   const best = better === 'lower' ? Math.min : Math.max;
   const ours = scenarios.flatMap((scenario) => readOurs(scenario.ours) ?? []);
   if (ours.length === 0) return [];
@@ -134,7 +122,5 @@ function compare(spec: Measure): Ratio[] {
   }
 
   const peers = { rocksdb: beside('default', 'ingest'), forst: beside('forst') };
-  const ratio = peers[against]?.ratio;
-  const met = target === undefined || ratio === undefined ? undefined : best(ratio, target) === ratio;
-  return [{ measure, better, ours: median(ours), ...peers, against, target, met }];
+  return [{ measure, better, ours: median(ours), ...peers }];
 }

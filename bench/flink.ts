@@ -68,9 +68,7 @@ async function runScenario(flags: Flags, from: number, dir: string): Promise<Sce
   return { from, to, prefetch: settings.prefetch, ours, peers };
 }
 
-function rowOf(row: Ratio): Row {
-  const { measure, ours, rocksdb, forst, against, better, target, met } = row;
-  const peer = against === 'forst' ? 'ForSt' : 'RocksDB';
+function rowOf({ measure, ours, rocksdb, forst }: Ratio): Row {
   return {
     Measure: measure,
     keygroups: ours,
@@ -78,9 +76,7 @@ function rowOf(row: Ratio): Row {
     'Flink ForSt': forst?.value ?? '',
     'Over RocksDB': rocksdb?.ratio ?? '',
     'Over ForSt': forst?.ratio ?? '',
-    Target: target === undefined ? '' : `${better === 'lower' ? '≤' : '≥'} ${target} of ${peer}`,
-    Range: row[against]?.spread?.map(formatNumber).join(' to ') ?? '',
-    Met: met === undefined ? '' : met ? 'yes' : 'no',
+    'Range over RocksDB': rocksdb?.spread?.map(formatNumber).join(' to ') ?? '',
   };
 }
 

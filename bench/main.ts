@@ -12,6 +12,7 @@ import {
   withCommonFlags,
 } from './flags.js';
 import { hardware, scratchFolder } from './measure.js';
+import { type AssignFlags, benchAssign } from './suites/assign.js';
 import { benchChurn } from './suites/churn.js';
 import { CHURN_WORKLOADS } from './suites/churn-workloads.js';
 import { benchCollections } from './suites/collections.js';
@@ -19,11 +20,12 @@ import { benchExpiry, type ExpiryFlags } from './suites/expiry.js';
 import { benchGrowth } from './suites/growth.js';
 import { benchIncremental } from './suites/incremental.js';
 import { benchLazy, type LazyFlags } from './suites/lazy.js';
+import { benchLive, type LiveFlags } from './suites/live.js';
+import { METHODS } from './suites/live-trial.js';
 import { benchLives, type LivesFlags } from './suites/lives.js';
 import { benchMinio } from './suites/minio.js';
-import { benchOverview, describeOverview } from './suites/overview.js';
-import { benchMatrix, type Matrix, type RescaleSettings } from './suites/rescale.js';
 import { benchSpace, REMOVALS, type SpaceFlags } from './suites/space.js';
+import { benchStrategies, type StrategyFlags } from './suites/strategies.js';
 import { benchTransfer, type TransferFlags } from './suites/transfer.js';
 import { markdownTable, type Row } from './table.js';
 
@@ -51,25 +53,38 @@ function suite<Flags>(
 
 const STORE = 'a directory or s3://bucket/prefix to work under (default: the scratch folder)';
 
-withCommonFlags(program.command('rescale', { isDefault: true }))
-  .description('time scale-out and scale-in (the default)')
+withCommonFlags(program.command('live', { isDefault: true }), 1)
+  .description('rescale a job under load, in place and by three kinds of restart (the default)')
+  .option('--keys <list>', 'numbers of keys', listOf(count), [100_000, 1_000_000])
+  .addOption(rescalesOption('2:3,3:2'))
+  .option('--method <list>', METHODS.join(', '), listOf(oneOf(...METHODS)), [...METHODS])
+  .option('--rate <n>', 'records per second', count, 5000)
+  .option('--store <location>', `${STORE}; under scripts/with-minio, a distant MinIO`)
+  .option('--chart <file>', 'draw records per second through the first rescale of the last size')
+  .option('--seconds <n>', 'how long the chart goes on after the barrier', count, 8)
+  .action(async (flags: LiveFlags) => {
+    const { rows, text } = await benchLive(flags, scratchFolder(flags.dir));
+    print('live', flags, rows, text);
+  });
+
+suite<AssignFlags>(
+  'assign',
+  'what a rescale downloads, and what routing costs, beside even ranges',
+  benchAssign,
+)
+  .option('--keys <n>', 'number of keys', count, 1_000_000)
+  .addOption(rescalesOption('4:5,10:11'));
+
+const STRATEGIES = ['auto', 'merge', 'copy'];
+
+suite<StrategyFlags>('strategies', 'restores under every combination of options', benchStrategies)
   .option('--keys <list>', 'numbers of keys', listOf(count), [250_000])
   .addOption(rescalesOption('1:4,4:5,4:1'))
   .option('--store <location>', STORE)
-  .option('--matrix', 'time every combination of the options below, each of which implies this')
-  .option('--strategy <list>', 'auto, merge, copy (default: all)', listOf(oneOf('auto', 'merge', 'copy')))
-  .option('--clip <list>', 'point, range (default: point)', listOf(oneOf('point', 'range')))
-  .option('--shards <list>', 'cells in the shard grid (default: 16,1)', listOf(count))
-  .option('--workers <list>', 'worker threads (default: 2)', listOf(count))
-  .action(async (flags: RescaleSettings & Matrix & { matrix?: true }) => {
-    const scratch = scratchFolder(flags.dir);
-    if (flags.matrix ?? flags.strategy ?? flags.clip ?? flags.shards ?? flags.workers) {
-      const rows = await benchMatrix(flags, scratch);
-      return print('rescale', flags, rows, markdownTable(rows));
-    }
-    const rows = await benchOverview(flags, scratch);
-    print('rescale', flags, rows, describeOverview(rows, flags));
-  });
+  .option('--strategy <list>', STRATEGIES.join(', '), listOf(oneOf(...STRATEGIES)), STRATEGIES)
+  .option('--clip <list>', 'point, range', listOf(oneOf('point', 'range')), ['point'])
+  .option('--shards <list>', 'cells in the shard grid', listOf(count), [16, 1])
+  .option('--workers <list>', 'worker threads', listOf(count), [2]);
 
 suite<{ keys: number; store?: string }>(
   'incremental',
@@ -121,9 +136,7 @@ suite<LivesFlags>('lives', 'checkpoint size and shard count over many uneven res
 suite<LazyFlags>('lazy', 'lazy restores from a distant MinIO, beside eager ones', benchLazy)
   .option('--keys <list>', 'numbers of keys', listOf(count), [2_000_000, 20_000_000])
   .option('--rescale <from:to>', 'parallelisms; the first subtask is restored', rescale, rescale('4:1'))
-  .option('--first-read-only', 'time only the first read of a lazy restore')
-  .option('--chart <file>', 'draw records per second through a restore of the last size')
-  .option('--seconds <n>', 'length of the chart', count, 20);
+  .option('--first-read-only', 'time only the first read of a lazy restore');
 
 suite<TransferFlags>(
   'transfer',

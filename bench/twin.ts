@@ -3,7 +3,7 @@
 import { mkdtempSync } from 'node:fs';
 import { rm } from 'node:fs/promises';
 import { join } from 'node:path';
-import { type Checkpoint, openJob } from 'keygroups';
+import { assign, type Checkpoint, keyGroupOf, openJob, type RestoreReport } from 'keygroups';
 import { BATCH_KEYS, Cluster, type SubtaskOptions } from './cluster.js';
 import { median, MiB, timed, timedCheckpoint } from './measure.js';
 import { KEY_PICKER_SEED, keyOf, valueOf, type Workload, xorshift32 } from './workload.js';
@@ -48,6 +48,8 @@ export interface PeerReport {
 
 export interface TwinReport extends PeerReport {
   lazyRestores: Restores;
+  /** From the barrier of a prepared rescale in place until every new owner has written a key that moved. */
+  liveRescales: Restores;
 }
 
 export async function runTwin(settings: TwinSettings): Promise<TwinReport> {
@@ -59,9 +61,11 @@ async function measure(settings: TwinSettings): Promise<TwinReport> {
   const { keys } = settings;
   const scratch = mkdtempSync(join(settings.dir, 'twin-'));
   const options = { store: join(scratch, 'checkpoints'), memoryBytes: 512 * MiB };
-  const job = await openJob({ store: options.store });
+  const job = await openJob({ store: options.store, retain: 1000 }); // One checkpoint is restored throughout.
   let cluster = await Cluster.open(scratch, settings.from, options);
   const rewritten = new Uint8Array(keys);
+
+  const roundOf = (index: number): number => (index % UPDATE_STRIDE === 0 ? 2 : rewritten[index]!);
 
   async function checkpoint(): Promise<CheckpointReport> {
     const { syncMs, asyncMs, checkpoint } = await timedCheckpoint(job, cluster.backends);
@@ -78,10 +82,40 @@ async function measure(settings: TwinSettings): Promise<TwinReport> {
         if (run > 0) slowest.push(Math.max(...cluster.restoreMs));
       }
       restores[to] = { maxMs: median(slowest) };
-      const roundOf = (index: number): number => (index % UPDATE_STRIDE === 0 ? 2 : rewritten[index]!);
       await cluster.verify(settings, roundOf, settings.verifyEvery);
     }
     return restores;
+  }
+
+  /** Like the peer's second checkpoint, the barrier's follows an update of 1% of the keys, which is not prepared. */
+  async function rescaleInPlace(from: Checkpoint): Promise<Restores> {
+    const rescales: Restores = {};
+    for (const to of settings.to) {
+      const next = assign({ parallelism: to });
+      const waits: number[] = [];
+      for (let run = 0; run < settings.runs; run++) {
+        await cluster.discard();
+        cluster = await Cluster.open(scratch, settings.from, { ...options, from });
+        await cluster.prepare(next, await job.checkpoint(cluster.backends));
+        await cluster.write(settings, 2, 0, UPDATE_STRIDE);
+        const writeGainedKey = ({ plan: { ranges } }: RestoreReport): void => {
+          if (ranges.length === 0) return;
+          let index = 0;
+          while (keyGroupOf(keyOf(index)) !== ranges[0]!.start) index++;
+          const [key, state] = [keyOf(index), cluster.stateOf(keyOf(index))];
+          const value = state.get(key);
+          if (value) state.set(key, value);
+        };
+        const move = (): Promise<unknown> =>
+          Promise.all(
+            cluster.rescale(next, job.checkpoint(cluster.backends)).map((each) => each.then(writeGainedKey)),
+          );
+        waits.push(await timed(move));
+      }
+      rescales[to] = { maxMs: median(waits) };
+      await cluster.verify(settings, roundOf, settings.verifyEvery);
+    }
+    return rescales;
   }
 
   const fillMs = await timed(() => cluster.write(settings, 0));
@@ -100,6 +134,7 @@ async function measure(settings: TwinSettings): Promise<TwinReport> {
     lazyRestores: await restore(from, { lazy: true }),
     restores: await restore(from, {}),
     checkpointAfterRescale: await checkpoint(),
+    liveRescales: await rescaleInPlace(from),
   };
   await cluster.close();
   await job.close();

@@ -99,11 +99,11 @@ export async function measureSize(settings: GrowthSettings): Promise<Record<stri
     'pause after a 1% update, ms': median(pauses),
     'cold restore, ms': median(cold),
     'warmed restore, ms': median(warmed),
-    'longest event-loop delay in the fill, ms (target: 50)': fillDelayMs,
+    'longest event-loop delay in the fill, ms': fillDelayMs,
     'longest event-loop delay in the first upload, ms': uploadDelayMs,
     'longest event-loop delay in a restore, ms': restoreDelayMs,
     'longest event-loop delay in background clipping, ms': clipDelayMs,
-    'peak resident memory in the fill, MiB (target: 600)': fillResidentMiB,
+    'peak resident memory in the fill, MiB': fillResidentMiB,
     'peak resident memory in fill, checkpoints and restores, MiB': residentMiB,
     'the same with clipping and a full scan, MiB': peakResidentMiB(),
   };

@@ -2,7 +2,6 @@
 import { mkdtempSync } from 'node:fs';
 import { rm } from 'node:fs/promises';
 import { join } from 'node:path';
-import { setImmediate } from 'node:timers/promises';
 import { type Backend, type Checkpoint, openBackend, readCheckpoint, subtaskOf } from 'keygroups';
 import { placeOf } from '../cluster.js';
 import { longestDelay, MiB, timed } from '../measure.js';
@@ -10,9 +9,7 @@ import { storedRoundOf } from '../stored-job.js';
 import { KEY_PICKER_SEED, keyOf, valueOf, type Workload, xorshift32 } from '../workload.js';
 
 export const READY_KEYS = 1000;
-export const BUCKET_MS = 250;
 const LOCAL_READS = 100_000;
-const BATCH_RECORDS = 200;
 
 export interface Trial extends Workload {
   readonly store: string;
@@ -113,24 +110,5 @@ export function allLocal(trial: Trial): Promise<{ ms: number; readsPerSecond: nu
     const picked = restore.pick(LOCAL_READS);
     const readMs = await timed(() => picked.forEach((index) => restore.read(index)));
     return { ms, readsPerSecond: (1000 * LOCAL_READS) / readMs };
-  });
-}
-
-/** Records handled in each `BUCKET_MS` from the start of the restore. Each reads a random key and writes it. */
-export function timeline(trial: Trial & { seconds: number }): Promise<number[]> {
-  return Restore.run(trial, async (restore) => {
-    const buckets = Array.from({ length: (1000 * trial.seconds) / BUCKET_MS }, () => 0);
-    const start = performance.now();
-    await restore.open();
-    const { backend } = restore;
-    for (;;) {
-      const batch = restore.pick(BATCH_RECORDS);
-      await backend.ready(batch.map(keyOf));
-      for (const index of batch) backend.value('v').set(keyOf(index), restore.read(index));
-      const bucket = Math.floor((performance.now() - start) / BUCKET_MS);
-      if (bucket >= buckets.length) return buckets;
-      buckets[bucket]! += batch.length;
-      await (backend.needsDrain ? backend.drain() : setImmediate());
-    }
   });
 }

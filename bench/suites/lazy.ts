@@ -1,13 +1,11 @@
 // Lazy restores from a distant MinIO, beside eager ones, by the size of the state.
-import { writeFileSync } from 'node:fs';
 import { s3Store } from 'keygroups';
-import { nameOf, type Rescale } from '../flags.js';
+import type { Rescale } from '../flags.js';
 import { inNewProcess, median, MiB, progress } from '../measure.js';
-import { DELAY_MS, withMinio } from '../minio-bucket.js';
+import { withMinio } from '../minio-bucket.js';
 import { storeJob } from '../stored-job.js';
 import { empty } from '../stores.js';
 import { formatNumber, type Row } from '../table.js';
-import { drawTimelines } from './lazy-chart.js';
 import * as trials from './lazy-trials.js';
 
 export interface LazyFlags {
@@ -16,12 +14,10 @@ export interface LazyFlags {
   readonly valueBytes: number;
   readonly runs: number;
   readonly firstReadOnly?: true;
-  readonly chart?: string;
-  readonly seconds: number;
 }
 
 type Trials = typeof trials;
-type TrialName = 'firstRead' | 'secondFirstRead' | 'manyReads' | 'allLocal' | 'timeline';
+type TrialName = 'firstRead' | 'secondFirstRead' | 'manyReads' | 'allLocal';
 
 const TRIALS = new URL('lazy-trials.js', import.meta.url).href;
 
@@ -34,7 +30,7 @@ function run<Name extends TrialName>(
 
 export function benchLazy(flags: LazyFlags, scratch: string): Promise<Row[]> {
   return withMinio(async ({ bucket, direct, delayedEndpoint: endpoint }) => {
-    const { valueBytes, rescale, chart, seconds } = flags;
+    const { valueBytes, rescale } = flags;
     const columns: [string, Record<string, number>][] = [];
     for (const keys of flags.keys) {
       const store = s3Store({ bucket, prefix: 'job', client: direct });
@@ -42,12 +38,6 @@ export function benchLazy(flags: LazyFlags, scratch: string): Promise<Row[]> {
         await storeJob(scratch, { keys, valueBytes }, rescale.from, { store, memoryBytes: 512 * MiB });
         const trial = { keys, valueBytes, store: store.location, endpoint, scratch, parallelism: rescale.to };
         columns.push([`${formatNumber(keys)} keys`, await measure(trial, flags)]);
-        if (!chart || keys !== flags.keys.at(-1)) continue;
-        progress('handling records through a restore');
-        const eager = await run('timeline', { ...trial, seconds, lazy: false });
-        const lazy = await run('timeline', { ...trial, seconds, lazy: true });
-        const title = `Rescaling ${formatNumber(keys)} keys ${nameOf(rescale)}, from MinIO ${DELAY_MS} ms away`;
-        writeFileSync(chart, drawTimelines({ eager, lazy }, title));
       } finally {
         await empty(store);
       }
@@ -55,8 +45,7 @@ export function benchLazy(flags: LazyFlags, scratch: string): Promise<Row[]> {
     const [, smallest] = columns[0]!;
     for (const [, column] of columns) {
       for (const name of Object.keys(column).filter((name) => /^First read, lazy.*\(ms\)$/.test(name)))
-        column[name.replace(' (ms)', ', over the first size (target ≤ 1.5 at 10 times)')] =
-          column[name]! / smallest[name]!;
+        column[name.replace(' (ms)', ', over the first size')] = column[name]! / smallest[name]!;
     }
     return Object.keys(smallest).map((name) => ({
       Measure: name,
@@ -98,11 +87,11 @@ async function measure(trial: Omit<trials.Trial, 'lazy'>, flags: LazyFlags): Pro
   return {
     'Eager restore (ms)': of('eager'),
     ...firstReads,
-    'First read over an eager restore (target ≤ 0.1 at 20 million)': of('first') / of('eager'),
+    'First read over an eager restore': of('first') / of('eager'),
     [`${many} (ms)`]: of('many'),
-    [`${many}, over an eager restore (target ≤ 0.4 at 20 million)`]: of('many') / of('eager'),
-    'Longest event-loop delay until all is local (ms, target < 50)': Math.max(...samples.get('delay')!),
-    'All local with nothing read, over an eager restore (target ≤ 1.2)': of('local') / of('eager'),
+    [`${many}, over an eager restore`]: of('many') / of('eager'),
+    'Longest event-loop delay until all is local (ms)': Math.max(...samples.get('delay')!),
+    'All local with nothing read, over an eager restore': of('local') / of('eager'),
     'Reads per second after an eager restore': of('eager reads'),
     'Reads per second after a lazy one has arrived': of('lazy reads'),
   };

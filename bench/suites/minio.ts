@@ -17,7 +17,6 @@ import type { Row } from '../table.js';
 import type { Workload } from '../workload.js';
 
 /** For a restore's time over the SDK's. */
-const TARGET = 1.3;
 /** The SDK's figure is its best among these. */
 const SDK_CONCURRENCIES = [16, 48];
 
@@ -101,7 +100,6 @@ async function compare(place: Place, parallelism: number, settings: Settings, sc
     'restore, ms': restore.ms,
     'SDK download, ms': limit.ms,
     ratio,
-    [`at most ${TARGET}`]: ratio <= TARGET ? 'yes' : 'no',
     'restore, CPU ms': restore.cpuMs,
     'SDK, CPU ms': limit.cpuMs,
   };

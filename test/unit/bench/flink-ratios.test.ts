@@ -15,7 +15,11 @@ function report(restoreMs: number, putsPerSecond: number): PeerReport {
 }
 
 function rowOf(measure: string, peers: Scenario['peers']) {
-  const ours = { ...report(300, 110), lazyRestores: { 1: { maxMs: 50 } } };
+  const ours = {
+    ...report(300, 110),
+    lazyRestores: { 1: { maxMs: 50 } },
+    liveRescales: { 1: { maxMs: 51 } },
+  };
   return ratiosOf([{ from: 4, to: [1], prefetch: true, ours, peers }]).find((row) => row.measure === measure);
 }
 
@@ -25,19 +29,22 @@ it("holds each figure against the better of the RocksDB backend's modes", () => 
   expect(rowOf('Eager restore 4→1, ms', peers)).toMatchObject({
     rocksdb: { ratio: 1.5 },
     forst: { ratio: 3 },
-    met: false,
   });
-  expect(rowOf('Puts per second', peers)).toMatchObject({ rocksdb: { ratio: 1.1 }, met: false });
-  expect(rowOf('Puts per second', { ingest: peers.ingest })).toMatchObject({ met: true });
+  expect(rowOf('Puts per second', peers)).toMatchObject({ rocksdb: { ratio: 1.1 } });
+  expect(rowOf('Puts per second', { ingest: peers.ingest })).toMatchObject({ rocksdb: { ratio: 2.2 } });
 });
 
-it('holds a lazy restore against ForSt', () => {
-  expect(rowOf('Lazy restore 4→1, ms', peers)).toMatchObject({ ours: 50, forst: { ratio: 0.5 }, met: true });
+it("counts only a checkpoint and a restore as Flink's wait, beside our rescale in place", () => {
+  expect(rowOf('Wait of a key that moves 4→1, ms', peers)).toMatchObject({
+    ours: 51,
+    rocksdb: { value: 202 },
+    forst: { value: 102, ratio: 0.5 },
+  });
 });
 
-it('gives no verdict without the peer that the target names', () => {
-  expect(rowOf('Puts per second', { forst: peers.forst })).toMatchObject({
-    forst: { ratio: 11 },
-    met: undefined,
+it('gives no ratio for a peer that did not run', () => {
+  expect(rowOf('Lazy restore 4→1, ms', { forst: peers.forst })).toMatchObject({
+    rocksdb: undefined,
+    forst: { ratio: 0.5 },
   });
 });

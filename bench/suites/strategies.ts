@@ -3,24 +3,20 @@ import type { ObjectStore } from 'keygroups';
 import { Bench } from 'tinybench';
 import { Cluster, type SubtaskOptions } from '../cluster.js';
 import { type CommonFlags, nameOf, type Rescale } from '../flags.js';
-import { median, progress, timed } from '../measure.js';
+import { progress, timed } from '../measure.js';
 import { storedRoundOf, storeJob } from '../stored-job.js';
 import { freshStore } from '../stores.js';
 import type { Row } from '../table.js';
 import type { Workload } from '../workload.js';
 
-export interface RescaleSettings extends CommonFlags {
+export interface StrategyFlags extends CommonFlags {
   readonly keys: readonly number[];
   readonly rescale: readonly Rescale[];
   readonly store?: string;
-}
-
-/** The options to combine. */
-export interface Matrix {
-  readonly strategy?: readonly ('auto' | 'merge' | 'copy')[];
-  readonly clip?: readonly ('point' | 'range')[];
-  readonly shards?: readonly number[];
-  readonly workers?: readonly number[];
+  readonly strategy: readonly ('auto' | 'merge' | 'copy')[];
+  readonly clip: readonly ('point' | 'range')[];
+  readonly shards: readonly number[];
+  readonly workers: readonly number[];
 }
 
 interface StoredJob extends Workload {
@@ -31,27 +27,22 @@ interface StoredJob extends Workload {
 }
 
 interface RestoreCost {
-  /** Until the first read: summed over the subtasks, and of the slowest. Each is the median of the runs. */
+  /** Until the first read: summed over the subtasks. It is the median of the runs. */
   readonly totalMs: number;
-  readonly slowestMs: number;
   readonly bytesDownloaded: number;
   readonly backgroundMs: number;
   readonly keysClipped: number;
   readonly keysMerged: number;
 }
 
-export async function benchMatrix(settings: RescaleSettings & Matrix, scratch: string): Promise<Row[]> {
-  const {
-    strategy = ['auto', 'merge', 'copy'] as const,
-    clip = ['point'] as const,
-    workers = [2],
-  } = settings;
+export async function benchStrategies(settings: StrategyFlags, scratch: string): Promise<Row[]> {
+  const { strategy, clip, workers } = settings;
   const variants = strategy.flatMap((strategy) =>
     clip.flatMap((clip) => workers.map((workers) => ({ strategy, clip, workers }))),
   );
   const rows: Row[] = [];
   for (const keys of settings.keys) {
-    for (const shards of settings.shards ?? [16, 1]) {
+    for (const shards of settings.shards) {
       await withStoredJob(settings, keys, shards, scratch, async (job, rescale) => {
         for (const variant of variants) {
           const labels = { keys, rescale: nameOf(rescale), shards, ...variant };
@@ -73,10 +64,10 @@ export async function benchMatrix(settings: RescaleSettings & Matrix, scratch: s
 }
 
 /** Calls `measure` for each rescale, with a stored job of its old parallelism. */
-export async function withStoredJob(
-  settings: RescaleSettings,
+async function withStoredJob(
+  settings: StrategyFlags,
   keys: number,
-  shards: number | undefined,
+  shards: number,
   scratch: string,
   measure: (job: StoredJob, rescale: Rescale) => Promise<void>,
 ): Promise<void> {
@@ -93,19 +84,17 @@ export async function withStoredJob(
   }
 }
 
-export async function timeRestore(
+async function timeRestore(
   job: StoredJob,
   parallelism: number,
   options: Partial<SubtaskOptions>,
 ): Promise<RestoreCost> {
   let cluster: Cluster | undefined;
-  const slowest: number[] = [];
   const bench = new Bench({ iterations: job.runs, time: 0, warmup: false, throws: true });
   bench.add(
     'restore',
     async () => {
       cluster = await Cluster.open(job.scratch, parallelism, { ...options, store: job.store });
-      slowest.push(Math.max(...cluster.restoreMs));
     },
     { async: true, beforeEach: () => cluster?.discard() },
   );
@@ -117,7 +106,6 @@ export async function timeRestore(
   await last.verify(job, storedRoundOf);
   const cost = {
     totalMs: task.result.latency.p50,
-    slowestMs: median(slowest),
     bytesDownloaded: last.bytesByFirstRead,
     backgroundMs,
     keysClipped: last.sum(({ restored }) => restored.keysClipped),
