@@ -5,7 +5,7 @@
 // that is out of date. Nothing here writes to the store, so a crash at any step leaves the last checkpoint whole.
 import pLimit from 'p-limit';
 import * as v from 'valibot';
-import { untilAborted, withLinkedAbort } from '../base/abort.js';
+import { inTurnOf, untilAborted, withLinkedAbort } from '../base/abort.js';
 import { backendClosed, invalid, KeyGroupsError, typed } from '../base/errors.js';
 import { callback, CheckedLater, parseOptions, type Schemas, Signal } from '../base/options.js';
 import { InFlight } from '../base/task-group.js';
@@ -99,7 +99,7 @@ export class Rescaler {
       await this.#unprepare();
       this.#prepared = { ranges, fetch };
     };
-    await this.#call('prepare', signal, (linked) => this.#queued(linked, () => prepare(linked)));
+    await this.#call('prepare', signal, (linked) => inTurnOf(this.#inTurn, linked, () => prepare(linked)));
   }
 
   /** Everything before the first `await` happens at the barrier. */
@@ -131,7 +131,7 @@ export class Rescaler {
 
       // 3. Restore the groups that come, as shards of their own. Once they are prepared, nothing is left to read lazily.
       const target = this.#targetIn(from, gained, signal);
-      const { report, catalogs } = await this.#queued(signal, () => {
+      const { report, catalogs } = await inTurnOf(this.#inTurn, signal, () => {
         const lazy = target.lazy && subtract(gained, this.#prepared?.ranges ?? []).length > 0;
         layout.plannedGroups = groupsIn(after) || groupsIn(before);
         return restoreTarget(layout, writer, { ...target, lazy }, meter);
@@ -223,15 +223,6 @@ export class Rescaler {
       },
     };
     return targetIn({ ...opened, ...settings }, checkpoint, ranges);
-  }
-
-  /** The signal ends the wait for a turn at once. Once `work` has begun, it is up to `work` to stop. */
-  async #queued<T>(signal: AbortSignal, work: () => Promise<T>): Promise<T> {
-    await untilAborted(
-      this.#inTurn(() => {}),
-      signal,
-    );
-    return this.#inTurn(work);
   }
 
   /** Runs `work` until the caller aborts it or the backend closes. An error of `from` is the caller's own. */

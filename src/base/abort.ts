@@ -1,5 +1,6 @@
 // Following an AbortSignal, which may be a user's and live as long as the process.
 import { setMaxListeners } from 'node:events';
+import type { LimitFunction } from 'p-limit';
 
 const callbacksOf = new WeakMap<AbortSignal, Set<() => void>>();
 
@@ -29,6 +30,17 @@ export function untilAborted<T>(work: T | PromiseLike<T>, signal: AbortSignal | 
   return new Promise<T>((resolve, reject) => {
     const cancel = onAbort(signal, () => reject(signal.reason));
     void Promise.resolve(work).then(resolve, reject).then(cancel);
+  });
+}
+
+/** The signal ends the wait for a turn at once. Once `work` has begun, it is up to `work` to stop. */
+export function inTurnOf<T>(limit: LimitFunction, signal: AbortSignal, work: () => Promise<T>): Promise<T> {
+  return new Promise((resolve, reject) => {
+    const stopWaiting = onAbort(signal, () => reject(signal.reason));
+    limit(async () => {
+      stopWaiting();
+      if (!signal.aborted) resolve(await work());
+    }).catch(reject);
   });
 }
 

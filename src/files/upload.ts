@@ -68,6 +68,8 @@ export class Upload {
   readonly #fileLimit = pLimit(CONCURRENT_FILES);
   readonly #pieceLimit = pLimit(CONCURRENT_PIECES);
   readonly #chosen = new Map<CutFile, StoredPart[]>();
+  /** In this call of `send`. The two ends of a shard that lost its middle have the same files. */
+  readonly #choosing = new Map<CutFile, Promise<StoredPart[]>>();
   /** Each part that this snapshot has begun to upload, and when it has landed. */
   readonly #sent = new Map<StoredPart, Promise<void>>();
   #memoryLeft = MEMORY_BUDGET_BYTES;
@@ -102,6 +104,7 @@ export class Upload {
    * Called again under a later head, it uploads only what turns out not to be in the store after all.
    */
   async send(liveness: Liveness | undefined): Promise<UploadedShards> {
+    this.#choosing.clear();
     const shards = await Promise.all(this.#cuts.map((cut) => this.#shard(cut, liveness)));
     return {
       storeId: storeIdOf(liveness),
@@ -125,7 +128,10 @@ export class Upload {
       let parts = this.#chosen.get(inCut);
       if (!parts?.every((part) => this.#isInStore(part, liveness))) {
         const mayCompress = kindOf(inCut) === 'log' || isIncrement;
-        parts = await this.#group.run(() => this.#fileLimit(() => this.#file(inCut, mayCompress, liveness)));
+        const choose = (): Promise<StoredPart[]> =>
+          this.#fileLimit(() => this.#file(inCut, mayCompress, liveness));
+        if (!this.#choosing.has(inCut)) this.#choosing.set(inCut, this.#group.run(choose));
+        parts = await this.#choosing.get(inCut)!;
         this.#chosen.set(inCut, parts);
       }
       return { id: file.id, ...rest, parts };

@@ -4,7 +4,7 @@ import { randomInt } from 'node:crypto';
 import { statfs } from 'node:fs/promises';
 import { setImmediate } from 'node:timers/promises';
 import pLimit from 'p-limit';
-import { onAbort, untilAborted, withLinkedAbort } from '../base/abort.js';
+import { inTurnOf, untilAborted, withLinkedAbort } from '../base/abort.js';
 import { publish } from '../base/diagnostics.js';
 import { backendClosed, hasCode, KeyGroupsError, typed } from '../base/errors.js';
 import { hull, type KeyGroupRange, widthOf } from '../format/key-groups.js';
@@ -275,7 +275,7 @@ export class Maintenance {
     const shards = (task.kind === 'rebuild' ? task.shards : [task.shard]).map((at) => this.#layout.all[at]!);
     const removals = shards.map(({ removed }) => removed.signal);
     await withLinkedAbort([outer, ...removals], ({ signal }) =>
-      inSlot(signal, () => {
+      inTurnOf(slots, signal, () => {
         const loop = { workers: backgroundWorkers, signal };
         if (task.kind === 'rebuild') return this.#rebuild(shards, task.reason, signal);
         if (task.kind === 'reopen')
@@ -351,17 +351,6 @@ export class Maintenance {
 
 function isWrittenHeavily({ recentBytes }: History, { engine }: Shard): boolean {
   return recentBytes >= Math.max(MIN_HEAVY_BYTES, engine.budget.memtableBytes / 2);
-}
-
-/** The signal ends the wait for a slot at once. Once `work` has begun, it is up to `work` to stop. */
-function inSlot(signal: AbortSignal, work: () => Promise<void>): Promise<void> {
-  return new Promise((resolve, reject) => {
-    const stopWaiting = onAbort(signal, () => reject(signal.reason));
-    void slots(async () => {
-      stopWaiting();
-      if (!signal.aborted) await work().then(resolve, reject);
-    });
-  });
 }
 
 /** A rebuild must not take the disk space that the shards in use need. */

@@ -1,5 +1,14 @@
 import { expect, it, onTestFinished } from 'vitest';
-import { copyCheckpoint, fileChangelog, openBackend, openJob, planRestore, s3Store, warm } from 'keygroups';
+import {
+  assign,
+  copyCheckpoint,
+  fileChangelog,
+  openBackend,
+  openJob,
+  planRestore,
+  s3Store,
+  warm,
+} from 'keygroups';
 import { tempDir } from '../../support/temp-dir.js';
 
 async function running() {
@@ -30,6 +39,11 @@ it('refuses an unknown field in any options object, and names the nearest', asyn
     ['token', 'sessionToken', (field) => s3Store({ bucket: 'b', credentials: { ...credentials, ...field } })],
     ['offset', 'offsets', (field) => job.checkpoint([backend], field)],
     ['offset', 'offsets', (field) => backend.snapshot({ checkpointId: job.nextCheckpointId(), ...field })],
+    ['ranges', 'range', (field) => backend.prepare({ range, ...field })],
+    ['ends', 'end', (field) => backend.prepare({ range: [{ ...range, ...field }] })],
+    ['form', 'from', (field) => backend.rescale({ range, from: checkpoint, ...field })],
+    ['ends', 'end', (field) => backend.rescale({ range: [{ ...range, ...field }], from: checkpoint })],
+    ['loads', 'load', (field) => assign({ parallelism: 1, ...field })],
     ['abortSignal', 'signal', (field) => backend.compact(field)],
     ['ttl', 'ttlMs', (field) => backend.value('v', field)],
     ['ttl', 'ttlMs', (field) => backend.map('m', field)],

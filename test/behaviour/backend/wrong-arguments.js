@@ -39,7 +39,9 @@ let refused = 0;
 /** Beside INVALID: a value that cannot be encoded, and a checkpoint that says it has a later format. */
 function expectedCodes(name, args) {
   if (['set', 'push', 'pushAll'].includes(name)) return ['INVALID', 'CODEC'];
-  return name === 'planRestore' && args[0]?.format === 2 ** 60 ? ['UNSUPPORTED'] : ['INVALID'];
+  return ['planRestore', 'assignmentOf'].includes(name) && args[0]?.format === 2 ** 60
+    ? ['UNSUPPORTED']
+    : ['INVALID'];
 }
 
 async function attempt(owner, name, args) {
@@ -104,6 +106,9 @@ await misuse(keygroups, {
   keyGroupOf: ['k', 128],
   rangeOf: [0, 1, 128],
   subtaskOf: ['k', 1, 128],
+  assign: [{ parallelism: 1, ...optional('keyGroups', 'from', 'load') }],
+  rangesOf: [0, [0, 1]],
+  assignmentOf: [checkpoint, 'default'],
   directoryStore: [store],
   fileChangelog: [join(root, 'log'), optional('partitions')],
   s3Store: [
@@ -125,6 +130,7 @@ await misuse(keygroups, {
     },
   ],
 });
+await misuse(keygroups, { subtaskOf: ['k', [0, 1]] });
 // These mean something only beside a changelog.
 const logged = { ...backendOptions, changelog: keygroups.fileChangelog(join(root, 'log')) };
 for (const field of ['fromChangelog', 'adoptChangelog', 'bestEffort']) {
@@ -151,6 +157,12 @@ await misuse(backend, {
   snapshot: [{ checkpointId: job.nextCheckpointId(), ...barrier }],
   confirm: [1],
 });
+const move = {
+  range: backend.ranges,
+  from: await job.checkpoint([backend]),
+  ...optional('signal', 'onProgress'),
+};
+await misuse(backend, { prepare: [move], rescale: [move] });
 await backend.close();
 await job.close();
 console.log(`${refused} refused`);

@@ -14,11 +14,6 @@ import { interceptRocksDB } from '../../support/intercepted-calls.js';
 import { bytesUnder, contentsOf, failure, Rig, rows, set } from '../../support/rig.js';
 import { even, Fleet, keyIn, KEYS, owns } from './support.js';
 
-function expectRight(fleet: Fleet): void {
-  const [actual, expected] = fleet.compared();
-  expect(actual).toBe(expected);
-}
-
 const refused = (code: Parameters<typeof failure>[0], naming = '') =>
   expect.objectContaining(failure(code, naming));
 
@@ -51,14 +46,14 @@ describe.each(variants)('backends that restore %s', (_, options, barrier) => {
       expect(fleet.backends.map(({ ranges }) => ranges)).toEqual(
         even(parallelism).map((range) => [range].flat()),
       );
-      expectRight(fleet);
+      fleet.expectRight();
     }
     for (let last = 0; last < 2; last++) {
       fleet.change(round++);
       await fleet.running.checkpoint(fleet.backends, barrier);
     }
     await fleet.open(even(2), { cleanStart: true });
-    expectRight(fleet);
+    fleet.expectRight();
   });
 
   it('follow an assignment with gaps, through maintenance and a restart', async () => {
@@ -75,7 +70,7 @@ describe.each(variants)('backends that restore %s', (_, options, barrier) => {
       assignment = next;
       await fleet.rescale(ranges(), barrier);
       if (round === 1) await Promise.all(fleet.backends.map((backend) => backend.idle()));
-      expectRight(fleet);
+      fleet.expectRight();
     }
     for (const round of [3, 4]) {
       fleet.change(round);
@@ -83,7 +78,7 @@ describe.each(variants)('backends that restore %s', (_, options, barrier) => {
     }
     expect(assignmentOf((await readCheckpoint(fleet.raw))!)).toEqual(scattered);
     await fleet.open(ranges());
-    expectRight(fleet);
+    fleet.expectRight();
   });
 });
 
@@ -181,7 +176,7 @@ describe('a rescale', () => {
         failure('INVALID', `checkpoint ${from.id}`),
       );
     await fleet.open(even(2));
-    expectRight(fleet);
+    fleet.expectRight();
   });
 
   it.each(['from', 'store', 'signal', 'kind'])(
@@ -210,9 +205,9 @@ describe('a rescale', () => {
       fleet.store.intercept = passThrough;
       backend!.drop('v');
       expect(backend!.ranges).toEqual([rangeOf(0, 2)]);
-      expectRight(fleet);
+      fleet.expectRight();
       await Promise.all([backend!.rescale(swap), other!.rescale({ range: rangeOf(0, 2), from })]);
-      expectRight(fleet);
+      fleet.expectRight();
     },
   );
 

@@ -1,3 +1,4 @@
+import { expect } from 'vitest';
 import {
   type Backend,
   type BackendOptions,
@@ -73,8 +74,8 @@ export class Fleet extends Rig {
     return Promise.all(this.backends.map((backend, at) => backend.rescale({ range: next[at]!, from })));
   }
 
-  /** What the backends hold and what they should, as text. */
-  compared(): [actual: string, expected: string] {
+  /** It compares text, which is quicker. */
+  expectRight(): void {
     const timers = new Map(
       this.backends.flatMap((backend) =>
         [...backend.timers('timers').entries()].map(({ key, time }) => [key, time]),
@@ -101,9 +102,8 @@ export class Fleet extends Rig {
     const shouldBeEarliest = this.backends.map((backend) =>
       Math.min(...KEYS.filter((key) => owns(backend, key)).map((key) => timers.get(key)!)),
     );
-    return [
-      JSON.stringify([scanned.length, earliest, actual]),
+    expect(JSON.stringify([scanned.length, earliest, actual])).toBe(
       JSON.stringify([KEYS.length, shouldBeEarliest, expected]),
-    ];
+    );
   }
 }
