@@ -244,8 +244,9 @@ export class Keyspace {
     const row = this.cache.reserve(key, keyLength, length);
     const table = this.cache.young;
     writeValue(table.bytes, table.valueAt(row), payload, deadline);
-    this.#wrote(readKeyGroup(key));
-    this.#enqueue(key, row, keyLength + length);
+    const group = readKeyGroup(key);
+    this.#wrote(group);
+    this.#enqueue(group, row, keyLength + length);
   }
 
   delete(key: Buffer, keyLength: number): void {
@@ -256,7 +257,7 @@ export class Keyspace {
   /** It changes nothing that a read can see, so it is no load, and no reason to keep the key group. */
   deleteExpired(key: Buffer, keyLength: number): void {
     this.assertUsable();
-    this.#enqueue(key, this.cache.reserve(key, keyLength, ABSENT), keyLength);
+    this.#enqueue(readKeyGroup(key), this.cache.reserve(key, keyLength, ABSENT), keyLength);
   }
 
   /** Reads a row that has no write waiting, such as one of `putUncached`, and leaves it out of the cache. */
@@ -403,11 +404,10 @@ export class Keyspace {
   }
 
   /** Takes a row of the cache's young table that has just been changed. */
-  #enqueue(key: Uint8Array, row: number, bytes: number): void {
+  #enqueue(group: number, row: number, bytes: number): void {
     this.counts.writes++;
     const table = this.cache.young;
     if (table.isPending(row)) return;
-    const group = readKeyGroup(key);
     const cell = this.#cellOf(group);
     const { batch } = cell;
     const holds = this.#roomToHold > 0 && table.wasWritten(row);

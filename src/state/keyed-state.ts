@@ -214,10 +214,10 @@ export class StateRows<V> {
   }
 
   put(keyLength: number, payload: Uint8Array, now: number): void {
-    this.keyspace.assertWritable(this.keys.name);
-    this.assertReadable();
-    if (!this.#isRecorded) this.#record();
-    this.#store(keyLength, payload, now);
+    const isPrepared = this.#isRecorded && this.#checkedAt === this.#catalog.version;
+    if (!isPrepared || this.keyspace.supervisor) this.#prepareWrite(keyLength);
+    if (this.#ttlMs === undefined) this.keyspace.put(scratch, keyLength, payload, NEVER);
+    else this.#putExpiring(keyLength, payload, now);
   }
 
   delete(keyLength: number): void {
@@ -310,10 +310,16 @@ export class StateRows<V> {
     if (this.#ttlMs !== undefined) this.#expiry.recordClock(stored);
   }
 
-  #store(keyLength: number, payload: Uint8Array, now: number): void {
+  /** Apart from `put`, so that what every write runs is small enough for V8 to inline. */
+  #prepareWrite(keyLength: number): void {
+    this.keyspace.assertWritable(this.keys.name);
+    this.assertReadable();
+    if (!this.#isRecorded) this.#record();
     this.keyspace.saveForUndo(this.keys.name, scratch, keyLength);
-    if (this.#ttlMs === undefined) return this.keyspace.put(scratch, keyLength, payload, NEVER);
-    const deadline = now + this.#ttlMs;
+  }
+
+  #putExpiring(keyLength: number, payload: Uint8Array, now: number): void {
+    const deadline = now + this.#ttlMs!;
     this.keyspace.put(scratch, keyLength, payload, deadline);
     this.#expiry.wrote(this.keys, readKeyGroup(scratch), keyLength + payload.length, deadline, now);
   }
@@ -338,7 +344,9 @@ export class StateRows<V> {
     const deadline = deadlineOf(bytes, start);
     if (hasPassed(deadline, now) || deadline >= now + this.#ttlMs!) return;
     const payload = Buffer.from(bytes.subarray(payloadAt(bytes, start), end));
-    this.#store(storedKey.copy(scratch), payload, now); // The bytes are still those of the codec that wrote them.
+    this.keyspace.saveForUndo(this.keys.name, storedKey, storedKey.length);
+    // No codec is recorded, since the bytes are still those of the one that wrote them.
+    this.#putExpiring(storedKey.copy(scratch), payload, now);
   }
 
   #isExpired(bytes: Buffer, at: number): boolean {

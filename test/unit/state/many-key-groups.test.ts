@@ -3,7 +3,7 @@ import { expect, it } from 'vitest';
 import { HeldArrival } from '../../support/background.js';
 import { startCluster } from '../../support/cluster.js';
 import { Layout } from '../../../src/shards/layout.js';
-import { LocalBackend } from '../../../src/backend/backend.js';
+import { keyspaceOf } from '../keyspace-of.js';
 import { watchReads } from './shard-work.js';
 
 const keyGroups = 32_768;
@@ -55,7 +55,7 @@ it('fetches for ready what the timers take, after which they wait for nothing', 
   for (const [index, name] of names.entries()) cluster.backends[0]!.timers(name).set(index, index);
   await cluster.backends[0]!.compact();
   const [backend] = await cluster.rescale(1, { ...new HeldArrival().options, cleanStart: true });
-  const { shards } = LocalBackend.keyspaceOf(backend!);
+  const { shards } = keyspaceOf(backend!);
   let runs = 0;
   shards.load = (reads) => ((runs += reads.runs.length), Layout.prototype.load.call(shards, reads));
   await backend!.ready(['k']);
