@@ -5,6 +5,7 @@ import { dirname, join } from 'node:path';
 import { pathToFileURL } from 'node:url';
 import { afterAll, beforeAll, describe, expect, it } from 'vitest';
 import manifest from '../../package.json' with { type: 'json' };
+import { httpsS3 } from './https-s3.js';
 import { freshClone, project, ROOT, run } from './install.js';
 import { brokenLinks } from './links.js';
 import { checkExample, readmeExamples } from './readme.js';
@@ -36,6 +37,7 @@ beforeAll(async () => {
     return project(join(scratch, 'tarball'), [
       tarball.path,
       `@types/node@${manifest.devDependencies['@types/node']}`,
+      'esbuild@^0.25.0',
     ]);
   };
   const installs = [
@@ -131,6 +133,31 @@ it.each([
   };
   writeFileSync(join(cwd, 'tsconfig.json'), JSON.stringify({ compilerOptions, files: ['types.mts'] }));
   expect((await run(cwd, [join(ROOT, 'node_modules/.bin/tsc')])).stdout).toBe('');
+});
+
+it.each([
+  ['esm', 'bundle.mjs'],
+  ['cjs', 'bundle.cjs'],
+])('in an esbuild bundle in %s, it fails at the first open with a remedy that works', async (format, file) => {
+  const cwd = folderIn(projects.tarball);
+  const openIn = async (external: string[]): Promise<string> => {
+    await run(cwd, [
+      join(projects.tarball, 'node_modules/.bin/esbuild'),
+      ...`first-open.mjs --bundle --platform=node --format=${format} --outfile=${file}`.split(' '),
+      ...external.map((name) => `--external:${name}`),
+    ]);
+    return (await run(cwd, ['node', file])).stdout;
+  };
+  const native = ['@nxtedition/rocksdb', '@node-rs/*', 'snappy', 'lz4-napi', 'msgpackr-extract'];
+  expect(await openIn(native)).toMatch(/^UNSUPPORTED: .*leave `keygroups` external/);
+  expect(await openIn(['keygroups'])).toBe('opened\n');
+});
+
+it('on Node 24, restores lazily over HTTPS with a CA that the program has set', async () => {
+  const cwd = folderIn(projects.tarball);
+  await run(cwd, ['node', 'rescale.mjs']);
+  const { stdout } = await run(cwd, ['node', 'own-ca.mjs', await httpsS3(cwd)], { node: node24 });
+  expect(stdout).toBe('KEY 7\n');
 });
 
 it('installs where RocksDB has no build, and then says which platforms work', async () => {
