@@ -4,15 +4,15 @@ import { invalid, KeyGroupsError, typed } from '../base/errors.js';
 import { CheckedLater, integer, parseOptions, type Schemas, Signal } from '../base/options.js';
 import { ChangelogSchema } from '../changelog/open.js';
 import type { Changelog } from '../changelog/types.js';
-import { assertSnapshot, type CheckpointRecord, operatorsOf } from '../format/checkpoint.js';
+import { assertSnapshot, type CheckpointRecord, inSubtaskOrder, operatorsOf } from '../format/checkpoint.js';
 import { type HandleRecord, RUNTIME_FIELD } from '../format/handle.js';
 import { findCheckpoint, whileRetained } from '../format/head.js';
-import { MAX_KEY_GROUPS, keyGroupOf, split, widthOf } from '../format/key-groups.js';
+import { MAX_KEY_GROUPS, groupsOf, keyGroupOf, split } from '../format/key-groups.js';
 import type { Checkpoint } from '../format/types.js';
 import { resolveStore } from '../store/location.js';
 import type { ObjectStore, StoreLocation } from '../store/object-store.js';
-import { assertNewStore, commitFirst, copyInto, FILL_MEMORY_BYTES, uploadRows } from './new-store.js';
-import { moveRows, RowWriter, withScratchBackends, type StoredCheckpoint } from './stored-rows.js';
+import { assertNewStore, commitFirst, copyInto } from './new-store.js';
+import { moveRows, type StoredCheckpoint, withWriters } from './stored-rows.js';
 
 export interface CopyOptions {
   store: StoreLocation;
@@ -43,7 +43,7 @@ const COPY_OPTIONS = {
 
 /** Makes a savepoint: a self-contained copy of a checkpoint, on which a job can be opened. It fences nobody. */
 export async function copyCheckpoint(options: CopyOptions): Promise<Checkpoint> {
-  const { id, fromChangelog = [], signal, ...given } = parseOptions('options', options, COPY_OPTIONS);
+  const { id, fromChangelog = [], keyGroups, signal } = parseOptions('options', options, COPY_OPTIONS);
   const changelogs = [fromChangelog].flat();
   signal?.throwIfAborted();
   const source = resolveStore(options.store);
@@ -53,33 +53,34 @@ export async function copyCheckpoint(options: CopyOptions): Promise<Checkpoint> 
     if (!head || !checkpoint)
       throw new KeyGroupsError('NOT_FOUND', `${source.location} has no checkpoint; check the location`);
     if (changelogs.length === 0) assertSnapshot(checkpoint);
-    const { keyGroups = checkpoint.keyGroups } = given;
-    if (keyGroups !== checkpoint.keyGroups || checkpoint.snapshotId !== undefined) {
-      const settings = { keyGroups, retain: head.retain };
-      return await rewriteInto({ store: source, checkpoint, changelogs, signal }, target, settings);
-    }
-    // A savepoint stands alone, and a job on it has no claim to the source's changelog.
-    const handles = checkpoint.handles.map((handle) => ({ ...handle }));
-    for (const handle of handles) delete handle.changelog;
-    const copy = (): Promise<CheckpointRecord[]> =>
-      copyInto(source, target, [{ ...checkpoint, handles }], head.retain, signal);
-    return (await whileRetained(source, checkpoint, signal, copy))[0]!;
+    return await copyStored(
+      { store: source, checkpoint, changelogs, signal },
+      target,
+      head.retain,
+      keyGroups,
+    );
   } catch (error) {
     throw typed(error, `copy a checkpoint to ${target.location}`, signal);
   }
 }
 
-// A copy that is made row by row. That lets it change the number of key groups, and take in a changelog.
-
-const MIN_FILL_BYTES = 2 ** 20;
-
 /** Makes `target` a new store whose one checkpoint has the source's id, rows, offsets and `meta`. */
-async function rewriteInto(
+export async function copyStored(
   stored: StoredCheckpoint,
   target: ObjectStore,
-  { keyGroups, retain }: { keyGroups: number; retain: number },
+  retain: number,
+  keyGroups: number = stored.checkpoint.keyGroups,
 ): Promise<CheckpointRecord> {
-  const { checkpoint, signal } = stored;
+  const { store, checkpoint, signal } = stored;
+  if (keyGroups === checkpoint.keyGroups && checkpoint.snapshotId === undefined) {
+    // A savepoint stands alone, and a job on it has no claim to the source's changelog.
+    const handles = checkpoint.handles.map((handle) => ({ ...handle, changelog: undefined }));
+    const copy = (): Promise<CheckpointRecord[]> =>
+      copyInto(stored, target, [{ ...checkpoint, handles }], retain);
+    return (await whileRetained(store, checkpoint, signal, copy))[0]!;
+  }
+
+  // Only a copy that is made row by row can change the number of key groups, or take in a changelog.
   const operators = operatorsOf(checkpoint.handles).map((name) =>
     checkpoint.handles.filter(({ operator }) => operator === name),
   );
@@ -88,7 +89,9 @@ async function rewriteInto(
   const uploaded: HandleRecord[] = [];
   for (const handles of operators)
     uploaded.push(...(await rewriteOperator(stored, handles, target, keyGroups)));
-  return commitFirst(target, uploaded, retain, signal);
+  // With too few key groups for the subtasks, those that are left are numbered afresh.
+  const hasAll = uploaded.length === checkpoint.handles.length;
+  return commitFirst(target, hasAll ? inSubtaskOrder(checkpoint, uploaded) : uploaded, retain, signal);
 }
 
 /** Each handle keeps its `meta`, and there cannot be more handles than key groups. */
@@ -110,32 +113,25 @@ async function rewriteOperator(
   const { checkpoint, signal } = stored;
   const { operator, cells } = handles[0]!;
   const isSame = keyGroups === checkpoint.keyGroups;
-  const ranges = isSame
-    ? handles.map(({ range }) => range)
-    : split({ start: 0, end: keyGroups }, handles.length);
+  const owned = isSame
+    ? handles.map(({ ranges }) => ranges)
+    : split({ start: 0, end: keyGroups }, handles.length).map((range) => [range]);
   // A grid with a cell for each key group may be that small only for lack of them, so it gets the default.
   const shards = !isSame && cells === checkpoint.keyGroups ? undefined : cells;
-  const memoryBytes = Math.max(MIN_FILL_BYTES, Math.floor(FILL_MEMORY_BYTES / ranges.length));
-  const each = { store, from: null, operator, keyGroups, shards, memoryBytes, signal };
-  return withScratchBackends(
-    ranges.map((range) => ({ ...each, range })),
-    async (backends) => {
-      const writers = backends.map((backend) => new RowWriter(backend));
-      const writerOfGroup = ranges.flatMap((range, at) =>
-        Array.from({ length: widthOf(range) }, () => writers[at]!),
-      );
-      for (const handle of handles) {
-        for (const writer of writers) writer.inherit(handle);
-        await moveRows({ ...stored, handle }, ({ key }) => writerOfGroup[keyGroupOf(key, keyGroups)]);
-      }
-      const uploaded: HandleRecord[] = [];
-      for (const [at, writer] of writers.entries()) {
-        const { meta, [RUNTIME_FIELD]: record } = handles[at]!;
-        const offsets = at === 0 ? checkpoint.offsets : {};
-        const handle = await uploadRows(writer, { checkpointId: checkpoint.id, offsets, meta, signal });
-        uploaded.push({ ...handle, ...(record !== undefined && { [RUNTIME_FIELD]: record }) });
-      }
-      return uploaded;
-    },
-  );
+  const options = owned.map((range) => ({ store, from: null, operator, keyGroups, range, shards, signal }));
+  return withWriters(options, async (writers) => {
+    const ownerOf = new Map(
+      owned.flatMap((ranges, at) => groupsOf(ranges).map((group) => [group, writers[at]])),
+    );
+    for (const handle of handles)
+      await moveRows(stored, handle, writers, ({ key }) => ownerOf.get(keyGroupOf(key, keyGroups)));
+    const uploaded: HandleRecord[] = [];
+    for (const [at, writer] of writers.entries()) {
+      const { meta, [RUNTIME_FIELD]: record } = handles[at]!;
+      const offsets = at === 0 ? checkpoint.offsets : {};
+      const handle = await writer.upload({ checkpointId: checkpoint.id, offsets, meta, signal });
+      uploaded.push({ ...handle, ...(record !== undefined && { [RUNTIME_FIELD]: record }) });
+    }
+    return uploaded;
+  });
 }

@@ -1,57 +1,38 @@
 // Makes a new store, of rows or of another store's checkpoints. It gets a head only once all its data is there, so
 // a failure commits nothing.
 import pLimit from 'p-limit';
-import type { SnapshotOptions } from '../backend/types.js';
 import { invalid } from '../base/errors.js';
 import { inTaskGroup } from '../base/task-group.js';
-import { type CheckpointRecord, operatorsOf, summarize } from '../format/checkpoint.js';
-import { type HandleRecord, objectsOf, parseHandle } from '../format/handle.js';
+import { type CheckpointRecord, encodeCheckpoint, operatorsOf, summarize } from '../format/checkpoint.js';
+import { type HandleRecord, objectsOf } from '../format/handle.js';
 import { listIds, readCheckpointRecord, readPart } from '../format/head.js';
-import { encodeCheckpoint } from '../format/checkpoint.js';
-import { IDS_PER_EPOCH, checkpointName, epochOf, nonce } from '../format/objects.js';
-import type { Offsets } from '../format/types.js';
+import { checkpointName, epochOf, nonce } from '../format/objects.js';
 import { assembleCheckpoint } from '../job/commit.js';
 import { createEpoch, publishHead } from '../job/fencing.js';
-import { DEFAULT_RETAIN } from '../job/job.js';
 import type { ObjectStore } from '../store/object-store.js';
-import { RowWriter, withScratchBackends } from './stored-rows.js';
+import type { StoredCheckpoint } from './stored-rows.js';
 
-/** For all the backends that are being filled at one time. */
-export const FILL_MEMORY_BYTES = 128 * 2 ** 20;
-const CONCURRENT_COPIES = 8;
+const CONCURRENT_OBJECTS = 8;
 
-export interface ImportOptions {
-  readonly store: ObjectStore;
-  readonly keyGroups: number | undefined;
-  readonly operator: string | undefined;
-  readonly offsets: Offsets;
-  readonly signal: AbortSignal;
-}
-
-/** Makes a new store of what `fill` writes. The store is not touched until `fill` has succeeded. */
-export async function importRows(
-  { store, keyGroups, operator, offsets, signal }: ImportOptions,
-  fill: (writer: RowWriter) => Promise<void>,
-): Promise<CheckpointRecord> {
-  await assertNewStore(store, signal);
-  const options = { store, from: null, keyGroups, operator, memoryBytes: FILL_MEMORY_BYTES, signal };
-  const handle = await withScratchBackends([options], async ([backend]) => {
-    const writer = new RowWriter(backend!);
-    await fill(writer);
-    return uploadRows(writer, { checkpointId: IDS_PER_EPOCH + 1, offsets, signal });
+/** Works on a few objects at a time. The first failure stops the rest. */
+export function forEachObject<T>(
+  items: Iterable<T>,
+  signal: AbortSignal | undefined,
+  work: (item: T, signal: AbortSignal) => Promise<unknown>,
+): Promise<void> {
+  const limit = pLimit(CONCURRENT_OBJECTS);
+  return inTaskGroup(signal, async (group) => {
+    for (const item of items) void group.run(() => limit(work, item, group.signal));
   });
-  return commitFirst(store, [handle], DEFAULT_RETAIN, signal);
 }
 
 /** Data objects do not count: a try that failed may have left some, which the first job collects. */
-export async function assertNewStore(store: ObjectStore, signal: AbortSignal | undefined): Promise<void> {
-  for (const folder of ['heads', 'checkpoints', 'epochs'])
-    for await (const _ of store.list(folder, { signal })) throw notEmpty(store);
-}
-
-/** Uploads what was written to the backend's store. */
-export async function uploadRows(writer: RowWriter, options: SnapshotOptions): Promise<HandleRecord> {
-  return { ...parseHandle(await writer.backend.snapshot(options)), ...writer.catalog() };
+export async function assertNewStore(
+  store: ObjectStore,
+  signal: AbortSignal | undefined,
+  folders: readonly string[] = ['heads', 'checkpoints', 'epochs'],
+): Promise<void> {
+  for (const folder of folders) for await (const _ of store.list(folder, { signal })) throw notEmpty(store);
 }
 
 /** Commits handles that were uploaded to a store with no job, as its first checkpoint. */
@@ -74,12 +55,10 @@ export async function commitFirst(
 
 /** Makes `target` a store of its own that retains these checkpoints, oldest first. Every byte is verified. */
 export async function copyInto(
-  source: ObjectStore,
+  { store: source, signal, onBytes }: Omit<StoredCheckpoint, 'checkpoint'>,
   target: ObjectStore,
   checkpoints: readonly CheckpointRecord[],
   retain: number,
-  signal?: AbortSignal,
-  onBytes?: (bytes: number) => void,
 ): Promise<CheckpointRecord[]> {
   const earlierId = await unfinishedCopy(target, checkpoints, signal);
   const storeId = earlierId ?? nonce();
@@ -90,17 +69,11 @@ export async function copyInto(
   // Two copies may both have found the target empty. Each has written by now, so one sees the other.
   await unfinishedCopy(target, checkpoints, signal);
   // 2. The data, under the names that it has.
-  const limit = pLimit(CONCURRENT_COPIES);
-  await inTaskGroup(signal, async (group) => {
-    for (const part of objectsOf(copies.flatMap((copy) => copy.handles)).values()) {
-      const { signal } = group;
-      const put = async (): Promise<void> => {
-        signal.throwIfAborted();
-        await target.put(part.object, readPart(source, part, { signal }), { size: part.size, signal });
-        onBytes?.(part.size);
-      };
-      void group.run(() => limit(put));
-    }
+  const parts = objectsOf(copies.flatMap((copy) => copy.handles)).values();
+  await forEachObject(parts, signal, async (part, signal) => {
+    signal.throwIfAborted();
+    await target.put(part.object, readPart(source, part, { signal }), { size: part.size, signal });
+    onBytes?.(part.size);
   });
   // 3. The commit point.
   await publishStore(target, copies, { retain, isResumed: earlierId !== undefined, signal });
@@ -134,8 +107,10 @@ async function createRecords(
   }
 }
 
+/** What a backend `gained` speaks of the source's other checkpoints, so it stays behind. */
 function adopted(checkpoint: CheckpointRecord, storeId: string): CheckpointRecord {
-  return { ...checkpoint, storeId, handles: checkpoint.handles.map((handle) => ({ ...handle, storeId })) };
+  const handles = checkpoint.handles.map((handle) => ({ ...handle, storeId, gained: undefined }));
+  return { ...checkpoint, storeId, handles };
 }
 
 /** The store id that an earlier try at this copy drew, or undefined if `target` is empty. */
@@ -154,9 +129,8 @@ async function unfinishedCopy(
     storeId ??= found.storeId;
     if (JSON.stringify(found) !== JSON.stringify(adopted(wanted, storeId))) throw notEmpty(target);
   }
-  if (storeId !== undefined) return storeId;
-  for await (const _ of target.list('epochs', { signal })) throw notEmpty(target);
-  return undefined;
+  if (storeId === undefined) await assertNewStore(target, signal, ['epochs']);
+  return storeId;
 }
 
 /** All that can be checked before a copy knows its checkpoints, since it may be finishing an earlier try. */

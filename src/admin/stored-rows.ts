@@ -6,14 +6,14 @@ import { join } from 'node:path';
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import type { Row, StoredRow, StoredRows } from '../state/stored-rows.js';
 import { openBackend } from '../backend/open.js';
-import type { Backend, BackendOptions } from '../backend/types.js';
+import type { Backend, BackendOptions, SnapshotOptions } from '../backend/types.js';
 import { MAX_INT32 } from '../base/arguments.js';
 import { describe, invalid, typed } from '../base/errors.js';
+import { Cleanup } from '../base/task-group.js';
 import { Connection } from '../changelog/connection.js';
 import type { Changelog } from '../changelog/types.js';
 import { assertSnapshot, type CheckpointRecord } from '../format/checkpoint.js';
-import { type HandleRecord, isLight, type StoredState } from '../format/handle.js';
-import type { KeyGroupRange } from '../format/key-groups.js';
+import { type HandleRecord, isLight, parseHandle, type StoredState } from '../format/handle.js';
 import { NEVER } from '../format/rows.js';
 import { Catalog, type StateCatalog } from '../state/catalog.js';
 import type { ObjectStore } from '../store/object-store.js';
@@ -25,9 +25,18 @@ export interface StoredCheckpoint {
   /** Its operators' changelogs, in any order. Only a light checkpoint needs them. */
   readonly changelogs?: readonly Changelog[] | undefined;
   readonly signal: AbortSignal | undefined;
+  /** Told of each further amount that has been downloaded. */
+  readonly onBytes?: ((bytes: number) => void) | undefined;
 }
 
-type Reading = Pick<BackendOptions, 'onProgress' | 'lazy'>;
+type ScratchOptions = Omit<BackendOptions, 'dir'>;
+
+const READ_MEMORY_BYTES = 32 * 2 ** 20;
+/** For all the backends that are being written at one time. */
+const WRITE_MEMORY_BYTES = 128 * 2 ** 20;
+const MIN_WRITE_MEMORY_BYTES = 2 ** 20;
+/** Measuring and rebuilding in the background would only tidy files that are about to be removed. */
+const NO_UPKEEP = { periodMs: MAX_INT32 };
 
 /** The changelog that the handle was written with. Undefined if it had none, or if none is named. */
 export async function changelogOf(
@@ -48,70 +57,73 @@ export async function changelogOf(
   );
 }
 
-/**
- * The ranges in which to read a whole handle: one for each shard, which bounds the disk that is needed. A light
- * handle is read in one, because each range would replay the same changelog.
- */
-export function piecesOf(handle: HandleRecord): KeyGroupRange[] {
-  return isLight(handle) ? [handle.range] : handle.shards.map(({ range }) => range);
+/** The options that restore a whole handle. */
+export function restoring(stored: StoredCheckpoint, handle: HandleRecord): ScratchOptions {
+  const { store, checkpoint: from, signal, onBytes } = stored;
+  let told = 0;
+  const onProgress: BackendOptions['onProgress'] = ({ phase, done }) => {
+    if (phase !== 'fetch') return;
+    onBytes?.(done - told);
+    told = done;
+  };
+  const { operator, ranges: range, cells: shards } = handle;
+  return { store, from, operator, range, shards, signal, onProgress };
 }
 
-/** Restores a range of the handle, for as long as `use` runs. With `lazy`, only what is read is fetched. */
-export async function withRange<T>(
+/** Restores the handle, or a range of it, for as long as `use` runs. With `lazy`, only what is read is fetched. */
+export async function withHandle<T>(
   stored: StoredCheckpoint,
   handle: HandleRecord,
-  range: KeyGroupRange,
-  reading: Reading,
-  use: (backend: Backend) => Promise<T>,
+  part: Pick<BackendOptions, 'range' | 'lazy'>,
+  use: (backend: Backend) => T | Promise<T>,
 ): Promise<T> {
-  const { store, checkpoint: from, signal } = stored;
-  const place = { store, from, operator: handle.operator, range, shards: handle.cells, signal };
-  // A replay may have to wait for whole files, so they are only held back when there is none.
-  const more = isLight(handle) ? { fromChangelog: await changelogOf(stored, handle) } : { onDemand: true };
-  return withScratchBackend({ ...place, ...reading, ...more }, use);
+  const options: ScratchOptions = {
+    ...restoring(stored, handle),
+    ...part,
+    // A replay may have to wait for whole files, so they are only held back when there is none.
+    ...(isLight(handle) ? { fromChangelog: await changelogOf(stored, handle) } : { onDemand: true }),
+    clip: 'range', // So that no time goes into deleting strays one by one.
+    memoryBytes: READ_MEMORY_BYTES,
+  };
+  return withWriters([options], async ([writer]) => use(writer!.backend));
 }
 
-const MEMORY_BYTES = 32 * 2 ** 20;
-/** Measuring and rebuilding in the background would only tidy files that are about to be removed. */
-const NO_UPKEEP = { periodMs: MAX_INT32 };
-
-/** Restores a range into a temporary directory, for as long as `use` runs. */
-export function withScratchBackend<T>(
-  options: Omit<BackendOptions, 'dir'>,
-  use: (backend: Backend) => Promise<T>,
-): Promise<T> {
-  // Range tombstones, so that no time goes into deleting strays one by one.
-  const settings = { ...options, clip: 'range', memoryBytes: MEMORY_BYTES } as const;
-  return withScratchBackends([settings], ([backend]) => use(backend!));
+/**
+ * Restores a handle one shard at a time, which bounds the disk that is needed. A light handle is restored whole,
+ * because each piece would replay the same changelog.
+ */
+export async function forEachPiece(
+  stored: StoredCheckpoint,
+  handle: HandleRecord,
+  use: (backend: Backend) => Promise<void>,
+): Promise<void> {
+  const pieces = isLight(handle) ? [handle.ranges] : handle.shards.map(({ range }) => range);
+  for (const range of pieces) await withHandle(stored, handle, { range }, use);
 }
 
 /** Opens backends in a temporary directory, for as long as `use` runs. */
-export async function withScratchBackends<T>(
-  options: readonly Omit<BackendOptions, 'dir'>[],
-  use: (backends: readonly Backend[]) => Promise<T>,
+export async function withWriters<T>(
+  options: readonly ScratchOptions[],
+  use: (writers: readonly RowWriter[]) => Promise<T>,
 ): Promise<T> {
-  const dir = makeDirectory();
-  const remove = (): void => rmSync(dir, { recursive: true, force: true, maxRetries: 3 });
+  const root = makeDirectory();
+  const remove = (): void => rmSync(root, { recursive: true, force: true, maxRetries: 3 });
   process.once('exit', remove);
-  const backends: Backend[] = [];
+  const cleanup = new Cleanup();
+  cleanup.defer(() => process.off('exit', remove));
+  cleanup.defer(remove);
+  const memoryBytes = Math.max(MIN_WRITE_MEMORY_BYTES, Math.floor(WRITE_MEMORY_BYTES / options.length));
+  const common = { memoryBytes, now: beforeAnyDeadline, upkeep: NO_UPKEEP };
   try {
-    try {
-      for (const each of options)
-        backends.push(
-          await openBackend({
-            ...each,
-            now: beforeAnyDeadline,
-            upkeep: NO_UPKEEP,
-            dir: join(dir, String(backends.length)),
-          }),
-        );
-      return await use(backends);
-    } finally {
-      await Promise.all(backends.map((backend) => backend.close()));
+    const writers: RowWriter[] = [];
+    for (const [at, own] of options.entries()) {
+      const backend = await openBackend({ ...common, ...own, dir: join(root, String(at)) });
+      cleanup.defer(() => backend.close());
+      writers.push(new RowWriter(backend));
     }
+    return await use(writers);
   } finally {
-    process.off('exit', remove);
-    remove();
+    await cleanup.run();
   }
 }
 
@@ -177,25 +189,23 @@ export class RowWriter {
     this.#rows.get(name)!.put({ ...row, place });
   }
 
-  catalog(): { states: StoredState[]; listSequence: number } {
+  /** Uploads what was written to the backend's store. */
+  async upload(options: SnapshotOptions): Promise<HandleRecord> {
     const { states, listSequence } = this.#catalog;
-    return { states, listSequence };
+    return { ...parseHandle(await this.backend.snapshot(options)), states, listSequence };
   }
 }
 
-/**
- * Copies each row of the handle's states, as it is stored, to the writer that `route` picks. Undefined leaves
- * the row out. A writer should `inherit` the handle first.
- */
-export async function moveRows(
-  stored: StoredCheckpoint & { readonly handle: HandleRecord },
+/** Gives the writers the handle's states, and each row, as it is stored, to the one that `route` picks, if any. */
+export function moveRows(
+  stored: StoredCheckpoint,
+  handle: HandleRecord,
+  writers: readonly RowWriter[],
   route: (row: Row, state: StoredState) => RowWriter | undefined,
 ): Promise<void> {
-  const { handle, signal } = stored;
-  for (const range of piecesOf(handle)) {
-    await withRange(stored, handle, range, {}, async (backend) => {
-      for (const state of handle.states)
-        await forEachRow(backend, state, signal, (row) => route(row, state)?.put(state, row));
-    });
-  }
+  for (const writer of writers) writer.inherit(handle);
+  return forEachPiece(stored, handle, async (backend) => {
+    for (const state of handle.states)
+      await forEachRow(backend, state, stored.signal, (row) => route(row, state)?.put(state, row));
+  });
 }

@@ -1,7 +1,5 @@
 // Finds damage in a store: `verify` reports it, and `recover` copies what is intact. Both rest on `audit`.
-import pLimit from 'p-limit';
 import { hasCode, KeyGroupsError, messageOf } from '../base/errors.js';
-import { inTaskGroup } from '../base/task-group.js';
 import type { Changelog } from '../changelog/types.js';
 import { decompress } from '../files/local-files.js';
 import { type CheckpointRecord, isSnapshot } from '../format/checkpoint.js';
@@ -21,8 +19,8 @@ import { headName, checkpointName } from '../format/objects.js';
 import { DEFAULT_RETAIN } from '../job/job.js';
 import { gapIn, LogReader, type Writes } from '../rocksdb/write-log.js';
 import { DamagedObject, type ObjectStore } from '../store/object-store.js';
-import { assertNoHead, copyInto, notEmpty } from './new-store.js';
-import { changelogOf, type StoredCheckpoint, withRange } from './stored-rows.js';
+import { assertNoHead, copyInto, forEachObject, notEmpty } from './new-store.js';
+import { changelogOf, type StoredCheckpoint, withHandle } from './stored-rows.js';
 
 const ATTEMPTS = 5;
 
@@ -36,14 +34,26 @@ export interface CheckpointStatus {
   readonly replayed?: true | undefined;
 }
 
-export interface VerifyOptions extends AuditOptions {
+export interface AuditOptions {
+  readonly signal: AbortSignal;
+  /** Begins a phase, and returns what is told of each further amount that is done. */
+  readonly progress?: (phase: 'Verifying' | 'Copying', totalBytes: number) => (bytes: number) => void;
   /** With none, a light checkpoint's changelog is not checked. */
-  changelogsOf(checkpoint: CheckpointRecord): readonly Changelog[];
+  readonly changelogsOf?: (checkpoint: CheckpointRecord) => readonly Changelog[];
+}
+
+export interface Damage {
+  readonly object: string;
+  /** Completes a sentence that starts with the object's name. */
+  readonly fault: string;
+  /** The ids of those that need the object, rising. */
+  readonly checkpoints: readonly number[];
 }
 
 export interface Verification {
   readonly ok: boolean;
   readonly checkpoints: readonly CheckpointStatus[];
+  /** Of the data that the readable records refer to. */
   readonly objects: number;
   readonly bytes: number;
   readonly damage: readonly Damage[];
@@ -53,7 +63,7 @@ export interface Verification {
 export async function verify(
   store: ObjectStore,
   id: number | undefined,
-  options: VerifyOptions,
+  options: AuditOptions,
 ): Promise<Verification> {
   for (let attempt = 0; attempt < ATTEMPTS; attempt++) {
     const result = await verifyOnce(store, id, options);
@@ -69,7 +79,7 @@ export async function verify(
 async function verifyOnce(
   store: ObjectStore,
   only: number | undefined,
-  options: VerifyOptions,
+  options: AuditOptions,
 ): Promise<Verification> {
   const { signal } = options;
   const { head, broken } = await checkHead(store, signal);
@@ -84,7 +94,7 @@ async function verifyOnce(
   for (const checkpoint of intact) {
     const { id, snapshotId } = checkpoint;
     // A replay finds its snapshot through the head.
-    const changelogs = snapshotId === undefined || broken ? [] : options.changelogsOf(checkpoint);
+    const changelogs = snapshotId === undefined || broken ? [] : (options.changelogsOf?.(checkpoint) ?? []);
     const replayed = changelogs.length > 0 || undefined;
     const fault = replayed && (await replayFault({ store, checkpoint, changelogs, signal }));
     if (fault) suspects.push(fault);
@@ -111,7 +121,7 @@ async function replayFault(stored: StoredCheckpoint): Promise<Damage | undefined
   for (const handle of stored.checkpoint.handles) {
     const changelog = (await changelogOf(stored, handle))!;
     try {
-      await withRange({ ...stored, changelogs: [changelog] }, handle, handle.range, {}, async () => {});
+      await withHandle({ ...stored, changelogs: [changelog] }, handle, {}, () => {});
     } catch (error) {
       if (!hasCode(error, 'INEXACT', 'CORRUPT', 'NOT_FOUND')) throw error;
       const fault = `cannot be replayed (${messageOf(error)})`;
@@ -136,30 +146,11 @@ async function checkHead(
   }
 }
 
-const CONCURRENT_READS = 8;
-
-export interface Damage {
-  readonly object: string;
-  /** Completes a sentence that starts with the object's name. */
-  readonly fault: string;
-  /** The ids of those that need the object, rising. */
-  readonly checkpoints: readonly number[];
-}
-
-interface Audit {
+interface Audit extends Pick<Verification, 'objects' | 'bytes' | 'damage'> {
   /** Those that were asked for, and the snapshots that the light ones among them build on. Rising. */
   readonly ids: readonly number[];
   /** Oldest first. */
   readonly intact: readonly CheckpointRecord[];
-  readonly damage: readonly Damage[];
-  /** Of the data that the readable records refer to. */
-  readonly objects: number;
-  readonly bytes: number;
-}
-
-export interface AuditOptions {
-  readonly signal: AbortSignal;
-  onProgress(doneBytes: number, totalBytes: number): void;
 }
 
 /**
@@ -168,40 +159,33 @@ export interface AuditOptions {
  */
 async function audit(store: ObjectStore, wanted: readonly number[], options: AuditOptions): Promise<Audit> {
   const faults = new Map<string, string>();
-  const limit = pLimit(CONCURRENT_READS);
-  const checkAll = <T>(
-    items: Iterable<T>,
-    nameOf: (item: T) => string,
-    read: (item: T, signal: AbortSignal) => Promise<void>,
-  ): Promise<void> =>
-    inTaskGroup(options.signal, async (group) => {
-      for (const item of items) {
-        const check = (): Promise<unknown> =>
-          read(item, group.signal).catch((error: unknown) => faults.set(nameOf(item), faultIn(error)));
-        void group.run(() => limit(check));
-      }
-    });
-
   const found = new Map<number, CheckpointRecord>();
-  const readRecord = async (id: number, signal: AbortSignal): Promise<void> => {
-    const record = await readCheckpointRecord(store, id, signal);
-    if (!record) throw missingObject(store, checkpointName(id));
-    found.set(id, record);
+  const checkRecord = async (id: number, signal: AbortSignal): Promise<void> => {
+    try {
+      const record = await readCheckpointRecord(store, id, signal);
+      if (!record) throw missingObject(store, checkpointName(id));
+      found.set(id, record);
+    } catch (error) {
+      faults.set(checkpointName(id), faultIn(error));
+    }
   };
-  await checkAll(wanted, checkpointName, readRecord);
+  await forEachObject(wanted, options.signal, checkRecord);
   const snapshots = new Set([...found.values()].flatMap(({ snapshotId }) => snapshotId ?? []));
   for (const id of wanted) snapshots.delete(id);
-  await checkAll(snapshots, checkpointName, readRecord);
+  await forEachObject(snapshots, options.signal, checkRecord);
   const ids = [...wanted, ...snapshots].sort((a, b) => a - b);
 
   const parts = objectsOf([...found.values()].flatMap((record) => record.handles));
   const bytes = sumOfSizes(parts.values());
-  let done = 0;
-  const nameOfPart = (part: StoredPart): string => part.object;
+  const onBytes = options.progress?.('Verifying', bytes);
   const logs = new StoredLogs([...found.values()]);
-  await checkAll(parts.values(), nameOfPart, async (part, signal) => {
-    for await (const chunk of logs.reading(part, readPart(store, part, { signal })))
-      options.onProgress((done += chunk.length), bytes);
+  await forEachObject(parts.values(), options.signal, async (part, signal) => {
+    try {
+      for await (const chunk of logs.reading(part, readPart(store, part, { signal })))
+        onBytes?.(chunk.length);
+    } catch (error) {
+      faults.set(part.object, faultIn(error));
+    }
   });
   for (const record of found.values()) {
     const fault = logs.gapIn(record);
@@ -281,14 +265,7 @@ function shardsOf(record: CheckpointRecord): StoredShard[] {
   return record.handles.flatMap((handle) => handle.shards);
 }
 
-export interface RecoverOptions {
-  /** Default: every checkpoint that has a record. */
-  readonly id: number | undefined;
-  readonly signal: AbortSignal;
-  onProgress(phase: 'verify' | 'copy', doneBytes: number, totalBytes: number): void;
-}
-
-export interface Recovery {
+interface Recovery {
   /** Ids, rising. */
   readonly recovered: readonly number[];
   readonly leftOut: readonly number[];
@@ -298,15 +275,16 @@ export interface Recovery {
 }
 
 /**
- * Copies the intact checkpoints that a scan finds into a new store. They are never adopted in place: without
- * a head, nothing says which of them a job may still be deleting.
+ * Copies the intact checkpoints that a scan finds, or one of them, into a new store. They are never adopted in
+ * place: without a head, nothing says which of them a job may still be deleting.
  */
 export async function recover(
   source: ObjectStore,
   target: ObjectStore,
-  options: RecoverOptions,
+  id: number | undefined,
+  options: AuditOptions,
 ): Promise<Recovery> {
-  const { id, signal } = options;
+  const { signal } = options;
   // The copy refuses these too, but only after everything has been read.
   if (target.location === source.location) throw notEmpty(target);
   await assertNoHead(target, signal);
@@ -319,10 +297,7 @@ export async function recover(
       `${source.location} has no record of ${what}; \`keygroups verify\` lists what it has`,
     );
   }
-  const { ids, intact, damage } = await audit(source, scanned, {
-    signal,
-    onProgress: (done, total) => options.onProgress('verify', done, total),
-  });
+  const { ids, intact, damage } = await audit(source, scanned, options);
   if (!intact.some((checkpoint) => checkpoint.id === (id ?? checkpoint.id))) {
     const what = id === undefined ? 'No checkpoint is intact' : `Checkpoint ${id} is damaged`;
     throw new KeyGroupsError(
@@ -333,9 +308,11 @@ export async function recover(
   const recovered = intact.map((checkpoint) => checkpoint.id);
   const retain = head?.retain ?? Math.max(DEFAULT_RETAIN, intact.filter(isSnapshot).length);
   const bytes = sumOfSizes(objectsOf(intact.flatMap((checkpoint) => checkpoint.handles)).values());
-  let done = 0;
-  await copyInto(source, target, intact, retain, signal, (size) =>
-    options.onProgress('copy', (done += size), bytes),
+  await copyInto(
+    { store: source, signal, onBytes: options.progress?.('Copying', bytes) },
+    target,
+    intact,
+    retain,
   );
   return { recovered, leftOut: ids.filter((found) => !recovered.includes(found)), damage, retain, bytes };
 }

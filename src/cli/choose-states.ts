@@ -1,64 +1,58 @@
-// What `get` and `export` settle before they download anything.
-import type { Command } from 'commander';
+// Which operator and states a command is about. It is settled before anything is downloaded.
 import { describe, invalid, KeyGroupsError } from '../base/errors.js';
-import type { CheckpointRecord } from '../format/checkpoint.js';
-import { type HandleRecord, mergeStates, type StoredState } from '../format/handle.js';
-import { changelogOption, checkpointOption, parseTime, type StoreOptions } from './define.js';
-import { chooseOperators } from './locate.js';
-import type { Terminal } from './terminal.js';
+import { type CheckpointRecord, operatorsOf, unknownOperator } from '../format/checkpoint.js';
+import type { HandleRecord, StoredState } from '../format/handle.js';
+import { type Call, CHANGELOG, CHECKPOINT, option, type Options, parseTime, type Source } from './command.js';
 
-export interface ReadOptions extends StoreOptions {
-  operator?: string;
-  raw?: boolean;
-  now?: number;
+export const OPERATOR = option(
+  '--operator <name>',
+  'the operator (default: the only one that has the state)',
+);
+export const READ_OPTIONS = [
+  CHECKPOINT,
+  CHANGELOG,
+  OPERATOR,
+  option('--raw', 'print stored values as bytes, without decoding them'),
+  option(
+    '--now <time>',
+    'leave out what has expired by then: milliseconds on the job\'s clock, an ISO time, or "now"',
+    parseTime,
+  ),
+];
+
+/** The handles of the operator that was asked for, or else of each one. */
+export function chooseOperators({ handles }: CheckpointRecord, { operator }: Options): HandleRecord[][] {
+  const all = operatorsOf(handles);
+  if (operator !== undefined && !all.includes(operator)) throw unknownOperator(operator, all);
+  const chosen = operator === undefined ? all : [operator];
+  return chosen.map((name) => handles.filter((handle) => handle.operator === name));
 }
 
-export function addReadOptions(command: Command): Command {
-  return command
-    .addOption(checkpointOption())
-    .addOption(changelogOption())
-    .option('--operator <name>', 'the operator (default: the only one that has the state)')
-    .option('--raw', 'print stored values as bytes, without decoding them')
-    .option(
-      '--now <time>',
-      'leave out what has expired by then: milliseconds on the job\'s clock, an ISO time, or "now"',
-      parseTime,
-    );
+/** The handles that list these states, or any if there are no names, without their other states. */
+export function chooseHandles(source: Source, names: readonly string[], options: Options): HandleRecord[] {
+  const isWanted = ({ name }: StoredState): boolean => names.length === 0 || names.includes(name);
+  const handles = chooseOperators(source.checkpoint, options).flat();
+  return handles
+    .map((handle) => ({ ...handle, states: handle.states.filter(isWanted) }))
+    .filter(({ states }) => states.length > 0);
 }
 
-/** The states of a handle that have these names, or all if there are no names. */
-function statesIn(handle: HandleRecord, names: readonly string[]): StoredState[] {
-  return handle.states.filter(({ name }) => names.length === 0 || names.includes(name));
-}
-
-/** Each state once, with all that any of the handles says about it. */
-export function statesAcross(handles: readonly HandleRecord[], names: readonly string[]): StoredState[] {
-  const states = new Map<string, StoredState>();
-  for (const state of handles.flatMap((handle) => statesIn(handle, names))) {
-    states.set(state.name, mergeStates(states.get(state.name) ?? state, state));
-  }
-  return [...states.values()].sort((a, b) => (a.name < b.name ? -1 : 1));
-}
-
-/** The handles that list these states, in one checkpoint or in one of each partition. They all belong to one operator. */
-export function chooseHandles(
-  checkpoints: readonly CheckpointRecord[],
+/** The same for all the sources. Refuses a name that none has, and states of more than one operator. */
+export function chooseAcross(
+  sources: readonly Source[],
   names: readonly string[],
-  options: ReadOptions,
+  options: Options,
 ): HandleRecord[] {
-  const candidates = checkpoints.flatMap((checkpoint) => {
-    const operators = chooseOperators(checkpoint, options.operator);
-    return checkpoint.handles.filter(({ operator }) => operators.includes(operator));
-  });
+  const candidates = sources.flatMap((source) => chooseHandles(source, [], options));
   const known = new Set(candidates.flatMap(({ states }) => states.map(({ name }) => name)));
   const unknown = names.find((name) => !known.has(name));
   if (unknown !== undefined) {
     const owner = options.operator === undefined ? '' : ` in operator ${describe(options.operator)}`;
     const remedy = known.size > 0 ? `choose one of ${listOf(known)}` : 'it has none, so check the location';
-    const where = checkpoints.length > 1 ? 'The job' : `Checkpoint ${checkpoints[0]!.id}`;
+    const where = sources.length > 1 ? 'The job' : `Checkpoint ${sources[0]!.checkpoint.id}`;
     throw new KeyGroupsError('NOT_FOUND', `${where} has no state ${describe(unknown)}${owner}; ${remedy}`);
   }
-  const handles = candidates.filter((handle) => statesIn(handle, names).length > 0);
+  const handles = sources.flatMap((source) => chooseHandles(source, names, options));
   const owners = new Set(handles.map(({ operator }) => operator));
   if (owners.size > 1)
     throw invalid(`Operators ${listOf(owners)} all have state; choose one with --operator`);
@@ -66,11 +60,7 @@ export function chooseHandles(
 }
 
 /** Refuses states that would be misread, and says which may show expired rows. */
-export function checkReadable(
-  states: readonly StoredState[],
-  options: ReadOptions,
-  terminal: Terminal,
-): void {
+export function checkReadable(states: readonly StoredState[], { options, terminal }: Call): void {
   const custom = states.find(({ customCodec }) => customCodec);
   if (custom && !options.raw) throw needsRaw(`State ${describe(custom.name)} has a custom codec`);
   const expiring = new Set(states.filter(({ expiring }) => expiring).map(({ name }) => name));

@@ -1,112 +1,127 @@
-// Finds the store and the checkpoint that were typed. The library reads a missing store as an empty one,
-// which suits a new job; here it is a mistake, and gets a message that names the cause.
+// Finds the store and the changelogs that were typed. The library reads a missing store as an empty one, which suits
+// a new job; here it is a mistake, and gets a message that names the cause.
+// A Kafka job's location holds no store itself. It has one for each partition, named `<topic>-<partition>`.
 import { readdir, stat } from 'node:fs/promises';
 import { basename, dirname, isAbsolute, join, resolve } from 'node:path';
 import { pathToFileURL } from 'node:url';
 import pLimit from 'p-limit';
-import type { StoredCheckpoint } from '../admin/stored-rows.js';
-import { invalid, KeyGroupsError, describe, messageOf } from '../base/errors.js';
+import { describe, hasCode, invalid, KeyGroupsError, messageOf } from '../base/errors.js';
 import { ignoreRejection } from '../base/user-code.js';
 import { fileChangelog } from '../changelog/file-changelog.js';
 import type { Changelog } from '../changelog/types.js';
-import { type CheckpointRecord, operatorsOf, unknownOperator } from '../format/checkpoint.js';
-import { findCheckpoint, readHead, type Head } from '../format/head.js';
-import { FOLDERS, idInName } from '../format/objects.js';
+import type { CheckpointRecord } from '../format/checkpoint.js';
+import { findCheckpoint, type Head, listIds, readHead } from '../format/head.js';
+import { FOLDERS } from '../format/objects.js';
 import type { KafkaClient } from '../kafka/client/types.js';
 import { storedSource } from '../kafka/stored-job.js';
 import { resolveStore } from '../store/location.js';
 import type { ObjectStore } from '../store/object-store.js';
-import type { Context, StoreOptions } from './define.js';
-import {
-  choosePartitions,
-  CONCURRENT_READS,
-  findPartitions,
-  holdsStore,
-  type Located,
-  type Place,
-} from './partitions.js';
+import type { Terminal } from './terminal.js';
 
+export const CONCURRENT_READS = 16;
 /** How many entries of a folder are tried when looking for the store that was meant. */
 const MAX_NEIGHBOURS = 100;
 
-/** The store itself, or else the partitions of the Kafka job under it. Each has heads or checkpoints. */
-export async function locate(location: string, options: StoreOptions, context: Context): Promise<Located> {
-  const store = resolveStore(location);
-  if (await holdsStore(store, context.signal)) {
+/** A store to work on: the one that was typed, or one of the partitions under it. */
+export interface Place {
+  readonly store: ObjectStore;
+  readonly topic?: string;
+  readonly partition?: number;
+  /** Of the job, as its checkpoint says. */
+  readonly partitionCount?: number | undefined;
+}
+
+export interface Choice {
+  topic?: string;
+  partition?: number;
+  checkpoint?: number;
+}
+
+/** The store itself, or else the chosen partitions of the Kafka job under it, and those of its own that it lacks. */
+export async function locate(
+  location: string,
+  options: Choice,
+  terminal: Terminal,
+): Promise<{ places: Place[]; lacking: number[] }> {
+  const root = resolveStore(location);
+  if (await holdsStore(root, terminal.signal)) {
     if (options.partition === undefined && options.topic === undefined)
-      return { places: [{ store }], lacking: [] };
-    throw invalid(`${store.location} is one store, with no partitions; leave out --partition and --topic`);
+      return { places: [{ store: root }], lacking: [] };
+    throw invalid(`${root.location} is one store, with no partitions; leave out --partition and --topic`);
   }
-  const partitions = await findPartitions(store, context.signal);
-  if (partitions.length === 0) throw await noStore(store);
-  const located = choosePartitions(store, partitions, options);
-  if (located.lacking.length > 0) {
-    context.terminal.note(
-      `${store.location} lacks partition ${located.lacking.join(', ')} of its job; unless the job has never run there, put it back from a backup`,
+  const all = await findPartitions(root, terminal.signal);
+  if (all.length === 0) throw await noStore(root, terminal.signal);
+  const topics = [...new Set(all.map(({ topic }) => topic))].map(describe).join(', ');
+  const job = all.filter(({ topic }) => topic === (options.topic ?? topic));
+  if (job.length === 0)
+    throw new KeyGroupsError('NOT_FOUND', `${root.location} has no such topic; choose one of ${topics}`);
+  const numbers = new Set(job.map(({ partition }) => partition));
+  if (numbers.size < job.length)
+    throw invalid(`${root.location} holds the jobs of the topics ${topics}; choose one with --topic`);
+  const places = job.filter(({ partition }) => partition === (options.partition ?? partition));
+  if (places.length === 0) {
+    const message = `${root.location} has no partition ${options.partition}; choose one of ${[...numbers].join(', ')}`;
+    throw new KeyGroupsError('NOT_FOUND', message);
+  }
+  if (options.checkpoint !== undefined && places.length > 1)
+    throw invalid('Each partition numbers its own checkpoints; give --partition with --checkpoint');
+  const length = options.partition === undefined ? Math.max(...job.map((one) => one.partitionCount ?? 0)) : 0;
+  const lacking = Array.from({ length }, (_, at) => at).filter((at) => !numbers.has(at));
+  if (lacking.length > 0) {
+    terminal.note(
+      `${root.location} lacks partition ${lacking.join(', ')} of its job; unless the job has never run there, put it back from a backup`,
     );
   }
-  return located;
+  return { places, lacking };
 }
 
 export async function locateHead(store: ObjectStore, signal: AbortSignal): Promise<Head> {
   const head = await readHead(store, signal);
-  if (!head) throw await noStore(store);
+  if (!head) throw await noStore(store, signal);
   return head;
 }
 
-export async function locateCheckpoint(
-  store: ObjectStore,
-  id: number | undefined,
-  signal: AbortSignal,
-): Promise<{ head: Head; checkpoint: CheckpointRecord }> {
-  const { head, checkpoint } = await findCheckpoint(store, id, signal);
-  if (!head || !checkpoint) throw noCheckpoint(store);
-  return { head, checkpoint };
+/** Whether it has heads or checkpoints, damaged or not. */
+async function holdsStore(store: ObjectStore, signal: AbortSignal): Promise<boolean> {
+  if ((await listIds(store, 'heads', signal)).length > 0) return true;
+  return (await listIds(store, 'checkpoints', signal)).length > 0;
 }
 
-export type PlacedCheckpoint = Place & StoredCheckpoint;
+/** Where a place belongs under another location. */
+export function storeUnder(root: ObjectStore, { topic, partition }: Omit<Place, 'store'>): ObjectStore {
+  return topic === undefined ? root : resolveStore(`${root.location}/${topic}-${partition}`);
+}
 
-/** The chosen checkpoint of each place, with its changelogs. */
-export async function locateCheckpoints(
-  places: readonly Place[],
-  options: StoreOptions,
-  signal: AbortSignal,
-): Promise<PlacedCheckpoint[]> {
-  const changelogsOf = await openChangelogs(options.changelog);
-  return pLimit(CONCURRENT_READS).map(places, async (place) => {
-    const { checkpoint } = await locateCheckpoint(place.store, options.checkpoint, signal);
-    return { ...place, checkpoint, changelogs: changelogsOf(checkpoint), signal };
+/** Every folder with a partition's name. A job with several topics has some that only point to another. */
+export async function partitionFolders(root: ObjectStore, signal: AbortSignal): Promise<Place[]> {
+  const folders = ((await root.children?.({ signal })) ?? []).sort().flatMap((name) => {
+    const [, topic, number] = /^([\w.-]+)-(0|[1-9]\d{0,8})$/.exec(name) ?? [];
+    return topic
+      ? [{ topic, partition: Number(number), store: resolveStore(`${root.location}/${name}`) }]
+      : [];
   });
+  return folders.sort((a, b) => a.partition - b.partition);
 }
 
-/** For commands that read a checkpoint's state. Its snapshot never stands in for a light one unasked. */
-export function assertReadable({ partition, checkpoint, changelogs }: PlacedCheckpoint): void {
-  if (checkpoint.snapshotId === undefined || changelogs?.length) return;
-  const [of, choice] =
-    partition === undefined ? ['', ''] : [` of partition ${partition}`, `--partition ${partition} `];
-  throw invalid(
-    `Checkpoint ${checkpoint.id}${of} is light, so part of its state is only in a changelog; name that with ` +
-      `--changelog, or pass ${choice}--checkpoint ${checkpoint.snapshotId} for its snapshot, which has older state and offsets`,
-  );
+export async function findPartitions(root: ObjectStore, signal: AbortSignal): Promise<Place[]> {
+  const found = await pLimit(CONCURRENT_READS).map(await partitionFolders(root, signal), async (folder) => {
+    try {
+      const { head, checkpoint } = await findCheckpoint(folder.store, undefined, signal);
+      if (!checkpoint) return head ? [folder] : [];
+      // A store that only happens to be named like a partition, such as `backup-1`, lacks the offset.
+      if (checkpoint.offsets[`${folder.topic}/${folder.partition}`] === undefined) return [];
+      return [{ ...folder, partitionCount: storedSource(checkpoint)?.partitionCount }];
+    } catch (error) {
+      if (hasCode(error, 'CORRUPT')) return [folder]; // The command will say so.
+      if (hasCode((error as Error).cause, 'ENOTDIR')) return [];
+      throw error;
+    }
+  });
+  return found.flat();
 }
 
-export function noCheckpoint(store: ObjectStore): KeyGroupsError {
-  return new KeyGroupsError(
-    'NOT_FOUND',
-    `The job in ${store.location} has committed no checkpoint yet; try again when it has`,
-  );
-}
-
-/** The one that was asked for, or else all. */
-export function chooseOperators(checkpoint: CheckpointRecord, operator: string | undefined): string[] {
-  const operators = operatorsOf(checkpoint.handles);
-  if (operator === undefined) return operators;
-  if (!operators.includes(operator)) throw unknownOperator(operator, operators);
-  return [operator];
-}
-
-async function noStore({ location }: ObjectStore): Promise<KeyGroupsError> {
-  const fault = isAbsolute(location) ? await explainDirectory(location) : explainPrefix(location);
+async function noStore({ location }: ObjectStore, signal: AbortSignal): Promise<KeyGroupsError> {
+  const fault = isAbsolute(location) ? await explainDirectory(location, signal) : explainPrefix(location);
   return new KeyGroupsError('NOT_FOUND', `${location} ${fault}`);
 }
 
@@ -116,26 +131,15 @@ function explainPrefix(location: string): string {
   return `holds no store; check the bucket and give the job's whole prefix${hint}`;
 }
 
-async function explainDirectory(path: string): Promise<string> {
+async function explainDirectory(path: string, signal: AbortSignal): Promise<string> {
   const exists = await stat(path).catch(() => undefined);
-  const parent = dirname(path);
-  const meant = (await isStore(parent)) ? [parent] : await storesIn(exists ? path : parent);
+  const folder = exists ? path : dirname(path);
+  const entries = (await readdir(folder).catch(() => [])).slice(0, MAX_NEIGHBOURS);
+  const meant: string[] = [];
+  for (const near of [dirname(path), ...entries.map((entry) => join(folder, entry))])
+    if (await holdsStore(resolveStore(near), signal).catch(() => false)) meant.push(near);
   const remedy = meant.length > 0 ? `did you mean ${meant.slice(0, 3).join(' or ')}?` : 'check the path';
   return `${exists ? 'holds no store' : 'does not exist'}; ${remedy}`;
-}
-
-async function storesIn(folder: string): Promise<string[]> {
-  const paths = (await entriesOf(folder)).slice(0, MAX_NEIGHBOURS).map((entry) => join(folder, entry));
-  const found = await Promise.all(paths.map(isStore));
-  return paths.filter((_, index) => found[index]);
-}
-
-async function isStore(path: string): Promise<boolean> {
-  return (await entriesOf(join(path, 'heads'))).some((entry) => idInName(`heads/${entry}`) !== undefined);
-}
-
-function entriesOf(folder: string): Promise<string[]> {
-  return readdir(folder).catch(() => []);
 }
 
 // What `--changelog` names: a directory, a Kafka topic, or a module for anything that needs code.

@@ -25,7 +25,7 @@ process.stdout.on('error', (error: NodeJS.ErrnoException) => {
 });
 process.stderr.on('error', () => {});
 
-await run(process.argv.slice(2), { terminal, signal: stop.signal });
+await run(process.argv.slice(2), terminal);
 process.exitCode ??= terminal.exitCode;
 // Output that nobody is reading would keep the process alive.
 if (stop.signal.aborted) process.exit(interrupted ?? process.exitCode);

@@ -1,45 +1,51 @@
+// Reads a command line, finds the store that it names, and runs the command.
 import { createRequire } from 'node:module';
 import { Command } from 'commander';
-import { addCompact, addGc } from './commands/space.js';
-import { addCopy } from './commands/copy.js';
-import { addExport, addGet } from './commands/read.js';
-import { addImport } from './commands/import.js';
-import { addInspect, addList } from './commands/inspect.js';
-import { addPlan } from './commands/plan.js';
-import { addRecover, addVerify } from './commands/verify.js';
-import { addOutput } from './commands/output.js';
-import { addDelete, addSet } from './commands/set.js';
-import { type Context, examples } from './define.js';
-import { reportFailure } from './terminal.js';
+import { type Definition, type Options, wholeNumber } from './command.js';
+import { copy, recover, verify } from './commands/copy.js';
+import { exportStates } from './commands/export.js';
+import { importLines } from './commands/import.js';
+import { inspect, list, plan } from './commands/inspect.js';
+import { deleteKey, get, set } from './commands/key.js';
+import { output } from './commands/output.js';
+import { compact, gc } from './commands/space.js';
+import { locate, openChangelogs } from './locate.js';
+import { EXIT, reportFailure, type Terminal } from './terminal.js';
 
-const COMMANDS = [
-  addList,
-  addInspect,
-  addVerify,
-  addPlan,
-  addGet,
-  addSet,
-  addDelete,
-  addOutput,
-  addExport,
-  addImport,
-  addCopy,
-  addRecover,
-  addCompact,
-  addGc,
+const COMMANDS = {
+  list,
+  inspect,
+  verify,
+  plan,
+  get,
+  set,
+  delete: deleteKey,
+  output,
+  export: exportStates,
+  import: importLines,
+  copy,
+  recover,
+  compact,
+  gc,
+};
+const EXAMPLES = [
+  'list ./checkpoints',
+  'verify s3://bucket/jobs/clicks',
+  'get ./checkpoints clicks ada',
+  'help export',
 ];
 
 /** Runs one command line, and leaves its outcome in `terminal.exitCode`. */
-export async function run(args: readonly string[], context: Context): Promise<void> {
+export async function run(args: readonly string[], terminal: Terminal): Promise<void> {
   try {
-    await createProgram(context).parseAsync(args, { from: 'user' });
+    await createProgram(terminal).parseAsync(args, { from: 'user' });
   } catch (error) {
-    if (!context.signal.aborted) reportFailure(context.terminal, error);
+    if (!terminal.signal.aborted) reportFailure(terminal, error);
   }
-  context.terminal.clearProgress();
+  terminal.clearProgress();
 }
 
-export function createProgram(context: Context): Command {
+export function createProgram(terminal: Terminal): Command {
   const { version } = createRequire(import.meta.url)('keygroups/package.json') as { version: string };
   const program = new Command('keygroups')
     .description(
@@ -48,28 +54,50 @@ export function createProgram(context: Context): Command {
     )
     .version(version)
     .exitOverride()
-    .addHelpText(
-      'after',
-      examples([
-        'list ./checkpoints',
-        'verify s3://bucket/jobs/clicks',
-        'get ./checkpoints clicks ada',
-        'help export',
-      ]),
-    );
-  const reportUsage = (command: Command, help: string): void => {
-    command.configureOutput({
-      outputError(text) {
-        const message = text
-          .replace(/^error: /, '')
-          .replace(/\.?\n$/, '')
-          .replace('\n(', ' (');
-        context.terminal.note(`${message}; see \`${help}\``);
-      },
-    });
-  };
-  for (const add of COMMANDS) add(program, context);
-  for (const command of program.commands) reportUsage(command, `keygroups help ${command.name()}`);
-  reportUsage(program, 'keygroups help');
+    .addHelpText('after', examples(EXAMPLES))
+    .configureOutput({ outputError: (text) => terminal.note(usageFault(text, 'keygroups help')) });
+
+  for (const [name, definition] of Object.entries(COMMANDS)) {
+    const command = program
+      .command(name)
+      .summary(definition.summary)
+      .description(definition.description)
+      .argument('<store>', 'a path, file:///path or s3://bucket/prefix')
+      .option('--json', 'print JSON, for scripts')
+      .addHelpText('after', examples(definition.examples))
+      .configureOutput({ outputError: (text) => terminal.note(usageFault(text, `keygroups help ${name}`)) })
+      .action(() => runCommand(definition, command, terminal));
+    if (definition.store !== 'new') {
+      command
+        .option('--partition <n>', "of a Kafka job's store: only this partition", wholeNumber)
+        .option('--topic <name>', 'if several Kafka jobs share the store: the one that reads this topic');
+    }
+    for (const [argument, help] of Object.entries(definition.arguments ?? {}))
+      command.argument(argument, help);
+    for (const option of definition.options ?? []) command.addOption(option);
+  }
   return program;
+}
+
+async function runCommand({ store, run }: Definition, command: Command, terminal: Terminal): Promise<void> {
+  const [location = '', ...rest] = command.args;
+  const options = command.opts<Options>();
+  const changelogsOf = await openChangelogs(options.changelog);
+  const { places, lacking } =
+    store === 'new' ? { places: [], lacking: [] } : await locate(location, options, terminal);
+  if (store === 'whole' && lacking.length > 0) terminal.fail(EXIT.damaged);
+  await run(
+    { name: command.name(), location, options, terminal, signal: terminal.signal, places, changelogsOf },
+    ...rest,
+  );
+}
+
+function examples(lines: readonly string[]): string {
+  return `\nExamples:\n${lines.map((line) => `  keygroups ${line}`).join('\n')}`;
+}
+
+/** Commander's complaint, on one line and with a remedy. */
+function usageFault(text: string, help: string): string {
+  const message = text.replace(/^error: |\.?\n$/g, '').replace('\n(', ' (');
+  return `${message}; see \`${help}\``;
 }

@@ -7,11 +7,19 @@ import { KeyGroupsError, messageOf } from '../base/errors.js';
 /** Scripts rely on these; docs/cli.md lists them. */
 export const EXIT = { failed: 1, usage: 2, damaged: 3, noValue: 4 } as const;
 
+const WRITE_CHARS = 64 * 1024;
 const REDRAW_MS = 100;
 const BAR_COLUMNS = 20;
 const CLEAR_LINE = '\r\x1b[K';
 
 export type Streams = Pick<NodeJS.Process, 'stdin' | 'stdout' | 'stderr'>;
+
+/** What a command has to say: for scripts, for people, and on stderr. */
+export interface Report {
+  readonly json: unknown;
+  readonly lines: readonly string[];
+  readonly note?: string | undefined;
+}
 
 /** Results go to stdout; notes, errors and progress go to stderr. */
 export class Terminal {
@@ -19,33 +27,44 @@ export class Terminal {
   exitCode = 0;
   /** Whether anything has gone to stdout. */
   hasWritten = false;
-  readonly #signal: AbortSignal;
+  /** Aborted by Ctrl-C, and when stdout is closed. */
+  readonly signal: AbortSignal;
   /** When the progress bar that is on the screen was drawn. */
   #drawnAt: number | undefined;
 
   constructor(signal: AbortSignal, streams: Streams = process) {
     this.streams = streams;
-    this.#signal = signal;
+    this.signal = signal;
   }
 
-  /** Writes text that is already escaped, and resolves when the reader can take more. */
-  async write(text: string): Promise<void> {
-    this.#signal.throwIfAborted();
+  /** Writes text that is already escaped, at the reader's pace. Resolves to whether there was any. */
+  async write(pieces: Iterable<string>): Promise<boolean> {
+    let [text, hasAny] = ['', false];
+    for (const piece of pieces) {
+      hasAny = true;
+      text += piece;
+      // Most writes end with a line, so that what an interrupted command leaves is whole lines.
+      if (text.length < WRITE_CHARS || (text.length < 2 * WRITE_CHARS && !piece.endsWith('\n'))) continue;
+      await this.#flush(text);
+      text = '';
+    }
+    if (text) await this.#flush(text);
+    return hasAny;
+  }
+
+  async #flush(text: string): Promise<void> {
+    this.signal.throwIfAborted();
     if (this.streams.stdout.isTTY) this.clearProgress();
     this.hasWritten = true;
-    await untilAborted(new Promise((resolve) => this.streams.stdout.write(text, resolve)), this.#signal);
+    await untilAborted(new Promise((resolve) => this.streams.stdout.write(text, resolve)), this.signal);
     await setImmediate(); // Writes to a file are synchronous, and would never let a signal be heard.
-    this.#signal.throwIfAborted();
+    this.signal.throwIfAborted();
   }
 
-  lines(lines: readonly string[]): Promise<void> {
+  async print({ json, lines, note }: Report, options: { json?: boolean }): Promise<void> {
     this.clearProgress();
-    return this.write(lines.map((line) => `${printable(line)}\n`).join(''));
-  }
-
-  json(result: unknown): Promise<void> {
-    this.clearProgress();
-    return this.write(`${jsonText(result)}\n`);
+    await this.write((options.json ? [JSON.stringify(json)] : lines).map((line) => `${printable(line)}\n`));
+    if (note) this.note(note);
   }
 
   /** Always one line. */
@@ -59,18 +78,22 @@ export class Terminal {
     this.exitCode = Math.max(this.exitCode, exitCode);
   }
 
-  /** Draws a bar, or without a total a count, if stderr is a terminal. */
-  progress(label: string, doneBytes: number, totalBytes: number | undefined): void {
+  /** Returns what adds bytes to a bar, or without a total to a count. They are drawn if stderr is a terminal. */
+  progress(label: string, totalBytes: number | undefined): (bytes: number) => void {
+    let doneBytes = 0;
+    return (bytes) => this.#draw(label, (doneBytes += bytes), totalBytes);
+  }
+
+  #draw(label: string, doneBytes: number, totalBytes: number | undefined): void {
     if (!this.streams.stderr.isTTY || process.env.TERM === 'dumb') return;
     const now = performance.now();
     if (this.#drawnAt !== undefined && now - this.#drawnAt < REDRAW_MS) return;
     this.#drawnAt = now;
-    const fraction = totalBytes ? Math.min(1, doneBytes / totalBytes) : 1;
+    const fraction = totalBytes ? Math.min(1, doneBytes / totalBytes) : 0;
     const bar = '█'.repeat(Math.round(fraction * BAR_COLUMNS)).padEnd(BAR_COLUMNS, '░');
-    const line =
-      totalBytes === undefined
-        ? `${label} ${formatBytes(doneBytes)}`
-        : `${label} ${bar} ${Math.floor(100 * fraction)}% of ${formatBytes(totalBytes)}`;
+    const line = totalBytes
+      ? `${label} ${bar} ${Math.floor(100 * fraction)}% of ${formatBytes(totalBytes)}`
+      : `${label} ${formatBytes(doneBytes)}`;
     this.streams.stderr.write(CLEAR_LINE + line.slice(0, (this.streams.stderr.columns || 80) - 1));
   }
 
@@ -142,5 +165,5 @@ export function table(rows: readonly (readonly string[])[], right: readonly numb
 }
 
 export function indent(lines: readonly string[]): string[] {
-  return lines.map((line) => `  ${line}`);
+  return lines.map((line) => line && `  ${line}`);
 }

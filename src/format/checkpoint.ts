@@ -7,6 +7,7 @@ import {
   isLight,
   isOffsets,
   isPlainObject,
+  owning,
   RUNTIME_FIELD,
   KeyGroups,
   type ChangelogMark,
@@ -85,6 +86,21 @@ export function assignmentOf(checkpoint: Checkpoint, operator: string = 'default
     for (const { start, end } of handle.ranges) assignment.fill(subtasks?.[at] ?? at - first, start, end);
   }
   return assignment;
+}
+
+/**
+ * Puts successors of the checkpoint's handles, given in the same order, in the order for a commit that keeps the
+ * subtasks' numbers. A subtask that owned nothing gets an empty handle to hold its place.
+ */
+export function inSubtaskOrder({ subtasks }: CheckpointRecord, handles: HandleRecord[]): HandleRecord[] {
+  if (!subtasks) return handles;
+  const nothing = { ...owning([]), shards: [], offsets: [], bytesUploaded: 0, changelog: undefined };
+  return operatorsOf(handles).flatMap((operator) => {
+    const own: HandleRecord[] = [];
+    for (const [at, handle] of handles.entries())
+      if (handle.operator === operator) own[subtasks[at]!] = handle;
+    return Array.from(own, (handle) => handle ?? { ...own.at(-1)!, ...nothing });
+  });
 }
 
 export function unknownOperator(operator: string, operators: readonly string[]): Error {

@@ -136,6 +136,11 @@ export function keyGroupOf(key: Key, keyGroups: number = DEFAULT_KEY_GROUPS): nu
   return hashKey(key) % checkKeyGroups(keyGroups);
 }
 
+export function hasKey(ranges: readonly KeyGroupRange[], key: Key, keyGroups: number): boolean {
+  const group = keyGroupOf(key, keyGroups);
+  return ranges.some(({ start, end }) => start <= group && group < end);
+}
+
 /** A non-negative 31-bit hash. Throws INVALID for what is not a key. */
 export function hashKey(key: Key): number {
   if (typeof key === 'string') return murmur(hashString(key));

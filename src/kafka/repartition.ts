@@ -1,6 +1,6 @@
 // Moves a stopped job's state to another number of partitions, or to other topics.
-import { assertNewStore, commitFirst, FILL_MEMORY_BYTES, uploadRows } from '../admin/new-store.js';
-import { moveRows, RowWriter, withScratchBackend, withScratchBackends } from '../admin/stored-rows.js';
+import { assertNewStore, commitFirst } from '../admin/new-store.js';
+import { moveRows, type RowWriter, withHandle, withWriters } from '../admin/stored-rows.js';
 import { untilAborted, withLinkedAbort } from '../base/abort.js';
 import { checkOptional, checkSignal } from '../base/arguments.js';
 import { pause } from '../base/backoff.js';
@@ -16,7 +16,6 @@ import { foreignClient, type KafkaClient, type KafkaConnection, type KafkaMessag
 import { retrying } from './outage.js';
 import { checkPartitioner, commonCount, type PartitionOf, learnedPartitioner } from './partitioners.js';
 import { runConsumer } from './runtime/member.js';
-import { MIN_PARTITION_MEMORY_BYTES } from './runtime/memory-shares.js';
 import {
   bytesOf,
   checkClient,
@@ -241,8 +240,11 @@ async function whyUnfinished(
     if (from.snapshotId !== undefined) return `Part of ${store.location} is only in its changelog`;
     if (!from.handles.some(({ states }) => states.some(({ name }) => name === OUTBOX_STATE))) continue;
     // Output cannot move with its key, because Kafka keeps what was sent by partition.
-    const { start, end } = await withScratchBackend({ store, from, signal }, async (backend) =>
-      outboxSpan(backend),
+    const { start, end } = await withHandle(
+      { store, checkpoint: from, signal },
+      from.handles[0]!,
+      {},
+      outboxSpan,
     );
     if (start < end) return `${store.location} has output that may not be sent`;
   }
@@ -414,23 +416,24 @@ function fill(
   const { group, signal } = settings;
   const { old, streamTime, movedBy } = job;
   const { keyGroups, handles } = old[0]!.checkpoint!;
-  const memoryBytes = Math.max(MIN_PARTITION_MEMORY_BYTES, Math.floor(FILL_MEMORY_BYTES / stores.length));
-  const each = { from: null, keyGroups, shards: handles[0]!.cells, memoryBytes, signal };
-  return withScratchBackends(
-    stores.map((store) => ({ ...each, store })),
-    async (backends) => {
-      const writers = backends.map((backend) => new RowWriter(backend));
-      for (const partition of old.keys()) await moveRowsOf(settings, job, partition, writers);
-      const uploaded: HandleRecord[] = [];
-      for (const [partition, writer] of writers.entries()) {
-        const place = { group, partition, partitionCount: writers.length };
-        const positions = starts[partition]!.map((position) => ({ ...position, movedBy }));
-        const source = sourceRecord(place, { positions, streamTime });
-        uploaded.push(await uploadRows(writer, { checkpointId: IDS_PER_EPOCH + 1, ...source, signal }));
-      }
-      return uploaded;
-    },
-  );
+  const options = stores.map((store) => ({
+    store,
+    from: null,
+    keyGroups,
+    shards: handles[0]!.cells,
+    signal,
+  }));
+  return withWriters(options, async (writers) => {
+    for (const partition of old.keys()) await moveRowsOf(settings, job, partition, writers);
+    const uploaded: HandleRecord[] = [];
+    for (const [partition, writer] of writers.entries()) {
+      const place = { group, partition, partitionCount: writers.length };
+      const positions = starts[partition]!.map((position) => ({ ...position, movedBy }));
+      const source = sourceRecord(place, { positions, streamTime });
+      uploaded.push(await writer.upload({ checkpointId: IDS_PER_EPOCH + 1, ...source, signal }));
+    }
+    return uploaded;
+  });
 }
 
 async function moveRowsOf(
@@ -442,8 +445,7 @@ async function moveRowsOf(
   const [store, checkpoint] = [old[partition]!.store, old[partition]!.checkpoint!];
   for (const whole of checkpoint.handles) {
     const handle = { ...whole, states: whole.states.filter(({ name }) => name !== OUTBOX_STATE) };
-    for (const writer of writers) writer.inherit(handle);
-    await moveRows({ store, checkpoint, handle, signal }, ({ key }, { name }) => {
+    await moveRows({ store, checkpoint, signal }, handle, writers, ({ key }, { name }) => {
       const messageKey = messageKeyOf(key, name);
       if (!messageKey) return undefined;
       // A rule that does not explain where a key is now cannot be trusted with where it goes.

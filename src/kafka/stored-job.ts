@@ -1,8 +1,8 @@
 // All that the command may know of what a Kafka job has stored. It imports nothing else of the runtime.
-import { amend } from '../admin/amend.js';
-import { type StoredCheckpoint, withRange } from '../admin/stored-rows.js';
+import { replaceKeys } from '../admin/amend.js';
+import { type StoredCheckpoint, withHandle } from '../admin/stored-rows.js';
 import type { CheckpointRecord } from '../format/checkpoint.js';
-import { type Key, keyGroupOf } from '../format/key-groups.js';
+import type { Key } from '../format/key-groups.js';
 import { NEVER } from '../format/rows.js';
 import { pack } from '../state/msgpack.js';
 import type { KafkaOutput } from './client/types.js';
@@ -40,7 +40,7 @@ export async function reviewOutput(
   const state = handle.states.find(({ name }) => name === OUTBOX_STATE);
   if (!state) return undefined;
   const changes = new Map<Key, Chunk | Span>();
-  await withRange(stored, handle, handle.range, { lazy: true }, async (backend) => {
+  await withHandle(stored, handle, { lazy: true }, async (backend) => {
     const { start, end, heldFrom = end } = outboxSpan(backend);
     if (noneIsSent && start < heldFrom) changes.set(SPAN_KEY, { start, end, heldFrom: start });
     const chunks = new StoredChunks(backend);
@@ -56,16 +56,9 @@ export async function reviewOutput(
     }
   });
   if (changes.size === 0) return undefined;
-  const changesIn = ({ start, end }: { start: number; end: number }): [Key, unknown][] =>
-    [...changes].filter(
-      ([key]) => keyGroupOf(key, handle.keyGroups) >= start && keyGroupOf(key, handle.keyGroups) < end,
-    );
-  return amend(stored, {
-    touches: (_, range) => changesIn(range).length > 0,
-    async apply(writer) {
-      for (const [key, value] of changesIn(writer.backend.range))
-        writer.put(state, { key, payload: pack(value), deadline: NEVER });
-      return true;
-    },
-  });
+  const rowsByKey = Array.from(changes, ([key, value]) => ({
+    key,
+    rows: [{ key, payload: Buffer.from(pack(value)), deadline: NEVER }],
+  }));
+  return replaceKeys(stored, { operator: handle.operator, state }, rowsByKey);
 }

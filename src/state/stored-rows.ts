@@ -74,6 +74,6 @@ export class StoredRows {
   }
 }
 
-function isSameKey(a: Key, b: Key): boolean {
+export function isSameKey(a: Key, b: Key): boolean {
   return typeof a === 'object' && typeof b === 'object' ? Buffer.compare(a, b) === 0 : a === b;
 }

@@ -138,20 +138,23 @@ it.each([
 it.each([
   ['esm', 'bundle.mjs'],
   ['cjs', 'bundle.cjs'],
-])('in an esbuild bundle in %s, it fails at the first open with a remedy that works', async (format, file) => {
-  const cwd = folderIn(projects.tarball);
-  const openIn = async (external: string[]): Promise<string> => {
-    await run(cwd, [
-      join(projects.tarball, 'node_modules/.bin/esbuild'),
-      ...`first-open.mjs --bundle --platform=node --format=${format} --outfile=${file}`.split(' '),
-      ...external.map((name) => `--external:${name}`),
-    ]);
-    return (await run(cwd, ['node', file])).stdout;
-  };
-  const native = ['@nxtedition/rocksdb', '@node-rs/*', 'snappy', 'lz4-napi', 'msgpackr-extract'];
-  expect(await openIn(native)).toMatch(/^UNSUPPORTED: .*leave `keygroups` external/);
-  expect(await openIn(['keygroups'])).toBe('opened\n');
-});
+])(
+  'in an esbuild bundle in %s, it fails at the first open with a remedy that works',
+  async (format, file) => {
+    const cwd = folderIn(projects.tarball);
+    const openIn = async (external: string[]): Promise<string> => {
+      await run(cwd, [
+        join(projects.tarball, 'node_modules/.bin/esbuild'),
+        ...`first-open.mjs --bundle --platform=node --format=${format} --outfile=${file}`.split(' '),
+        ...external.map((name) => `--external:${name}`),
+      ]);
+      return (await run(cwd, ['node', file])).stdout;
+    };
+    const native = ['@nxtedition/rocksdb', '@node-rs/*', 'snappy', 'lz4-napi', 'msgpackr-extract'];
+    expect(await openIn(native)).toMatch(/^UNSUPPORTED: .*leave `keygroups` external/);
+    expect(await openIn(['keygroups'])).toBe('opened\n');
+  },
+);
 
 it('on Node 24, restores lazily over HTTPS with a CA that the program has set', async () => {
   const cwd = folderIn(projects.tarball);

@@ -71,7 +71,7 @@ export async function keygroups(
   const { signal } = new AbortController();
   const stdin = Readable.from([Buffer.from(input)]);
   const terminal = new Terminal(signal, { stdin, stdout, stderr } as unknown as Streams);
-  await run(args, { terminal, signal });
+  await run(args, terminal);
   stdout.end();
   stderr.end();
   const [out, err] = await texts;

@@ -1,69 +1,59 @@
-import type { Command } from 'commander';
-import { copyCheckpoint } from '../../admin/copy.js';
-import { DATA_NAME } from '../../format/objects.js';
+// `copy`, which makes a savepoint, and `verify` and `recover`, which find damage and copy what is intact.
+import { copyStored } from '../../admin/copy.js';
+import { assertNoHead } from '../../admin/new-store.js';
+import * as admin from '../../admin/verify.js';
+import { copyPointer, expectState } from '../../kafka/stored-job.js';
+import { resolveStore } from '../../store/location.js';
 import type { ObjectStore } from '../../store/object-store.js';
 import {
-  changelogOption,
-  checkpointOption,
-  type Context,
-  defineCommand,
-  type StoreOptions,
+  assertReadable,
+  type Call,
+  CHANGELOG,
+  CHECKPOINT,
+  type Definition,
   keyGroupCount,
-} from '../define.js';
-import { count, formatBytes } from '../terminal.js';
-import { assertReadable, locateCheckpoints } from '../locate.js';
-import type { Place } from '../partitions.js';
-import { type Report, reportCopies } from '../report.js';
+  option,
+  reportEach,
+  sourceAt,
+  sourcesOf,
+  wholeNumber,
+} from '../command.js';
+import { partitionFolders, type Place, storeUnder } from '../locate.js';
+import { count, EXIT, formatBytes, indent, type Report, table } from '../terminal.js';
 
-interface Options extends StoreOptions {
-  keyGroups?: number;
-}
+export const copy: Definition = {
+  summary: 'copy a checkpoint to a new store, optionally with other key groups',
+  description:
+    'Copy one checkpoint to an empty location, checking every byte. The copy is a store of its own, on ' +
+    'which a job can be opened. With --key-groups, or for a light checkpoint, the state is rebuilt in TMPDIR.',
+  examples: [
+    'copy ./checkpoints ./savepoints/before-upgrade',
+    'copy s3://bucket/jobs/clicks ./clicks --checkpoint 1000000007',
+    'copy ./checkpoints ./wider --key-groups 1024',
+  ],
+  store: 'whole',
+  arguments: { '<to>': 'an empty location' },
+  options: [
+    CHECKPOINT,
+    CHANGELOG,
+    option('--key-groups <n>', "the copy's number of key groups (default: the same)", keyGroupCount),
+  ],
+  async run(call, to) {
+    (await sourcesOf(call)).forEach(assertReadable);
+    await reportCopies(call, to, copyTo);
+  },
+};
 
-export function addCopy(program: Command, context: Context): void {
-  defineCommand(program, 'copy', {
-    summary: 'copy a checkpoint to a new store, optionally with other key groups',
-    description:
-      'Copy one checkpoint to an empty location, checking every byte. The copy is a store of its own, on ' +
-      'which a job can be opened. With --key-groups, or for a light checkpoint, the state is rebuilt in TMPDIR.',
-    examples: [
-      'copy ./checkpoints ./savepoints/before-upgrade',
-      'copy s3://bucket/jobs/clicks ./clicks --checkpoint 1000000007',
-      'copy ./checkpoints ./wider --key-groups 1024',
-    ],
-  })
-    .argument('<to>', 'an empty location')
-    .addOption(checkpointOption())
-    .addOption(changelogOption())
-    .option('--key-groups <n>', "the copy's number of key groups (default: the same)", keyGroupCount)
-    .action((location: string, to: string, options: Options) => {
-      const check = async (places: readonly Place[]): Promise<void> =>
-        (await locateCheckpoints(places, options, context.signal)).forEach(assertReadable);
-      return reportCopies(
-        location,
-        to,
-        options,
-        context,
-        (place, target) => copy(place, target, options, context),
-        check,
-      );
-    });
-}
-
-async function copy(
-  place: Place,
-  to: ObjectStore,
-  options: Options,
-  { terminal, signal }: Context,
-): Promise<Report> {
-  const { checkpoint, changelogs } = (await locateCheckpoints([place], options, signal))[0]!;
-  const { id, bytes, keyGroups } = await copyCheckpoint({
-    store: metered(place.store, (done) => terminal.progress('Copying', done, checkpoint.bytes || undefined)),
+async function copyTo(to: ObjectStore, place: Place, call: Call): Promise<Report> {
+  const source = await sourceAt(place, call);
+  const { checkpoint, retain } = source;
+  const onBytes = call.terminal.progress('Copying', checkpoint.bytes);
+  const { id, bytes, keyGroups } = await copyStored(
+    { ...source, onBytes },
     to,
-    id: checkpoint.id,
-    keyGroups: options.keyGroups,
-    fromChangelog: changelogs,
-    signal,
-  });
+    retain,
+    call.options.keyGroups,
+  );
   const change = keyGroups === checkpoint.keyGroups ? '' : `, with ${count(keyGroups, 'key group')}`;
   return {
     json: { checkpointId: id, to: to.location, bytes },
@@ -71,20 +61,100 @@ async function copy(
   };
 }
 
-/** The store, reporting how many bytes of data have been read from it so far. */
-function metered(store: ObjectStore, onRead: (doneBytes: number) => void): ObjectStore {
-  let done = 0;
-  async function* counted(chunks: AsyncIterable<Uint8Array>): AsyncGenerator<Uint8Array> {
-    for await (const chunk of chunks) {
-      onRead((done += chunk.length));
-      yield chunk;
+/** Makes a new store of each one. A Kafka job's copy is laid out as the job is. */
+async function reportCopies(call: Call, to: string, work: typeof copyTo): Promise<void> {
+  const { location, places, signal } = call;
+  const root = resolveStore(to);
+  if (places[0]!.partition !== undefined) {
+    const targets = places.map((place) => storeUnder(root, place));
+    for (const target of [root, ...targets]) await assertNoHead(target, signal);
+    // Without this mark, a job would take a partition that a failure has left out for a new one.
+    for (const target of targets) await expectState(target, signal);
+    for (const folder of await partitionFolders(resolveStore(location), signal)) {
+      if (places.some(({ partition }) => partition === folder.partition))
+        await copyPointer(folder.store, storeUnder(root, folder), signal);
     }
   }
-  return {
-    ...store,
-    async get(name, options) {
-      const chunks = await store.get(name, options);
-      return chunks && DATA_NAME.test(name) ? counted(chunks) : chunks;
-    },
-  };
+  await reportEach(call, (place) => work(storeUnder(root, place), place, call));
+}
+
+export const verify: Definition = {
+  summary: 'read and check every object that the checkpoints need',
+  description:
+    'Read the head, the retained checkpoints and every object that they need, and check sizes and ' +
+    `checksums. If any is bad, name it and the checkpoints it affects, and exit with ${EXIT.damaged}.`,
+  examples: ['verify s3://bucket/jobs/clicks', 'verify ./checkpoints --checkpoint 1000000007 --json'],
+  store: 'whole',
+  options: [option('--checkpoint <id>', 'the checkpoint (default: all)', wholeNumber), CHANGELOG],
+  run: (call) => reportEach(call, verifyStore),
+};
+
+async function verifyStore(
+  { store }: Place,
+  { options, terminal, signal, changelogsOf }: Call,
+): Promise<Report> {
+  const progress = terminal.progress.bind(terminal);
+  const json = await admin.verify(store, options.checkpoint, { signal, changelogsOf, progress });
+  const { ok, checkpoints, objects, bytes, damage } = json;
+  if (ok && checkpoints.length === 0)
+    return { json, lines: ['The head is intact, and there is no checkpoint yet.'] };
+  const lines = [
+    ...table([['CHECKPOINT', 'STATUS'], ...checkpoints.map(renderStatus)]),
+    '',
+    ...damage.map(describeDamage),
+    `Checked ${count(objects, 'data object')}, ${formatBytes(bytes)}${ok ? ': all is well' : ''}.`,
+  ];
+  if (ok) return { json, lines };
+  terminal.fail(EXIT.damaged);
+  const remedy = checkpoints.some(({ status }) => status === 'intact')
+    ? '`keygroups recover` copies the intact checkpoints to a new location'
+    : 'put them back from a backup, or use another checkpoint or a savepoint';
+  return { json, lines, note: `${store.location} has ${count(damage.length, 'bad object')}; ${remedy}` };
+}
+
+function renderStatus({ id, status, snapshotId, replayed }: admin.CheckpointStatus): string[] {
+  const light = replayed
+    ? ', and light: it restores from its changelog'
+    : ', but light: its changelog is not checked';
+  return [String(id), snapshotId === undefined ? status : status + light];
+}
+
+export const recover: Definition = {
+  summary: 'copy the intact checkpoints of a damaged store to a new one',
+  description:
+    'Find the checkpoints of a store without using its head, check them, and copy the intact ones to an ' +
+    'empty location. The damaged store is only read. Then point the job at the new one.',
+  examples: [
+    'recover s3://bucket/jobs/clicks s3://bucket/jobs/clicks-2',
+    'recover ./checkpoints ./recovered --checkpoint 1000000006',
+  ],
+  store: 'whole',
+  arguments: { '<to>': 'an empty location' },
+  options: [option('--checkpoint <id>', 'the checkpoint (default: all that are intact)', wholeNumber)],
+  run: (call, to) => reportCopies(call, to, recoverTo),
+};
+
+async function recoverTo(
+  to: ObjectStore,
+  { store }: Place,
+  { options, terminal, signal }: Call,
+): Promise<Report> {
+  const progress = terminal.progress.bind(terminal);
+  const recovery = await admin.recover(store, to, options.checkpoint, { signal, progress });
+  const { recovered, leftOut, damage, retain, bytes } = recovery;
+  const lines = [
+    `Recovered ${count(recovered.length, 'checkpoint')}, ${formatBytes(bytes)}, to ${to.location}: ${recovered.join(', ')}.`,
+    ...(leftOut.length > 0
+      ? [`Left out ${leftOut.join(', ')}, because:`, ...indent(damage.map(describeDamage))]
+      : []),
+    `Point the job at the new store, whose retain is ${retain}.`,
+  ];
+  const note =
+    `The job may never have been told that checkpoint ${recovered.at(-1)} was committed; ` +
+    'if that matters to its output, recover an earlier one with --checkpoint';
+  return { json: { to: to.location, ...recovery }, lines, note };
+}
+
+function describeDamage({ object, fault, checkpoints }: admin.Damage): string {
+  return `${object} ${fault}; it affects ${checkpoints.join(', ') || 'no checkpoint'}`;
 }

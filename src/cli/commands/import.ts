@@ -2,54 +2,49 @@
 import { isUtf8 } from 'node:buffer';
 import { open } from 'node:fs/promises';
 import { addAbortSignal, type Readable } from 'node:stream';
-import { type Command, InvalidArgumentError } from 'commander';
+import { InvalidArgumentError } from 'commander';
 import * as v from 'valibot';
-import { importRows } from '../../admin/new-store.js';
+import { assertNewStore, commitFirst } from '../../admin/new-store.js';
+import { withWriters } from '../../admin/stored-rows.js';
 import type { Row } from '../../state/stored-rows.js';
 import { checkInteger, checkName, MAX_INT32 } from '../../base/arguments.js';
 import { invalid, hasCode, KeyGroupsError, typed, messageOf, describe } from '../../base/errors.js';
 import { HandleSchema, mergeStates, type StoredState } from '../../format/handle.js';
 import { checkKey, type Key } from '../../format/key-groups.js';
 import { MAX_VALUE_BYTES, NEVER } from '../../format/rows.js';
+import { IDS_PER_EPOCH } from '../../format/objects.js';
+import { DEFAULT_RETAIN } from '../../job/job.js';
 import { StateCodec } from '../../state/codec.js';
+import type { ValueState } from '../../state/types.js';
 import { resolveStore } from '../../store/location.js';
-import { type Context, defineCommand, keyGroupCount } from '../define.js';
-import { findPartitions } from '../partitions.js';
-import { parseJson, isObject, isPair, untagged } from '../tagged-json.js';
-import { INCOMPLETE_LINE } from './read.js';
+import { type Call, type Definition, keyGroupCount, option } from '../command.js';
+import { findPartitions } from '../locate.js';
+import { parseJson, isObject, isPair, taggedJson, untagged } from '../tagged-json.js';
+import { INCOMPLETE_LINE } from './export.js';
 import { count, formatBytes } from '../terminal.js';
 
-interface Options {
-  json?: boolean;
-  keyGroups?: number;
-  operator?: string;
-  offset?: Map<string, string>;
-}
-
-export function addImport(program: Command, context: Context): void {
-  defineCommand(program, 'import', {
-    summary: 'make a new store from JSON Lines',
-    description:
-      'Read lines of {"state","key","value"}, as export prints them, into the first checkpoint of a new ' +
-      'store. If a line is bad, name it and commit nothing. The state is built in TMPDIR.',
-    examples: [
-      'import ./checkpoints state.jsonl',
-      'import s3://bucket/jobs/clicks - --key-groups 512 --offset events/0=1200',
-    ],
-    makesStore: true,
-  })
-    .argument('<file>', 'JSON Lines in UTF-8, or - for stdin')
-    .option('--key-groups <n>', "the job's number of key groups (default: 128)", keyGroupCount)
-    .option('--operator <name>', 'the operator that gets the state (default: "default")')
-    .option(
+export const importLines: Definition = {
+  summary: 'make a new store from JSON Lines',
+  description:
+    'Read lines of {"state","key","value"}, as export prints them, into the first checkpoint of a new ' +
+    'store. If a line is bad, name it and commit nothing. The state is built in TMPDIR.',
+  examples: [
+    'import ./checkpoints state.jsonl',
+    'import s3://bucket/jobs/clicks - --key-groups 512 --offset events/0=1200',
+  ],
+  store: 'new',
+  arguments: { '<file>': 'JSON Lines in UTF-8, or - for stdin' },
+  options: [
+    option('--key-groups <n>', "the job's number of key groups (default: 128)", keyGroupCount),
+    option('--operator <name>', 'the operator that gets the state (default: "default")'),
+    option(
       '--offset <source=position>',
       'where the job goes on reading; repeat it for each source',
       addOffset,
-    )
-    .action((location: string, file: string, options: Options) =>
-      importFile(location, file, options, context),
-    );
-}
+    ),
+  ],
+  run: importFile,
+};
 
 function addOffset(text: string, offsets = new Map<string, string>()): Map<string, string> {
   const [, source, position] = /^([^=]+)=(.+)$/s.exec(text) ?? [];
@@ -58,48 +53,58 @@ function addOffset(text: string, offsets = new Map<string, string>()): Map<strin
   return offsets.set(source, position);
 }
 
-async function importFile(location: string, file: string, options: Options, context: Context): Promise<void> {
-  const { terminal, signal } = context;
+/** The store is not touched until every line has been taken. */
+async function importFile(call: Call, file: string): Promise<void> {
+  const { location, options, terminal, signal } = call;
   const { keyGroups, operator, offset = [] } = options;
   const store = resolveStore(location);
   if ((await findPartitions(store, signal)).length > 0)
     throw invalid(`${store.location} holds the partitions of a Kafka job; choose a new location`);
+  await assertNewStore(store, signal);
+
   const source = file === '-' ? 'stdin' : file;
   const parser = new LineParser();
   let lines = 0;
-  const settings = { store, keyGroups, operator, offsets: Object.fromEntries(offset), signal };
-  const { id, bytes } = await importRows(settings, async (writer) => {
-    await readLines(readInput(file, 'Importing', context), source, (text) => {
-      const { state, rows } = parser.parse(text);
-      for (const row of rows) writer.put(state, row);
+  // The second backend is never uploaded. It remembers each key's partition, for more keys than memory could.
+  const backend = { store, from: null, keyGroups, operator, signal };
+  const handle = await withWriters([backend, { ...backend, shards: 1 }], async ([writer, origins]) => {
+    await readLines(readInput(file, call), source, (text) => {
+      const { state, key, partition, rows } = parser.parse(text);
+      if (partition !== undefined) assertOneOrigin(origins!.backend.value(state.name), key, partition);
+      for (const row of rows) writer!.put(state, row);
       lines++;
     });
     if (lines === 0) throw invalid(`Nothing was imported, because ${source} is empty; check what wrote it`);
+    return writer!.upload({ checkpointId: IDS_PER_EPOCH + 1, offsets: Object.fromEntries(offset), signal });
   });
-  if (parser.partitions.size > 1)
-    terminal.note(
-      `Lines of ${parser.partitions.size} partitions went into one store; a key that was in several is merged`,
-    );
-  if (options.json) return terminal.json({ checkpointId: id, to: store.location, lines, bytes });
-  await terminal.lines([
-    `Imported ${count(lines, 'line')} as checkpoint ${id}, ${formatBytes(bytes)}, to ${store.location}.`,
-  ]);
+  const { id, bytes } = await commitFirst(store, [handle], DEFAULT_RETAIN, signal);
+  const line = `Imported ${count(lines, 'line')} as checkpoint ${id}, ${formatBytes(bytes)}, to ${store.location}.`;
+  await terminal.print(
+    { json: { checkpointId: id, to: store.location, lines, bytes }, lines: [line] },
+    options,
+  );
+}
+
+/** Two partitions' state for one key has no right merge: a value would be lost, and a list's order made up. */
+function assertOneOrigin(origins: ValueState<number>, key: Key, partition: number): void {
+  const earlier = origins.get(key);
+  if (earlier === undefined) return origins.set(key, partition);
+  if (earlier === partition) return;
+  throw invalid(
+    `The key ${taggedJson(key)} of its state is in partitions ${earlier} and ${partition}; ` +
+      'export fewer with --partition or --state, or remove "partition" from the lines to merge them',
+  );
 }
 
 /** The bytes of a file, or of stdin for `-`, with progress on the terminal. */
-async function* readInput(
-  path: string,
-  label: string,
-  { terminal, signal }: Context,
-): AsyncGenerator<Buffer> {
+async function* readInput(path: string, { terminal, signal }: Call): AsyncGenerator<Buffer> {
   try {
     const file = path === '-' ? undefined : await open(path);
-    const total = (await file?.stat())?.size || undefined; // A pipe has no size.
+    const onBytes = terminal.progress('Importing', (await file?.stat())?.size); // A pipe's size is 0.
     const stream: Readable = file?.createReadStream() ?? terminal.streams.stdin;
-    let done = 0;
     for await (const chunk of addAbortSignal(signal, stream) as AsyncIterable<Buffer>) {
       yield chunk;
-      terminal.progress(label, (done += chunk.length), total);
+      onBytes(chunk.length);
     }
   } catch (cause) {
     if (!hasCode(cause, 'ENOENT')) throw typed(cause, `read ${path}`, signal);
@@ -123,65 +128,52 @@ export async function readLines(
   onLine: (text: string) => void,
 ): Promise<void> {
   let number = 1;
-  const take = (line: string): void => {
-    const text = line.trim();
-    if (text.includes('\r') && /\}[ \t]*\r\s*\{/.test(text))
-      throw invalid('Lines end in CR alone; save the file with LF or CRLF');
-    if (text === '{' || text.startsWith('['))
-      throw invalid(
-        "It starts a JSON document; give JSON Lines, which `jq -c .` makes, or `jq -c '.[]'` of an array",
-      );
-    if (text === INCOMPLETE_LINE) throw invalid('The export that wrote it failed; run that again');
-    if (text && !text.startsWith('{'))
-      throw invalid(
-        `It is ${/^[^{]*[,;\t]/.test(text) ? 'CSV, or other text that is ' : ''}not JSON Lines; ` +
-          'give a line like {"state":"clicks","key":"ada","value":3} for each key',
-      );
-    if (text) onLine(text);
-    number++;
-  };
-  /** Takes the lines of `bytes`, which lack the last one's LF. Checking them together is much quicker. */
-  const takeAll = (bytes: Buffer): void => {
-    const areText = isText(bytes);
-    for (let start = 0, end = 0; start <= bytes.length; start = end + 1) {
-      end = bytes.indexOf(LF, start);
-      if (end < 0) end = bytes.length;
-      if (!areText && !isText(bytes.subarray(start, end)))
-        throw invalid('It is not UTF-8 text; unpack the file if it is compressed, or save it as UTF-8');
-      take(bytes.toString('utf8', start, end));
-    }
-  };
-  const naming = (work: () => void): void => {
-    try {
-      work();
-    } catch (cause) {
-      if (!hasCode(cause, 'INVALID', 'CODEC')) throw cause;
-      const message = `Nothing was imported, because of line ${number} of ${source}: ${messageOf(cause)}`;
-      throw new KeyGroupsError('INVALID', message, { cause });
-    }
-  };
-
-  // The start of a line whose end has yet to come.
+  // The line so far, whose end has yet to come.
   let pieces: Buffer[] = [];
   let length = 0;
-  for await (const chunk of chunks) {
-    naming(() => {
-      const first = chunk.indexOf(LF);
-      if ((length += first < 0 ? chunk.length : first) > MAX_LINE_BYTES)
-        throw invalid(`It is over ${formatBytes(MAX_LINE_BYTES)}; spread a map or list over several lines`);
-      if (first < 0) return void pieces.push(chunk);
-      const last = chunk.lastIndexOf(LF);
-      const lines = Buffer.concat([...pieces, chunk.subarray(0, last)]);
-      [pieces, length] = [[chunk.subarray(last + 1)], chunk.length - last - 1];
-      takeAll(lines);
-    });
+  const endLine = (): void => {
+    const text = textOfLine(pieces.length === 1 ? pieces[0]! : Buffer.concat(pieces));
+    if (text) onLine(text);
+    [pieces, length] = [[], 0];
+    number++;
+  };
+  try {
+    for await (const chunk of chunks) {
+      for (let start = 0, end = 0; end >= 0; start = end + 1) {
+        end = chunk.indexOf(LF, start);
+        pieces.push(chunk.subarray(start, end < 0 ? undefined : end));
+        if ((length += pieces.at(-1)!.length) > MAX_LINE_BYTES)
+          throw invalid(`It is over ${formatBytes(MAX_LINE_BYTES)}; spread a map or list over several lines`);
+        if (end >= 0) endLine();
+      }
+    }
+    endLine();
+  } catch (cause) {
+    if (!hasCode(cause, 'INVALID', 'CODEC')) throw cause;
+    const message = `Nothing was imported, because of line ${number} of ${source}: ${messageOf(cause)}`;
+    throw new KeyGroupsError('INVALID', message, { cause });
   }
-  naming(() => takeAll(Buffer.concat(pieces)));
 }
 
-/** UTF-16 text of plain letters is valid UTF-8 too, but is full of zeros. */
-function isText(bytes: Buffer): boolean {
-  return isUtf8(bytes) && !bytes.includes(0);
+/** Says what the input is instead, if it is not JSON Lines. */
+function textOfLine(bytes: Buffer): string {
+  const text = bytes.toString().trim();
+  // UTF-16 text of plain letters is valid UTF-8 too, but is full of zeros.
+  if (text.includes('\0') || (text.includes('\ufffd') && !isUtf8(bytes)))
+    throw invalid('It is not UTF-8 text; unpack the file if it is compressed, or save it as UTF-8');
+  if (text.includes('\r') && /\}[ \t]*\r\s*\{/.test(text))
+    throw invalid('Lines end in CR alone; save the file with LF or CRLF');
+  if (text === '{' || text.startsWith('['))
+    throw invalid(
+      "It starts a JSON document; give JSON Lines, which `jq -c .` makes, or `jq -c '.[]'` of an array",
+    );
+  if (text === INCOMPLETE_LINE) throw invalid('The export that wrote it failed; run that again');
+  if (text && !text.startsWith('{'))
+    throw invalid(
+      `It is ${/^[^{]*[,;\t]/.test(text) ? 'CSV, or other text that is ' : ''}not JSON Lines; ` +
+        'give a line like {"state":"clicks","key":"ada","value":3} for each key',
+    );
+  return text;
 }
 
 const StateSchema = HandleSchema.entries.states.item;
@@ -196,27 +188,23 @@ const NO_PAYLOAD = new Uint8Array(0);
 
 /** Reads the lines of one import, as `export` prints them. They have to agree on what each state is. */
 export class LineParser {
-  /** The Kafka partitions that the lines say they came from. */
-  readonly partitions = new Set<unknown>();
   readonly #states = new Map<unknown, { state: StoredState; line: Record<string, unknown> }>();
 
-  parse(text: string): { state: StoredState; rows: Iterable<Row> } {
+  parse(text: string): { state: StoredState; key: Key; partition: number | undefined; rows: Iterable<Row> } {
     const line = parseJson(text) as Record<string, unknown>;
     // A table that is saved as JSON has every column on every line.
     for (const field of OPTIONAL) if (isBlank(line[field])) line[field] = undefined;
-    if (line.state === undefined || line.key === undefined || line.value === undefined) {
-      const missing = REQUIRED.find((field) => line[field] === undefined);
-      throw invalid(`There is no "${missing}"; give each line "state", "key" and "value"`);
-    }
+    const missing = REQUIRED.find((field) => line[field] === undefined);
+    if (missing) throw invalid(`There is no "${missing}"; give each line "state", "key" and "value"`);
     for (const field in line)
       if (!FIELDS.includes(field))
         throw invalid(`The field ${describe(field)} is unknown; use only ${FIELDS.join(', ')}`);
     const { raw = false, value, expiresAt } = line;
     if (typeof raw !== 'boolean') throw invalid(`"raw" is ${describe(raw)}; give true or false`);
-    if (line.partition !== undefined)
-      this.partitions.add(checkInteger('"partition"', line.partition, 0, MAX_INT32));
-    const state = this.#stateOf(line);
-    return { state, rows: rowsOf(state, keyOf(line.key), value, raw, expiresAt) };
+    const partition =
+      line.partition === undefined ? undefined : checkInteger('"partition"', line.partition, 0, MAX_INT32);
+    const [state, key] = [this.#stateOf(line), keyOf(line.key)];
+    return { state, key, partition, rows: rowsOf(state, key, value, raw, expiresAt) };
   }
 
   #stateOf(line: Record<string, unknown>): StoredState {
@@ -238,10 +226,7 @@ export class LineParser {
       );
     }
     const state = mergeStates(parsed.output, parsed.output); // Sorts the codec ids.
-    this.#states.set(name, {
-      state,
-      line: { ...line, value: undefined, expiresAt: undefined },
-    });
+    this.#states.set(name, { state, line: { ...line, value: undefined, expiresAt: undefined } });
     return state;
   }
 }

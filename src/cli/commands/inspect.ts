@@ -1,199 +1,144 @@
-// `list` and `inspect`, which describe checkpoints from their records alone.
-import type { Command } from 'commander';
-import { summarize, type CheckpointRecord } from '../../format/checkpoint.js';
-import { type HandleRecord, objectsOf, filesOf, storedBytesOf } from '../../format/handle.js';
-import { formatRange, type KeyGroupRange, intersect, split, widthOf } from '../../format/key-groups.js';
-import type { CheckpointSummary, Json, Offsets, StateKind } from '../../format/types.js';
-import { statesAcross } from '../choose-states.js';
-import { type Context, defineCommand, type StoreOptions, checkpointOption } from '../define.js';
-import { locateHead, noCheckpoint, chooseOperators, locateCheckpoint } from '../locate.js';
-import { reportEach } from '../report.js';
-import { formatBytes, formatTime, table, indent, jsonText } from '../terminal.js';
-
-export function addList(program: Command, context: Context): void {
-  defineCommand(program, 'list', {
-    summary: 'list the retained checkpoints',
-    description: 'List the retained checkpoints, oldest first. NEW is what each one uploaded.',
-    examples: ['list ./checkpoints', "list s3://bucket/jobs/clicks --json | jq '.[-1].id'"],
-  }).action((location: string, options: StoreOptions) =>
-    reportEach(location, options, context, async ({ store }) => {
-      const { checkpoints } = await locateHead(store, context.signal);
-      const json = checkpoints.map(summarize);
-      if (checkpoints.length === 0)
-        return { json, lines: [], note: options.json ? undefined : noCheckpoint(store).message };
-      const rows = checkpoints.map(({ id, createdAt, bytes, bytesUploaded, snapshotId }) => [
-        String(id),
-        formatTime(createdAt),
-        formatBytes(bytes),
-        formatBytes(bytesUploaded),
-        snapshotId === undefined ? '' : `light, on ${snapshotId}`,
-      ]);
-      return { json, lines: table([['CHECKPOINT', 'CREATED', 'SIZE', 'NEW'], ...rows], [2, 3]) };
-    }),
-  );
-}
+// `list`, `inspect` and `plan`, which describe checkpoints from their records alone.
+import { InvalidArgumentError } from 'commander';
+import { invalid } from '../../base/errors.js';
+import { assign, type Assignment, rangesOf } from '../../format/assignment.js';
+import { assignmentOf, type CheckpointRecord, summarize } from '../../format/checkpoint.js';
+import { filesOf, type HandleRecord, objectsOf, storedBytesOf } from '../../format/handle.js';
+import {
+  formatRange,
+  groupsIn,
+  intersect,
+  isSame,
+  type KeyGroupRange,
+  split,
+  widthOf,
+} from '../../format/key-groups.js';
+import { makePlan, planSettings } from '../../shards/plan.js';
+import type { PlannedSource, RestorePlan, ShardPlan } from '../../shards/report.js';
+import { Catalog } from '../../state/catalog.js';
+import { chooseOperators } from '../choose-states.js';
+import {
+  type Call,
+  CHECKPOINT,
+  type Definition,
+  noCheckpoint,
+  option,
+  reportEach,
+  sourceAt,
+  wholeNumber,
+} from '../command.js';
+import { locateHead, type Place } from '../locate.js';
+import { count, formatBytes, formatTime, indent, jsonText, type Report, table } from '../terminal.js';
 
 const META_COLUMNS = 60;
+const MIN_BARS = 16;
+const MAX_BARS = 64;
+const BAR_COLUMNS = 40;
+const ONE_OPERATOR = option('--operator <name>', 'only this operator');
 
-interface Options extends StoreOptions {
-  operator?: string;
+export const list: Definition = {
+  summary: 'list the retained checkpoints',
+  description: 'List the retained checkpoints, oldest first. NEW is what each one uploaded.',
+  examples: ['list ./checkpoints', "list s3://bucket/jobs/clicks --json | jq '.[-1].id'"],
+  run: (call) => reportEach(call, listCheckpoints),
+};
+
+async function listCheckpoints(place: Place, { options, signal }: Call): Promise<Report> {
+  const { checkpoints } = await locateHead(place.store, signal);
+  const json = checkpoints.map(summarize);
+  if (checkpoints.length === 0)
+    return { json, lines: [], note: options.json ? undefined : noCheckpoint(place).message };
+  const rows = checkpoints.map(({ id, createdAt, bytes, bytesUploaded, snapshotId }) => [
+    String(id),
+    formatTime(createdAt),
+    formatBytes(bytes),
+    formatBytes(bytesUploaded),
+    snapshotId === undefined ? '' : `light, on ${snapshotId}`,
+  ]);
+  return { json, lines: table([['CHECKPOINT', 'CREATED', 'SIZE', 'NEW'], ...rows], [2, 3]) };
 }
 
-interface Inspection extends CheckpointSummary {
-  readonly bytesShared: number;
-  readonly keyGroups: number;
-  readonly retain: number;
-  readonly offsets: Offsets;
-  readonly operators: readonly OperatorInspection[];
-}
+export const inspect: Definition = {
+  summary: "show a checkpoint's offsets, states, handles and skew",
+  description:
+    "Show a checkpoint's offsets and, for each operator, its states, its handles and its size across " +
+    'key groups. No state is downloaded.',
+  examples: ['inspect ./checkpoints', 'inspect s3://bucket/jobs/clicks --checkpoint 1000000007 --json'],
+  options: [CHECKPOINT, ONE_OPERATOR],
+  run: (call) => reportEach(call, inspectCheckpoint),
+};
 
-interface OperatorInspection {
-  readonly name: string;
-  readonly states: readonly StateInspection[];
-  readonly handles: readonly HandleInspection[];
-  readonly sizes: readonly RangeSize[];
-}
-
-interface StateInspection {
-  readonly name: string;
-  readonly kind: StateKind;
-  readonly ttl: boolean;
-  readonly customCodec: boolean;
-  readonly codecIds: readonly string[] | undefined;
-}
-
-interface HandleInspection {
-  readonly range: KeyGroupRange;
-  readonly shards: number;
-  readonly objects: number;
-  readonly bytes: number;
-  readonly bytesUploaded: number;
-  readonly bytesShared: number;
-  readonly meta: Json | undefined;
-}
-
-export function addInspect(program: Command, context: Context): void {
-  defineCommand(program, 'inspect', {
-    summary: "show a checkpoint's offsets, states, handles and skew",
-    description:
-      "Show a checkpoint's offsets and, for each operator, its states, its handles and its size across " +
-      'key groups. No state is downloaded.',
-    examples: ['inspect ./checkpoints', 'inspect s3://bucket/jobs/clicks --checkpoint 1000000007 --json'],
-  })
-    .addOption(checkpointOption())
-    .option('--operator <name>', 'only this operator')
-    .action((location: string, options: Options) =>
-      reportEach(location, options, context, async ({ store }) => {
-        const { head, checkpoint } = await locateCheckpoint(store, options.checkpoint, context.signal);
-        const inspection: Inspection = {
-          ...summarize(checkpoint),
-          bytesShared: sharedBytes(checkpoint),
-          keyGroups: checkpoint.keyGroups,
-          retain: head.retain,
-          offsets: checkpoint.offsets,
-          operators: chooseOperators(checkpoint, options.operator).map((name) =>
-            inspectOperator(checkpoint, name),
-          ),
-        };
-        return { json: inspection, lines: render(inspection) };
-      }),
-    );
-}
-
-function sharedBytes({ bytes, bytesUploaded }: { bytes: number; bytesUploaded: number }): number {
-  return Math.max(0, bytes - bytesUploaded);
-}
-
-function inspectOperator(checkpoint: CheckpointRecord, name: string): OperatorInspection {
-  const handles = checkpoint.handles
-    .filter(({ operator }) => operator === name)
-    .sort((a, b) => a.range.start - b.range.start);
-  return {
-    name,
-    states: inspectStates(handles),
-    handles: handles.map(inspectHandle),
-    sizes: checkpoint.snapshotId === undefined ? estimateSizes(handles) : [],
-  };
-}
-
-function inspectStates(handles: readonly HandleRecord[]): StateInspection[] {
-  return statesAcross(handles, []).map(({ name, kind, expiring, customCodec, codecIds }) => ({
-    name,
-    kind,
-    ttl: expiring,
-    customCodec: customCodec === true,
-    codecIds,
-  }));
-}
-
-function inspectHandle(handle: HandleRecord): HandleInspection {
-  const { range, shards, bytes, bytesUploaded, meta } = handle;
-  const objects = objectsOf([handle]).size;
-  return {
-    range,
-    shards: shards.length,
-    objects,
-    bytes,
-    bytesUploaded,
-    bytesShared: sharedBytes(handle),
-    meta,
-  };
-}
-
-function render(checkpoint: Inspection): string[] {
-  const offsets = Object.entries(checkpoint.offsets);
-  return [
+async function inspectCheckpoint(place: Place, call: Call): Promise<Report> {
+  const { checkpoint, retain } = await sourceAt(place, call);
+  const { id, createdAt, keyGroups, offsets, snapshotId } = checkpoint;
+  const sizes = sizesOf(checkpoint);
+  const [all, uploaded, shared] = Object.values(sizes).map(formatBytes);
+  const size =
+    snapshotId === undefined
+      ? `${all}: ${uploaded} new, ${shared} shared with earlier checkpoints`
+      : `none here: it is light, so its state is checkpoint ${snapshotId} plus a changelog`;
+  const reports = chooseOperators(checkpoint, call.options).map((own) => inspectOperator(checkpoint, own));
+  const lines = [
     ...table([
-      ['Checkpoint', String(checkpoint.id)],
-      ['Created', formatTime(checkpoint.createdAt)],
-      ['Size', renderSize(checkpoint)],
-      ['Key groups', String(checkpoint.keyGroups)],
-      ['Retain', String(checkpoint.retain)],
+      ['Checkpoint', String(id)],
+      ['Created', formatTime(createdAt)],
+      ['Size', size],
+      ['Key groups', String(keyGroups)],
+      ['Retain', String(retain)],
     ]),
     '',
-    ...(offsets.length > 0 ? table([['SOURCE', 'OFFSET'], ...offsets]) : ['No offsets.']),
-    ...checkpoint.operators.flatMap(renderOperator),
+    ...(Object.keys(offsets).length > 0
+      ? table([['SOURCE', 'OFFSET'], ...Object.entries(offsets)])
+      : ['No offsets.']),
+    ...reports.flatMap(({ lines }) => lines),
   ];
+  const operators = reports.map(({ json }) => json);
+  return { json: { ...summarize(checkpoint), ...sizes, keyGroups, retain, offsets, operators }, lines };
 }
 
-function renderSize({ bytes, bytesUploaded, bytesShared, snapshotId }: Inspection): string {
-  if (snapshotId !== undefined)
-    return `none here: it is light, so its state is checkpoint ${snapshotId} plus a changelog`;
-  return `${formatBytes(bytes)}: ${formatBytes(bytesUploaded)} new, ${formatBytes(bytesShared)} shared with earlier checkpoints`;
+function sizesOf({ bytes, bytesUploaded }: CheckpointRecord | HandleRecord): Record<string, number> {
+  return { bytes, bytesUploaded, bytesShared: Math.max(0, bytes - bytesUploaded) };
 }
 
-function renderOperator(operator: OperatorInspection): string[] {
-  const states = operator.states.map(({ name, kind, ttl, customCodec, codecIds }) => {
-    const codec = codecIds ? `custom codec (${codecIds.join(', ')})` : 'custom codec';
-    return [name, [kind, ...(ttl ? ['TTL'] : []), ...(customCodec ? [codec] : [])].join(', ')];
+function inspectOperator(checkpoint: CheckpointRecord, own: readonly HandleRecord[]): Report {
+  const { operator: name } = own[0]!;
+  const states = new Catalog(own).states.map(
+    ({ name, kind, expiring: ttl, customCodec = false, codecIds }) => {
+      const codec = codecIds ? `custom codec (${codecIds.join(', ')})` : 'custom codec';
+      const row = [name, [kind, ...(ttl ? ['TTL'] : []), ...(customCodec ? [codec] : [])].join(', ')];
+      return { json: { name, kind, ttl, customCodec, codecIds }, row };
+    },
+  );
+  const assignment = assignmentOf(checkpoint, name);
+  const handles = own.map((handle) => {
+    const { range, ranges, meta } = handle;
+    const subtask = assignment[range.start];
+    const counts = { subtask, shards: handle.shards.length, objects: objectsOf([handle]).size };
+    const row = [
+      formatRange(ranges),
+      ...Object.values(counts).map(String),
+      ...Object.values(sizesOf(handle)).map(formatBytes),
+      meta === undefined ? '' : shortened(jsonText(meta)),
+    ];
+    return { json: { range, ranges, ...counts, ...sizesOf(handle), meta }, row };
   });
-  const handles = operator.handles.map((handle) => [
-    formatRange(handle.range),
-    String(handle.shards),
-    String(handle.objects),
-    ...[handle.bytes, handle.bytesUploaded, handle.bytesShared].map(formatBytes),
-    handle.meta === undefined ? '' : shortened(jsonText(handle.meta)),
-  ]);
-  const heading = ['HANDLE', 'SHARDS', 'OBJECTS', 'SIZE', 'NEW', 'SHARED', 'META'];
-  return [
+  const sizes = checkpoint.snapshotId === undefined ? estimateSizes(own) : [];
+  const heading = ['HANDLE', 'SUBTASK', 'SHARDS', 'OBJECTS', 'SIZE', 'NEW', 'SHARED', 'META'];
+  const lines = [
+    ...(states.length > 0 ? table([['STATE', 'KIND'], ...states.map(({ row }) => row)]) : ['No states.']),
     '',
-    `Operator ${operator.name}`,
-    ...indent(states.length > 0 ? table([['STATE', 'KIND'], ...states]) : ['No states.']),
-    '',
-    ...indent(table([heading, ...handles], [1, 2, 3, 4, 5])),
-    ...(operator.sizes.length > 0 ? ['', ...indent(sizeChart(operator.sizes))] : []),
+    ...table([heading, ...handles.map(({ row }) => row)], [1, 2, 3, 4, 5, 6]),
+    ...(sizes.length > 0 ? ['', ...sizeChart(sizes)] : []),
   ];
+  return {
+    json: { name, states: states.map(({ json }) => json), handles: handles.map(({ json }) => json), sizes },
+    lines: ['', `Operator ${name}`, ...indent(lines)],
+  };
 }
 
 function shortened(text: string): string {
   return text.length > META_COLUMNS ? `${text.slice(0, META_COLUMNS - 1)}…` : text;
 }
-
-// Where an operator's bytes are, from its handles alone.
-
-const MIN_BARS = 16;
-const MAX_BARS = 64;
-const BAR_COLUMNS = 40;
 
 interface RangeSize {
   readonly range: KeyGroupRange;
@@ -237,4 +182,113 @@ function sizeChart(sizes: readonly RangeSize[]): string[] {
     `Size by key group (the fullest range has ${(highest / mean).toFixed(1)} times the mean)`,
     ...table(rows, [1]),
   ];
+}
+
+export const plan: Definition = {
+  summary: 'show what another parallelism would move, and what a restore would do',
+  description:
+    'Show the key groups and bytes that would change subtask, with even ranges and with assign(). Then show, ' +
+    'for each new even range, the stored shards that it opens, clips and merges. No state is downloaded.',
+  examples: [
+    'plan ./checkpoints --parallelism 3',
+    'plan s3://bucket/jobs/clicks --parallelism 8 --strategy merge --json',
+  ],
+  options: [
+    option('--parallelism <n>', 'the new number of subtasks', wholeNumber).makeOptionMandatory(),
+    CHECKPOINT,
+    ONE_OPERATOR,
+    option('--strategy <name>', 'as in openBackend').choices(['auto', 'merge', 'copy']).default('auto'),
+    option('--clip <how>', 'as in openBackend').choices(['point', 'range']).default('point'),
+    option('--overlap-threshold <score>', 'the score, from 0 to 1, that a shard needs to be opened', score),
+    option('--shards <n>', "cells in the shard grid (default: the checkpoint's)", wholeNumber),
+  ],
+  run: (call) => reportEach(call, planRescale),
+};
+
+function score(text: string): number {
+  if (/^\d*\.?\d+$/.test(text) && Number(text) <= 1) return Number(text);
+  throw new InvalidArgumentError('Give a number from 0 to 1.');
+}
+
+async function planRescale(place: Place, call: Call): Promise<Report> {
+  const { checkpoint } = await sourceAt(place, call);
+  const { parallelism = 0, strategy, clip, overlapThreshold, shards } = call.options;
+  const { id, keyGroups, snapshotId } = checkpoint;
+  if (snapshotId !== undefined)
+    throw invalid(
+      `Checkpoint ${id} is light, and has no files to plan with; pass --checkpoint ${snapshotId} for its snapshot`,
+    );
+  if (parallelism < 1 || parallelism > keyGroups)
+    throw invalid(`The job has ${keyGroups} key groups; give --parallelism from 1 to ${keyGroups}`);
+
+  const even = assign({ parallelism, keyGroups });
+  const operators = chooseOperators(checkpoint, call.options).map((handles) => {
+    const { operator } = handles[0]!;
+    const settings = planSettings({ operator, strategy, clip, overlapThreshold, shards });
+    /** What each subtask restores to own its key groups under `to`, if it has those under `from` already. */
+    const plansOf = (to: Assignment, from: Assignment = []): RestorePlan[] => {
+      const gained = to.map((subtask, group) => (subtask === from[group] ? -1 : subtask));
+      return Array.from({ length: parallelism }, (_, subtask) =>
+        makePlan(checkpoint, keyGroups, rangesOf(subtask, gained), settings),
+      );
+    };
+    // Even ranges are numbered by key group, in whatever order their handles were committed.
+    const from = assignmentOf(checkpoint, operator);
+    const wasEven = isSame(
+      handles.flatMap(({ ranges }) => ranges),
+      split({ start: 0, end: keyGroups }, handles.length),
+    );
+    const move = {
+      operator,
+      even: totalOf(plansOf(even, wasEven ? assign({ parallelism: handles.length, keyGroups }) : from)),
+      assign: totalOf(plansOf(assign({ parallelism, from }), from)),
+    };
+    return { move, subtasks: plansOf(even).map((restore, subtask) => ({ subtask, ...restore })) };
+  });
+  const moves = operators.map(({ move }) => move);
+  const subtasks = operators.flatMap(({ subtasks }) => subtasks);
+  const { bytes } = totalOf(subtasks);
+  const rows = moves.map(({ operator, even, assign }) => [
+    operator,
+    ...[even, assign].map((moved) => `${count(moved.keyGroups, 'key group')}, ${formatBytes(moved.bytes)}`),
+  ]);
+  const lines = [
+    `Checkpoint ${id} at parallelism ${parallelism}: what would move to another subtask`,
+    ...indent(table([['OPERATOR', 'WITH EVEN RANGES', 'WITH ASSIGN'], ...rows])),
+    '',
+    `A restore of even ranges into empty directories has ${formatBytes(bytes)} to download in all`,
+    ...subtasks.flatMap(renderSubtask),
+  ];
+  return { json: { checkpointId: id, parallelism, bytes, moves, subtasks }, lines };
+}
+
+function totalOf(plans: readonly RestorePlan[]): { keyGroups: number; bytes: number } {
+  const keyGroups = groupsIn(plans.flatMap(({ ranges }) => ranges));
+  return { keyGroups, bytes: plans.reduce((sum, { bytes }) => sum + bytes, 0) };
+}
+
+function renderSubtask({
+  operator,
+  subtask,
+  range,
+  bytes,
+  shards,
+}: RestorePlan & { subtask: number }): string[] {
+  const heading = ['SHARD', 'ACTION', 'TAKES', 'FROM', 'SCORE', 'SIZE', 'CLIPS'];
+  return [
+    '',
+    `Operator ${operator}, subtask ${subtask}: key groups ${formatRange(range)}, ${formatBytes(bytes)} to download`,
+    ...indent(table([heading, ...shards.flatMap(renderShard)], [4, 5])),
+  ];
+}
+
+function renderShard({ range, open, clip, merge }: ShardPlan): string[][] {
+  const source = ({ overlap, handle, range, score, bytes }: PlannedSource): string[] => [
+    formatRange(overlap),
+    `${formatRange(range)} of handle ${handle}`,
+    score.toFixed(2),
+    formatBytes(bytes),
+  ];
+  const base = open ? ['open', ...source(open), clip.map(formatRange).join(' ')] : ['create'];
+  return [[formatRange(range), ...base], ...merge.map((piece) => ['', 'merge', ...source(piece)])];
 }

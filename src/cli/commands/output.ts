@@ -1,54 +1,53 @@
 // Lists the output that waits in a Kafka job's checkpoints, and takes records out of it.
 import { isUtf8 } from 'node:buffer';
-import { type Command, Option } from 'commander';
 import { describe, invalid, KeyGroupsError } from '../../base/errors.js';
 import { reviewOutput, type WaitingRecord } from '../../kafka/stored-job.js';
-import { append, changelogOption, type Context, defineCommand, type StoreOptions } from '../define.js';
-import { assertReadable, locate, locateCheckpoints } from '../locate.js';
-import { assertChangeable, assertForced, forceOption, noteUnlogged } from '../report.js';
+import {
+  append,
+  assertChangeable,
+  assertForced,
+  assertReadable,
+  type Call,
+  CHANGELOG,
+  type Definition,
+  FORCE,
+  option,
+  sourcesOf,
+  unloggedNote,
+} from '../command.js';
 import { taggedJson } from '../tagged-json.js';
 
-interface Options extends StoreOptions {
-  setAside?: string[];
-  setAsideTopic?: string[];
-  assume?: 'sent' | 'unsent';
-  force?: boolean;
-}
+export const output: Definition = {
+  summary: "list a Kafka job's waiting output, or set some aside",
+  description:
+    'Print the emitted records that wait in the latest checkpoint, as JSON lines. With --force, print only those ' +
+    'that are set aside, which the job will not send, and commit a new checkpoint, which fences any running job.',
+  examples: [
+    'output s3://bucket/jobs/orders',
+    'output s3://bucket/jobs/orders --partition 3 --set-aside 17.2 --force > aside.jsonl',
+    'output s3://bucket/jobs/orders --assume unsent --force',
+  ],
+  options: [
+    option('--set-aside <id>', 'this record; it can be repeated', append),
+    option('--set-aside-topic <name>', 'every record for this topic; it can be repeated', append),
+    option(
+      '--assume <what>',
+      'if Kafka has forgotten what was sent: skip the records that may have been, or send them',
+    ).choices(['sent', 'unsent']),
+    FORCE,
+    CHANGELOG,
+  ],
+  run: reviewAll,
+};
 
-export function addOutput(program: Command, context: Context): void {
-  defineCommand(program, 'output', {
-    summary: "list a Kafka job's waiting output, or set some aside",
-    description:
-      'Print the emitted records that wait in the latest checkpoint, as JSON lines. With --force, print only those ' +
-      'that are set aside, which the job will not send, and commit a new checkpoint, which fences any running job.',
-    examples: [
-      'output s3://bucket/jobs/orders',
-      'output s3://bucket/jobs/orders --partition 3 --set-aside 17.2 --force > aside.jsonl',
-      'output s3://bucket/jobs/orders --assume unsent --force',
-    ],
-  })
-    .option('--set-aside <id>', 'this record; it can be repeated', append)
-    .option('--set-aside-topic <name>', 'every record for this topic; it can be repeated', append)
-    .addOption(
-      new Option(
-        '--assume <what>',
-        'if Kafka has forgotten what was sent: skip the records that may have been, or send them',
-      ).choices(['sent', 'unsent']),
-    )
-    .addOption(forceOption())
-    .addOption(changelogOption())
-    .action((location: string, options: Options) => output(location, options, context));
-}
-
-async function output(location: string, options: Options, context: Context): Promise<void> {
+async function reviewAll(call: Call): Promise<void> {
+  const { places, options, terminal } = call;
   const { setAside = [], setAsideTopic = [], assume } = options;
-  const { terminal, signal } = context;
   const isChange = setAside.length > 0 || setAsideTopic.length > 0 || assume !== undefined;
-  const { places } = await locate(location, options, context);
   if (setAside.length > 0 && places.length > 1)
     throw invalid('Each partition numbers its own records; give --partition with --set-aside');
-  if (isChange) assertForced('output', location, options);
-  const partitions = await locateCheckpoints(places, options, signal);
+  if (isChange) assertForced(call);
+  const partitions = await sourcesOf(call);
   partitions.forEach(isChange ? assertChangeable : assertReadable);
 
   const unmatched = new Set([...setAside, ...setAsideTopic]);
@@ -59,13 +58,14 @@ async function output(location: string, options: Options, context: Context): Pro
       const isPicked =
         setAside.includes(id) || setAsideTopic.includes(topic) || (assume === 'sent' && maybeSent);
       if (isPicked) for (const name of [id, topic]) unmatched.delete(name);
-      if (isPicked || !isChange) await terminal.write(`${lineOf(record, stored.partition)}\n`);
+      if (isPicked || !isChange) await terminal.write([`${lineOf(record, stored.partition)}\n`]);
       return isPicked;
     };
     const checkpoint = await reviewOutput(stored, review, { noneIsSent: assume !== undefined });
     if (!checkpoint) continue;
     terminal.note(`Committed checkpoint ${checkpoint.id} of ${stored.store.location}`);
-    noteUnlogged(terminal, stored, checkpoint);
+    const note = unloggedNote(stored, checkpoint);
+    if (note) terminal.note(note);
   }
   if (unmatched.size === 0) return;
   const names = [...unmatched].map(describe).join(', ');

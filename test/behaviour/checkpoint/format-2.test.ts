@@ -3,11 +3,20 @@ import { cpSync, readdirSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
 import { expect, it } from 'vitest';
-import { assign, assignmentOf, listCheckpoints, rangeOf, rangesOf, readCheckpoint, subtaskOf } from 'keygroups';
+import {
+  assign,
+  assignmentOf,
+  listCheckpoints,
+  rangeOf,
+  rangesOf,
+  readCheckpoint,
+  subtaskOf,
+} from 'keygroups';
 import { ASSIGNMENTS, codec, KEYS, TTL_MS, WRITTEN_AT } from '../../fixtures/format-2/contents.js';
 import { Rig } from '../../support/rig.js';
 
-const fixture = (name: string): string => fileURLToPath(new URL(`../../fixtures/${name}/store`, import.meta.url));
+const fixture = (name: string): string =>
+  fileURLToPath(new URL(`../../fixtures/${name}/store`, import.meta.url));
 
 it.each([
   ['the first checkpoint as it was assigned', 0, ASSIGNMENTS[0]!, false],

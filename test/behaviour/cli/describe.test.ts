@@ -25,6 +25,7 @@ describe('inspect', () => {
     const { store, checkpoints } = await threeCheckpoints();
     rmSync(join(store, 'data'), { recursive: true });
     const { id, createdAt, bytes, bytesUploaded } = checkpoints[1]!;
+    const range = { start: 0, end: 128 };
     const sizes = { bytes, bytesUploaded, bytesShared: checkpoints[0]!.bytes };
     expect(await json(['inspect', store, '--checkpoint', `${id}`])).toEqual({
       id,
@@ -37,7 +38,7 @@ describe('inspect', () => {
         {
           name: 'default',
           states: [{ name: 'clicks', kind: 'value', ttl: false, customCodec: false }],
-          handles: [{ range: { start: 0, end: 128 }, shards: 2, objects: 2, ...sizes }],
+          handles: [{ range, ranges: [range], subtask: 0, shards: 2, objects: 2, ...sizes }],
           sizes: expect.arrayContaining([{ range: { start: 0, end: 8 }, bytes: expect.any(Number) }]),
         },
       ],
@@ -71,7 +72,13 @@ describe('plan', () => {
       ...planRestore(checkpoints[2]!, rangeOf(subtask, 3), { strategy: 'merge', shards: 1 }),
     }));
     const bytes = subtasks.reduce((sum, plan) => sum + plan.bytes, 0);
-    expect(await json(args)).toEqual({ checkpointId: ids[2], parallelism: 3, bytes, subtasks });
+    expect(await json(args)).toEqual({
+      checkpointId: ids[2],
+      parallelism: 3,
+      bytes,
+      moves: expect.any(Array),
+      subtasks,
+    });
 
     const { stdout } = await keygroups(args);
     expect(stdout).toMatch(/open +\[0, 43\) +\[0, 64\) of handle 0 +0\.67/);

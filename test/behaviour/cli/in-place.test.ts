@@ -1,7 +1,7 @@
 import { randomBytes } from 'node:crypto';
 import { describe, expect, it } from 'vitest';
 import { directoryStore, listCheckpoints, rangeOf, readCheckpoint, subtaskOf } from 'keygroups';
-import { replaceKey } from '../../../src/admin/amend.js';
+import { replaceKeys } from '../../../src/admin/amend.js';
 import { parseCheckpoint } from '../../../src/format/checkpoint.js';
 import {
   contentsOf,
@@ -119,8 +119,8 @@ describe('set and delete', () => {
     const { store, checkpoints, ids } = await threeCheckpoints();
     const checkpoint = parseCheckpoint(checkpoints[1]);
     const source = { store: directoryStore(store), checkpoint, signal: undefined };
-    const address = { operator: 'default', state: checkpoint.handles[0]!.states[0]!, key: 'bob' };
-    await expect(replaceKey(source, address, [])).rejects.toEqual(coded('BUSY'));
+    const address = { operator: 'default', state: checkpoint.handles[0]!.states[0]! };
+    await expect(replaceKeys(source, address, [{ key: 'bob', rows: [] }])).rejects.toEqual(coded('BUSY'));
     expect((await readCheckpoint(store))!.id).toBe(ids[2]);
   });
 });

@@ -57,7 +57,15 @@ describe("a Kafka job's store", () => {
     expect(parseLines(stdout).sort((a, b) => (a.key < b.key ? -1 : 1))).toEqual(
       KEYS.map((key) => ({ state: 'counts', key, value: 1, partition: partitionOf(key) })),
     );
-    expect((await keygroups(['import', tempDir(), '-'], undefined, stdout)).stderr).toContain('3 partitions');
+    const repeated = await keygroups(['import', tempDir(), '-'], undefined, stdout + stdout);
+    expect(repeated).toMatchObject({ code: 0, stderr: '' });
+    const [totals, to] = [(await keygroups(['export', store, '--state', 'total'])).stdout, tempDir()];
+    expectFailure(
+      await keygroups(['import', to, '-'], undefined, totals),
+      2,
+      /line 2 .*"all" .*partitions 0 and 1/,
+    );
+    expectFailure(await keygroups(['list', to]), 1, 'holds no store');
     expectFailure(await keygroups(['import', store, '-'], undefined, stdout), 2, 'partitions of a Kafka job');
     expectFailure(await keygroups(['list', store, '--partition', '3']), 1, 'choose one of 0, 1, 2');
     expectFailure(await keygroups(['inspect', store, '--checkpoint', '1']), 2, 'give --partition');

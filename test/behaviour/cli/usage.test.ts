@@ -47,7 +47,7 @@ describe('usage', () => {
 
   it("has examples in each command's help, and they parse", async () => {
     const { signal } = new AbortController();
-    const newProgram = () => createProgram({ terminal: new Terminal(signal), signal });
+    const newProgram = () => createProgram(new Terminal(signal));
     for (const command of newProgram().commands) {
       let help = '';
       command.configureOutput({ writeOut: (text) => (help += text) }).outputHelp();

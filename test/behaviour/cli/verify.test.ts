@@ -6,7 +6,7 @@ import { verify } from '../../../src/admin/verify.js';
 import { checkpointName, headName } from '../../../src/format/objects.js';
 import { flipByte, json, keygroups, testBackend, threeCheckpoints, uploadsOf } from '../../support/cli.js';
 
-const options = { signal: new AbortController().signal, onProgress: () => {} };
+const options = { signal: new AbortController().signal };
 
 /** A store that runs `before` ahead of each read of a data object. */
 function watched(path: string, before: (name: string) => unknown): ObjectStore {

@@ -1,6 +1,5 @@
 import { setImmediate } from 'node:timers/promises';
 import { expect, it } from 'vitest';
-import { printEntries } from '../../../src/cli/commands/read.js';
 import { Terminal } from '../../../src/cli/terminal.js';
 import { intercept } from '../../support/intercepted-calls.js';
 
@@ -12,12 +11,7 @@ it('reads no further, even within one list, while stdout has not taken the last 
     while (++read < 10_000) yield 'x'.repeat(1000);
   }
   const stop = new AbortController();
-  const printed = printEntries(
-    new Terminal(stop.signal),
-    { state: 's', partition: undefined },
-    [{ key: 'k', value: items() }],
-    'record',
-  );
+  const printed = new Terminal(stop.signal).write(items());
   for (let turn = 0; turn < 10; turn++) await setImmediate();
 
   expect(writes).toBe(1);

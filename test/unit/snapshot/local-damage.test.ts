@@ -151,7 +151,7 @@ it('notices a change to any byte of a table', async () => {
 it.each(['first', 'middle', 'last'])('refuses a stored checkpoint that lacks its %s log', async (which) => {
   const rig = new Rig();
   const { checkpoint } = await threeLogs(rig);
-  const options = { signal: new AbortController().signal, onProgress: () => {} };
+  const options = { signal: new AbortController().signal };
   expect(await verify(rig.store, undefined, options)).toMatchObject({ ok: true });
 
   const record = parseCheckpoint(checkpoint);
