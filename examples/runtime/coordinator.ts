@@ -1,17 +1,21 @@
-// A small job runtime: it starts subtasks in processes, routes records to them and takes checkpoints.
+// A small job runtime: it starts subtasks in processes, takes checkpoints and rescales in place.
 import { join } from 'node:path';
 import {
+  assign,
+  type Assignment,
+  assignmentOf,
   type BackendOptions,
   type Checkpoint,
+  type Handle,
   type Job,
-  type Key,
   type Offsets,
   openJob,
-  rangeOf,
-  subtaskOf,
+  rangesOf,
+  type RestoreReport,
 } from 'keygroups';
 import type { Place } from './command.js';
-import { checkpointLine, restoreLine } from './report.js';
+import { checkpointLine, moveLine, restoreLine } from './report.js';
+import { Stage } from './stage.js';
 import { SubtaskProcess } from './subtask-process.js';
 
 /**
@@ -40,7 +44,9 @@ export class Coordinator {
   readonly #place: Place;
   readonly #job: Job;
   readonly #log: (line: string) => void;
-  readonly #subtasks: SubtaskProcess<unknown>[] = [];
+  readonly #stages: Stage<unknown>[] = [];
+  /** Every process that was started. */
+  readonly #processes: SubtaskProcess<unknown>[] = [];
 
   constructor(place: Place, job: Job, restored: Checkpoint | undefined, log: (line: string) => void) {
     this.restored = restored;
@@ -49,55 +55,101 @@ export class Coordinator {
     this.#log = log;
   }
 
-  /** Starts an operator's subtasks, each with its own range of key groups. */
+  /** Starts an operator's subtasks. Each keeps what it can of its key groups, since it has their files on its disk. */
   async start<T>(
     operator: string,
     module: URL,
     parallelism: number,
     options: Pick<BackendOptions, 'lazy'> = {},
-  ): Promise<SubtaskProcess<T>[]> {
-    const { store, tempDir, signal } = this.#place;
-    signal.throwIfAborted();
-    const subtasks = Array.from({ length: parallelism }, () => new SubtaskProcess<unknown>(module, signal));
-    this.#subtasks.push(...subtasks);
-    const reports = await Promise.all(
-      subtasks.map((subtask, index) =>
-        subtask.call('open', {
+  ): Promise<Stage<T>> {
+    const from = this.restored && assignmentOf(this.restored, operator);
+    const assignment = assign({ parallelism, keyGroups: this.#job.keyGroups, from });
+    const stage = new Stage<unknown>(operator, module, assignment);
+    this.#stages.push(stage);
+    const started = await Promise.all(
+      Array.from({ length: parallelism }, (_, index) =>
+        this.#startSubtask(stage, index, {
           ...options,
-          store,
-          operator,
-          dir: join(tempDir, `${operator}-${index}`),
           from: this.restored ?? null,
-          range: rangeOf(index, parallelism, this.#job.keyGroups),
-          memoryBytes: 32 * 2 ** 20,
-          workers: 1,
+          range: rangesOf(index, assignment),
         }),
       ),
     );
-    if (this.restored) for (const report of reports) this.#log(restoreLine(report));
-    return subtasks as SubtaskProcess<T>[];
-  }
-
-  /** Divides records among an operator's subtasks by key, in their order. */
-  route<R>(records: Iterable<R>, keyOf: (record: R) => Key, parallelism: number): R[][] {
-    const batches = Array.from({ length: parallelism }, (): R[] => []);
-    for (const record of records)
-      batches[subtaskOf(keyOf(record), parallelism, this.#job.keyGroups)]!.push(record);
-    return batches;
+    for (const { subtask, report } of started) {
+      stage.subtasks.push(subtask);
+      if (this.restored) this.#log(restoreLine(report));
+    }
+    return stage as Stage<T>;
   }
 
   /** The barrier. Call it when every record before `offsets`, and none after, has gone through every operator. */
   async checkpoint(offsets: Offsets, position: string): Promise<void> {
     const checkpointId = this.#job.nextCheckpointId();
+    const subtasks = this.#stages.flatMap((stage) => stage.subtasks);
     const handles = await Promise.all(
-      this.#subtasks.map((subtask) => subtask.call('snapshot', { checkpointId, offsets })),
+      subtasks.map((subtask) => subtask.call('snapshot', { checkpointId, offsets })),
     );
-    const checkpoint = await this.#job.commit(handles);
-    await Promise.all(this.#subtasks.map((subtask) => subtask.call('confirm', checkpointId)));
-    this.#log(checkpointLine(checkpoint, position));
+    await this.#commit(handles, position);
+  }
+
+  /** Starts any new subtasks, and has each download what it will gain. Records flow meanwhile. */
+  async prepare(stage: Stage<unknown>, parallelism: number): Promise<Assignment> {
+    const next = assign({ parallelism, from: stage.assignment });
+    const added = Array.from({ length: Math.max(0, parallelism - stage.subtasks.length) }, (_, index) =>
+      this.#startSubtask(stage, stage.subtasks.length + index, { range: [] }),
+    );
+    for (const { subtask } of await Promise.all(added)) stage.subtasks.push(subtask);
+    await Promise.all(stage.subtasks.map((subtask, index) => subtask.call('prepare', rangesOf(index, next))));
+    return next;
+  }
+
+  /**
+   * A barrier, as for `checkpoint`, at which key groups change hands. Go on sending records as soon as it is called,
+   * and await it before the next barrier. If anything fails, the next life starts from the latest checkpoint.
+   */
+  async rescale(stage: Stage<unknown>, next: Assignment, offsets: Offsets, position: string): Promise<void> {
+    const checkpointId = this.#job.nextCheckpointId();
+    const handles = this.#stages.flatMap((each) =>
+      each.subtasks.map((subtask, index) =>
+        subtask.call(
+          'snapshot',
+          { checkpointId, offsets },
+          each === stage ? rangesOf(index, next) : undefined,
+        ),
+      ),
+    );
+    const arrived = Promise.all(handles).then(async (all) => {
+      const checkpoint = await this.#commit(all, position);
+      await Promise.all(stage.subtasks.map((subtask) => subtask.call('finishRescale', checkpoint)));
+    });
+    const before = stage.assignment;
+    this.#log(moveLine(before, next, await stage.moveTo(next, arrived)));
   }
 
   async kill(): Promise<void> {
-    await Promise.all(this.#subtasks.map((subtask) => subtask.kill()));
+    await Promise.all(this.#processes.map((subtask) => subtask.kill()));
+  }
+
+  async #startSubtask(
+    { operator, module }: Stage<unknown>,
+    index: number,
+    options: Pick<BackendOptions, 'from' | 'lazy' | 'range'>,
+  ): Promise<{ subtask: SubtaskProcess<unknown>; report: RestoreReport }> {
+    const { store, tempDir, signal } = this.#place;
+    signal.throwIfAborted();
+    const subtask = new SubtaskProcess<unknown>(module, signal);
+    this.#processes.push(subtask);
+    const dir = join(tempDir, `${operator}-${index}`);
+    const settings = { ...options, store, operator, dir, memoryBytes: 32 * 2 ** 20, workers: 1 };
+    return { subtask, report: await subtask.call('open', settings) };
+  }
+
+  /** The order of the handles is what `assignmentOf` numbers the subtasks by. */
+  async #commit(handles: Handle[], position: string): Promise<Checkpoint> {
+    const checkpoint = await this.#job.commit(handles);
+    const subtasks = this.#stages.flatMap((stage) => stage.subtasks);
+    await Promise.all(subtasks.map((subtask) => subtask.call('confirm', checkpoint.id)));
+    this.#log(checkpointLine(checkpoint, position));
+    return checkpoint;
   }
 }

@@ -1,18 +1,26 @@
-import type { Checkpoint, RestoreReport } from 'keygroups';
+import type { Assignment, Checkpoint, RestoreReport } from 'keygroups';
 
 export function checkpointLine({ id, bytes, bytesUploaded }: Checkpoint, position: string): string {
   return `  checkpoint ${id} at ${position}: uploaded ${size(bytesUploaded)} of its ${size(bytes)}`;
 }
 
-export function restoreLine(report: RestoreReport): string {
-  const { plan, lazy, keysClipped, keysMerged, bytesDownloaded } = report;
-  const { operator, range, shards } = plan;
-  const restored = `  "${operator}" restored groups ${`${range.start}-${range.end - 1}:`.padEnd(8)}`;
+export function restoreLine({ plan, lazy, bytesDownloaded, bytesReused }: RestoreReport): string {
+  const groups = plan.ranges.map(({ start, end }) => `${start}-${end - 1}`).join(', ');
+  const restored = `  "${plan.operator}" restored groups ${groups}:`;
   if (lazy)
     return `${restored} started after downloading ${size(bytesDownloaded)} of its ${size(plan.bytes)}`;
+  return `${restored} found ${size(bytesReused)} on its disk, downloaded ${size(bytesDownloaded)}`;
+}
+
+export function moveLine(
+  before: Assignment,
+  after: Assignment,
+  { recordsSent, recordsHeld }: { recordsSent: number; recordsHeld: number },
+): string {
+  const moved = after.filter((owner, group) => owner !== before[group]).length;
   return (
-    `${restored} opened ${count(shards.filter((shard) => shard.open).length, 'shard')}, ` +
-    `clipped ${count(keysClipped, 'key')}, merged ${count(keysMerged, 'key')}, downloaded ${size(bytesDownloaded)}`
+    `  rescaled in place from ${new Set(before).size} to ${new Set(after).size}: ${moved} of ${after.length} groups moved; ` +
+    `${count(recordsHeld, 'record')} waited for them, while ${recordsSent.toLocaleString('en-US')} went on`
   );
 }
 

@@ -2,9 +2,11 @@
 import {
   type Backend,
   type BackendOptions,
+  type Checkpoint,
   type Handle,
   type Json,
   openBackend,
+  type Ranges,
   type RestoreReport,
   type SnapshotOptions,
 } from 'keygroups';
@@ -18,8 +20,12 @@ export interface Operator {
 /** What every subtask answers to, besides its operator's methods. */
 export interface Lifecycle {
   open(options: BackendOptions): Promise<RestoreReport>;
-  snapshot(options: SnapshotOptions): Promise<Handle>;
+  prepare(range: Ranges): Promise<void>;
+  /** With `range`, a rescale begins at the same barrier. */
+  snapshot(options: SnapshotOptions, range?: Ranges): Promise<Handle>;
   confirm(checkpointId: number): void;
+  /** Takes the checkpoint of that barrier, and resolves when the subtask owns its new key groups. */
+  finishRescale(checkpoint: Checkpoint): Promise<void>;
 }
 
 export interface Request {
@@ -33,16 +39,28 @@ export type Reply = { id: number; result: unknown } | { id: number; error: strin
 export function serve(OperatorClass: new (backend: Backend) => object): void {
   let backend: Backend;
   let operator: Operator;
+  let rescale: Promise<unknown>;
+  let onCommit: (checkpoint: Checkpoint) => void;
   const lifecycle: Lifecycle = {
     async open(options) {
       backend = await openBackend(options);
       operator = new OperatorClass(backend);
-      // Only so that the report counts every clipped key. A real job starts at once.
-      if (!backend.restored.lazy) await backend.idle();
       return backend.restored;
     },
-    snapshot: (options) => backend.snapshot({ ...options, meta: operator.meta?.() }),
+    prepare: (range) => backend.prepare({ range }),
+    snapshot(options, range) {
+      const handle = backend.snapshot({ ...options, meta: operator.meta?.() });
+      if (range) {
+        rescale = backend.rescale({ range, from: new Promise((resolve) => (onCommit = resolve)) });
+        rescale.catch(() => {}); // `finishRescale` reports it.
+      }
+      return handle;
+    },
     confirm: (checkpointId) => backend.confirm(checkpointId),
+    async finishRescale(checkpoint) {
+      onCommit(checkpoint);
+      await rescale;
+    },
   };
 
   async function answer({ id, method, args }: Request): Promise<Reply> {

@@ -45,14 +45,17 @@ function live(place: Place, life: Life, log: (line: string) => void): Promise<Se
 
     /** A batch goes through both operators before this resolves, so nothing is between them at a barrier. */
     async function send(clicks: Click[], watermark: number): Promise<void> {
-      const byUser = job.route(clicks, (click) => click.user, sessionizers.length);
+      const byUser = sessionizers.route(clicks, (click) => click.user);
       const ended = await Promise.all(
-        sessionizers.map((subtask, index) => subtask.call('process', byUser[index]!, watermark)),
+        sessionizers.subtasks.map((subtask, index) => subtask.call('process', byUser[index]!, watermark)),
       );
       // In an order that does not depend on the parallelism.
       const sessions = ended.flat().sort((a, b) => a.end - b.end || a.user - b.user);
-      const byPage = job.route(sessions, (session) => session.pages[0]!, landings.length);
-      await Promise.all(landings.map((subtask, index) => subtask.call('add', byPage[index]!)));
+      await landings.send(
+        sessions,
+        (session) => session.pages[0]!,
+        (subtask, batch) => subtask.call('add', batch),
+      );
     }
 
     async function readTo(end: number): Promise<void> {
@@ -73,7 +76,7 @@ function live(place: Place, life: Life, log: (line: string) => void): Promise<Se
       return new Map();
     }
     await send([], Infinity); // The stream has ended, and so has every session.
-    return new Map((await Promise.all(landings.map((subtask) => subtask.call('lists')))).flat());
+    return new Map((await Promise.all(landings.subtasks.map((subtask) => subtask.call('lists')))).flat());
   });
 }
 

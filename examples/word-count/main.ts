@@ -9,41 +9,56 @@ import { WordSource } from './source.js';
 
 const USAGE = `Usage: npm start -- [--store <location>] [file…]
 
-Counts the words in text files with 2, then 5, then 3 processes, which are killed in between and resume
-from the latest checkpoint. The result is compared with a plain in-memory count. Files are UTF-8, or
-UTF-16 with a byte order mark. Without any, it reads a few MB of documentation from node_modules.`;
+Counts the words in text files with 2, then 4, then 3 processes, and changes their number while the words
+flow. The processes are also killed twice, and resume from the latest checkpoint. The result is compared
+with a plain in-memory count. Files are UTF-8, or UTF-16 with a byte order mark. Without any, it reads a
+few MB of documentation from node_modules.`;
 
 const INTRODUCTION = `
 The job has one step, named "count", which keeps each word's count on disk, as state. Words are hashed into
-128 key groups, and each process owns a range of them. A checkpoint saves all the counts together with the
-position in the input, and uploads only what the last one lacked. We kill the processes twice, and restart
-with a different number of them. The first digit of a checkpoint's id says which start it belongs to.`;
+128 key groups, and each process owns some of them. A checkpoint saves all the counts together with the
+position in the input, and uploads only what the last one lacked. We add and remove processes while the job
+runs, and kill all of them twice. The first digit of a checkpoint's id says which start it belongs to.`;
 
-/** One run of the job. Positions are percentages of the input. */
+/** Positions are percentages of the input. */
+type Step =
+  | { readonly checkpointAt: number }
+  | { readonly rescaleTo: number; readonly barrierAt: number; readonly doneBy: number }
+  | { readonly killAt: number };
+
+/** One run of the job. */
 interface Life {
   readonly parallelism: number;
-  readonly checkpointsAt: number[];
-  readonly killedAt?: number;
+  readonly steps: Step[];
   readonly lazy?: boolean;
   /** Printed before the lines that it explains. */
-  readonly explanation?: string;
+  readonly explanation: string;
 }
 
 const LIVES: Life[] = [
-  { parallelism: 2, checkpointsAt: [15, 30], killedAt: 40 },
   {
-    parallelism: 5,
-    checkpointsAt: [45, 60],
-    killedAt: 70,
-    lazy: true,
-    explanation: `Scaling out, lazily. Key groups are stored in small databases (shards). Each process starts before it has its
-shards, fetches the blocks that it reads, and downloads the rest in the background.`,
+    parallelism: 2,
+    steps: [
+      { checkpointAt: 10 },
+      { rescaleTo: 4, barrierAt: 20, doneBy: 30 },
+      { checkpointAt: 35 },
+      { killAt: 40 },
+    ],
+    explanation: `Scaling out in place. Two more processes download their key groups while the job goes on, and take them
+over at a checkpoint. Only the words (records) of the groups that move have to wait.`,
+  },
+  {
+    parallelism: 4,
+    steps: [{ checkpointAt: 50 }, { rescaleTo: 3, barrierAt: 60, doneBy: 70 }, { killAt: 75 }],
+    explanation: `The checkpoint says who owned what, so each process finds its files on its own disk. Then we scale in, in
+place, and kill the job before it has taken another checkpoint.`,
   },
   {
     parallelism: 3,
-    checkpointsAt: [80, 100],
-    explanation: `Scaling in, eagerly. Each process first downloads the shards that are not on its disk. Where a shard is
-split, it deletes the others' keys (clipped). Where small pieces meet again, it copies their keys (merged).`,
+    steps: [{ checkpointAt: 85 }, { checkpointAt: 100 }],
+    lazy: true,
+    explanation: `A restart can rescale too: this checkpoint was taken by 4 processes. The restart is lazy, so each process
+starts before it has its files, fetches the blocks that it reads, and downloads the rest in the background.`,
   },
 ];
 
@@ -51,7 +66,7 @@ const COUNTER = new URL('counter.js', import.meta.url);
 
 /** Resolves to the counts, unless this life ends in a kill. */
 function live(place: Place, files: TextFile[], life: Life): Promise<[string, number][]> {
-  const { parallelism, checkpointsAt, killedAt, lazy, explanation } = life;
+  const { parallelism, steps, lazy, explanation } = life;
   return runJob(place, ['count'], console.log, async (job) => {
     const source = new WordSource(files, job.restored?.offsets);
     const total = sizeOf(files);
@@ -60,32 +75,36 @@ function live(place: Place, files: TextFile[], life: Life): Promise<[string, num
       ? `resuming from checkpoint ${job.restored.id} at ${position()} of the input`
       : 'starting empty';
     console.log(`\nParallelism ${parallelism}: ${parallelism} processes, ${start}`);
-    if (explanation) console.log(explanation);
+    console.log(explanation);
     const counters = await job.start<Counter>('count', COUNTER, parallelism, { lazy });
 
-    async function countTo(percent: number): Promise<number> {
-      let counted = 0;
+    async function countTo(percent: number): Promise<void> {
       for await (const words of source.readTo(Math.ceil((total * percent) / 100))) {
-        const batches = job.route(words, (word) => word, parallelism);
-        await Promise.all(counters.map((counter, index) => counter.call('add', batches[index]!)));
-        counted += words.length;
+        await counters.send(
+          words,
+          (word) => word,
+          (counter, batch) => counter.call('add', batch),
+        );
       }
-      return counted;
     }
 
-    for (const percent of checkpointsAt) {
-      await countTo(percent);
-      await job.checkpoint(source.offsets, position());
+    for (const step of steps) {
+      if ('checkpointAt' in step) {
+        await countTo(step.checkpointAt);
+        await job.checkpoint(source.offsets, position());
+      } else if ('rescaleTo' in step) {
+        const [next] = await Promise.all([job.prepare(counters, step.rescaleTo), countTo(step.barrierAt)]);
+        await Promise.all([job.rescale(counters, next, source.offsets, position()), countTo(step.doneBy)]);
+      } else {
+        await countTo(step.killAt);
+        await job.kill();
+        console.log(
+          `  killed with SIGKILL at ${position()}; the words since the checkpoint will be read again`,
+        );
+        return [];
+      }
     }
-    if (killedAt === undefined)
-      return (await Promise.all(counters.map((counter) => counter.call('counts')))).flat();
-
-    const lost = await countTo(killedAt);
-    await job.kill();
-    console.log(
-      `  killed with SIGKILL at ${position()}, ${count(lost, 'word')} after the checkpoint; those will be read again`,
-    );
-    return [];
+    return (await Promise.all(counters.subtasks.map((counter) => counter.call('counts')))).flat();
   });
 }
 
@@ -110,7 +129,7 @@ async function run(place: Place, paths: string[]): Promise<void> {
   counts.sort(([a, m], [b, n]) => n - m || (a < b ? -1 : 1));
   const top = counts.slice(0, 5).map(([word, times]) => `${word} ${times.toLocaleString('en-US')}`);
   const words = counts.reduce((sum, [, times]) => sum + times, 0);
-  console.log('\nDespite the kills, no word was lost and none was counted twice.');
+  console.log('\nThrough the rescales and the kills, no word was lost and none was counted twice.');
   console.log(`Most frequent: ${top.join(', ') || 'none'}`);
   console.log(
     `OK: the counts match a plain in-memory count (${count(words, 'word')}, ${count(counts.length, 'key')})`,

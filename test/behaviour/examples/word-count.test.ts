@@ -13,18 +13,19 @@ const MAIN = 'dist/examples/word-count/main.js';
 const underNpm = (dir: string) => ({ INIT_CWD: dir, npm_lifecycle_script: `node ${MAIN}` });
 
 describe('the word count', () => {
-  it('counts its sample through two kills and rescales, and leaves nothing behind', async () => {
+  it('counts its sample through two rescales in place and two kills, and leaves nothing behind', async () => {
     const TMPDIR = tempDir();
     const { stdout, ...ending } = await runNode([MAIN], { TMPDIR });
     expect(ending).toEqual({ status: 0, stderr: '' });
-    expect(stdout.match(/(?<=^Parallelism )\d/gm)).toEqual(['2', '5', '3']);
-    expect(stdout.match(/killed with SIGKILL at \d+%, [1-9]/g)).toHaveLength(2);
+    expect(stdout.match(/(?<=^Parallelism )\d/gm)).toEqual(['2', '4', '3']);
+    expect(stdout.match(/killed with SIGKILL at \d+%/g)).toHaveLength(2);
     for (const line of [
       /\([2-9]\.\d MB\)/,
       /uploaded [1-9]/,
       /started after downloading/,
-      /clipped [1-9]/,
-      /merged [1-9]/,
+      /in place from 2 to 4: 64 of 128 groups moved; [1-9][\d,]* records waited for them, while [1-9]/,
+      /(found [1-9].* on its disk, downloaded 0 B\n.*){4}/,
+      /in place from 4 to 3: 32 of 128 groups moved; [1-9][\d,]* records waited for them, while [1-9]/,
       /^OK: /m,
     ])
       expect(stdout).toMatch(line);
