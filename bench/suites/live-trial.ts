@@ -42,6 +42,8 @@ export interface Trial extends Workload, Rescale {
   readonly rate: number;
   /** The load lasts at least this long after the barrier. */
   readonly afterMs: number;
+  /** Between checkpoints, unless preparing takes longer. */
+  readonly intervalMs: number;
 }
 
 export interface Figures {
@@ -78,7 +80,7 @@ export async function runTrial(trial: Trial): Promise<{ figures: Figures; timeli
 
   /** Every method takes the same checkpoints, so the barrier's has as much to upload. Resolves to the pause. */
   async function checkpointAndPrepare(onPrepare?: () => void): Promise<number> {
-    const interval = setTimeout(LEAD_MS);
+    const interval = setTimeout(trial.intervalMs);
     const { syncMs, checkpoint: from } = await timedCheckpoint(job, cluster.backends);
     onPrepare?.();
     if (method === 'live') await cluster.prepare(after, from);
@@ -112,7 +114,7 @@ export async function runTrial(trial: Trial): Promise<{ figures: Figures; timeli
 
   let preparedFrom = 0;
   const { barrierAt, reports, ...times } = await load.during(async () => {
-    await setTimeout(LEAD_MS / 2);
+    await setTimeout(trial.intervalMs / 2);
     const firstPauseMs = await checkpointAndPrepare(() => (preparedFrom = performance.now()));
     const ordinaryPauseMs = Math.max(firstPauseMs, await checkpointAndPrepare());
 

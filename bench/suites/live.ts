@@ -9,7 +9,7 @@ import { empty, freshStore } from '../stores.js';
 import { formatNumber, plainTable } from '../table.js';
 import type { Workload } from '../workload.js';
 import { drawTimelines, type Timeline } from './live-chart.js';
-import { type Figures, LATE_MS, type Method, runTrial } from './live-trial.js';
+import { type Figures, LATE_MS, LEAD_MS, type Method, runTrial } from './live-trial.js';
 
 export interface LiveFlags extends CommonFlags {
   readonly keys: readonly number[];
@@ -40,7 +40,8 @@ Stays       The longest wait of a record whose key stays, from the preparation t
 Pause       How long an ordinary barrier held the event loop, which all the subtasks share here.
 Late        Records handled more than ${LATE_MS} ms after they arrived.
 Remote      Reads afterwards that waited for the store, alone or with their batch.
-Checkpoint  Where the wait goes: the barrier's checkpoint, then fetching and opening, which overlap.`;
+Checkpoint  Where the wait goes: the barrier's checkpoint, then fetching and opening, which overlap.
+            A lazy restart's fetching goes on after its first write.`;
 
 export async function benchLive(
   flags: LiveFlags,
@@ -97,6 +98,12 @@ async function measureSize(
   let base: Checkpoint | undefined;
   for (const rescale of flags.rescale) {
     base = await settle(job, { store, scratch, base }, { keys, valueBytes }, rescale.from);
+    const common = { keys, valueBytes, ...rescale, job, store, base, scratch, rate };
+    if (keys === flags.keys[0] && rescale === flags.rescale[0]) {
+      progress('rehearsing, untimed'); // Otherwise the first trials would pay for compiling and for starting threads.
+      for (const method of flags.method.filter((method) => method === 'live' || method === 'lazy'))
+        await runTrial({ ...common, method, rate: 100, intervalMs: 0, afterMs: 0 });
+    }
     const samples = new Map(flags.method.map((method): [Method, Figures[]] => [method, []]));
     const timelines: Timeline[] = [];
     for (let run = 1; run <= flags.runs; run++) {
@@ -106,8 +113,7 @@ async function measureSize(
         progress(
           `${Math.round(process.uptime())} s: ${nameOf(rescale)}, ${method}, run ${run} of ${flags.runs}`,
         );
-        const trial = { keys, valueBytes, ...rescale, method, job, store, base, scratch, rate, afterMs };
-        const result = await runTrial(trial);
+        const result = await runTrial({ ...common, method, intervalMs: LEAD_MS, afterMs });
         figures.push(result.figures);
         if (isCharted) timelines.push({ method, ...result });
       }
