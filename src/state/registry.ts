@@ -29,6 +29,8 @@ export class StateRegistry {
   readonly #timerQueues: TimerQueues;
   /** Of listed states. Handlers open their states for every message, so these are made once. */
   readonly #keys = new Map<string, StateKeys>();
+  /** So are the rows of a state that is opened without options. */
+  readonly #plainRows = new WeakMap<StateKeys, unknown>();
 
   /** Without a `clock`, deadlines go by the wall clock. */
   constructor(keyspace: Keyspace, clock: (() => number) | undefined) {
@@ -43,15 +45,15 @@ export class StateRegistry {
     return this.#expiry.keysExpired;
   }
 
-  value<V, K extends Key>(name: string, options: StateOptions<V> = {}): ValueState<V, K> {
+  value<V, K extends Key>(name: string, options?: StateOptions<V>): ValueState<V, K> {
     return new StoredValues(this.#open(name, 'value', options));
   }
 
-  map<F extends Key, V, K extends Key>(name: string, options: StateOptions<V> = {}): MapState<F, V, K> {
+  map<F extends Key, V, K extends Key>(name: string, options?: StateOptions<V>): MapState<F, V, K> {
     return new StoredMaps(this.#open(name, 'map', options));
   }
 
-  list<V, K extends Key>(name: string, options: StateOptions<V> = {}): ListState<V, K> {
+  list<V, K extends Key>(name: string, options?: StateOptions<V>): ListState<V, K> {
     return new StoredLists(this.#open(name, 'list', options), this.#catalog);
   }
 
@@ -123,9 +125,19 @@ export class StateRegistry {
   }
 
   /** If the options or the codec are refused, nothing is listed. */
-  #open<V>(name: string, kind: StateKind, options: StateOptions<V>): StateRows<V> {
+  #open<V>(name: string, kind: StateKind, options: StateOptions<V> | undefined): StateRows<V> {
     const keys = this.#keysOf(name, kind);
-    const rows = new StateRows(this.#keyspace, this.#catalog, this.#expiry, keys, options);
+    let rows = options === undefined ? (this.#plainRows.get(keys) as StateRows<V> | undefined) : undefined;
+    if (!rows) {
+      rows = new StateRows(
+        this.#keyspace,
+        this.#catalog,
+        this.#expiry,
+        keys,
+        options === undefined ? {} : options,
+      );
+      if (options === undefined) this.#plainRows.set(keys, rows);
+    }
     rows.assertReadable();
     this.#opened(keys);
     return rows;
