@@ -207,10 +207,7 @@ export class Cursor implements OpenScan {
   }
 
   #read(rest: Run): void {
-    const { rows, finished, nextGroup }: Batch =
-      this.#iterator && !isEmpty(rest)
-        ? readPinned(this.#iterator, rest, this.#batchRows)
-        : this.#keyspace.readWritten(rest, this.#batchRows, true);
+    const { rows, finished, nextGroup } = this.#batchOf(rest);
     this.#rows = rows;
     this.#at = 0;
     if (rows.length === 2 * this.#batchRows) this.#batchRows = Math.min(MAX_ROWS, 2 * this.#batchRows);
@@ -218,6 +215,13 @@ export class Cursor implements OpenScan {
     if (!this.#rest) this.#release();
     const isLarge = rows.length > 0 && rows.at(-1)!.length > LARGE_VALUE_BYTES;
     if (isLarge && ++this.#largeBatches === LARGE_BATCHES_BEFORE_PINNING) this.pin();
+  }
+
+  #batchOf(rest: Run): Batch {
+    if (!this.#iterator || isEmpty(rest)) return this.#keyspace.readWritten(rest, this.#batchRows, true);
+    // The rows of a lost key group would only be passed over, and the store may no longer have them.
+    if (this.#state && !this.#keyspace.shards.owns(groupOfRun(rest))) return { rows: [], finished: true };
+    return readPinned(this.#iterator, rest, this.#batchRows);
   }
 
   #runAfter(run: Run, nextGroup = 0): Run | undefined {

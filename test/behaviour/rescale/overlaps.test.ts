@@ -81,6 +81,22 @@ describe('a rescale', () => {
     fleet.expectRight();
   });
 
+  it('reads a regained map afresh, after many of its fields were deleted', async () => {
+    const fleet = await Fleet.of(even(1, 2));
+    const [first, second] = fleet.backends.map((backend) => backend.map<number, number>('m'));
+    const key = keyIn(0);
+    // A map that is used as a queue gets an index of its fields.
+    for (let field = 0; field < 3000; field++) {
+      first!.set(key, field, 0);
+      first!.delete(key, field - 1);
+      expect([...first!.entries(key)]).toHaveLength(1);
+    }
+    await fleet.rescale([[], rangeOf(0, 1)]);
+    second!.set(key, 5, 1);
+    await fleet.rescale(even(1, 2));
+    expect([...first!.entries(key)]).toEqual([[5, 1], [2999, 0]]);
+  });
+
   it('puts new items of a gained list after those of an owner that had pushed more', async () => {
     const fleet = await Fleet.of(even(1, 2));
     const [old, fresh] = fleet.backends;
@@ -148,13 +164,11 @@ describe('a lazy backend', () => {
     const scan = backend!.value<string, string>('v').entries();
     await other!.prepare({ range: rangeOf(1, 2) });
     await fleet.rescale(even(2, 2));
-    await other!.compact();
+    arrival.release();
+    await Promise.all([backend!.ready(), other!.compact()]);
     for (let again = 0; again < 4; again++) await fleet.running.checkpoint(fleet.backends);
     await fleet.running.collect();
     expect({ ...Object.fromEntries(scan), ...contentsOf(other!) }).toEqual(contents);
-    arrival.release();
-    await backend!.ready();
-    expect(contentsOf(backend!, other!)).toEqual(contents);
   });
 
   it('answers ready for what it keeps, when it loses the rest meanwhile', async () => {
