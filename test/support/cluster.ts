@@ -1,14 +1,18 @@
 import { createCipheriv } from 'node:crypto';
 import { join } from 'node:path';
 import {
+  type Assignment,
   type Backend,
   type BackendOptions,
   type Checkpoint,
+  type CheckpointOptions,
   type Job,
   type Key,
   openBackend,
   openJob,
   rangeOf,
+  type Ranges,
+  rangesOf,
   subtaskOf,
 } from 'keygroups';
 import { onTestFinished } from 'vitest';
@@ -21,6 +25,8 @@ export type ClusterOptions = Partial<BackendOptions>;
 export class Cluster {
   readonly store: string;
   backends: Backend[] = [];
+  /** Undefined while the backends have even ranges. */
+  assignment: Assignment | undefined;
   readonly #root: string;
   readonly #options: ClusterOptions;
   #job: Job | undefined;
@@ -32,20 +38,35 @@ export class Cluster {
   }
 
   /** Drops what was written since the latest checkpoint, and restores that. */
-  async restart(parallelism: number, options: ClusterOptions = {}): Promise<Backend[]> {
+  async restart(
+    parallelism: number,
+    options: ClusterOptions = {},
+    assignment?: Assignment,
+  ): Promise<Backend[]> {
     await this.#closeBackends();
-    const { store } = this;
-    const job = (this.#job ??= await openJob({ store, keyGroups: this.#options.keyGroups }));
-    for (let subtask = 0; subtask < parallelism; subtask++) {
-      const dir = join(this.#root, `subtask-${subtask}`);
-      const range = rangeOf(subtask, parallelism, job.keyGroups);
-      this.backends.push(await openBackend({ store, dir, range, workers: 1, ...this.#options, ...options }));
-    }
+    const { keyGroups } = (this.#job ??= await openJob({
+      store: this.store,
+      keyGroups: this.#options.keyGroups,
+    }));
+    this.assignment = assignment;
+    for (let subtask = 0; subtask < parallelism; subtask++)
+      await this.add(
+        assignment ? rangesOf(subtask, assignment) : rangeOf(subtask, parallelism, keyGroups),
+        options,
+      );
     return this.backends;
   }
 
-  checkpoint(): Promise<Checkpoint> {
-    return this.#job!.checkpoint(this.backends);
+  /** Opens the backend of one more subtask. */
+  async add(range: Ranges, options: ClusterOptions): Promise<void> {
+    const dir = join(this.#root, `subtask-${this.backends.length}`);
+    this.backends.push(
+      await openBackend({ store: this.store, dir, range, workers: 1, ...this.#options, ...options }),
+    );
+  }
+
+  checkpoint(options?: CheckpointOptions): Promise<Checkpoint> {
+    return this.#job!.checkpoint(this.backends, options);
   }
 
   async rescale(parallelism: number, options: ClusterOptions = {}): Promise<Backend[]> {
@@ -54,6 +75,7 @@ export class Cluster {
   }
 
   ownerOf(key: Key): Backend {
+    if (this.assignment) return this.backends[subtaskOf(key, this.assignment)]!;
     return this.backends[subtaskOf(key, this.backends.length, this.#job!.keyGroups)]!;
   }
 

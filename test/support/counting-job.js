@@ -6,7 +6,7 @@ import { randomBytes } from 'node:crypto';
 import { subscribe } from 'node:diagnostics_channel';
 import { writeSync } from 'node:fs';
 import { join } from 'node:path';
-import { directoryStore, openBackend, openJob, rangeOf, subtaskOf } from 'keygroups';
+import { assign, assignmentOf, directoryStore, openBackend, openJob, rangesOf, subtaskOf } from 'keygroups';
 
 const KEYS = 500;
 const {
@@ -17,8 +17,10 @@ const {
   ending = 'exit',
   arriveAfter,
   rebuilds,
+  rescales,
 } = JSON.parse(process.argv[2]);
 const say = (event, fields) => writeSync(1, `${JSON.stringify({ event, ...fields })}\n`);
+const onProgress = ({ phase }) => say(phase);
 const hang = (event) => new Promise(() => say(event));
 process.stdin.on('end', () => process.exit(1)).resume(); // It never outlives the test.
 
@@ -47,23 +49,25 @@ const upkeep = { periodMs: 10, garbageShare: 0.05, minGarbageBytes: 1 };
 subscribe('keygroups:rebuild', () => say('rebuilt'));
 
 const job = await openJob({ store, retain: 2 });
+const latest = rescales && (await job.latest());
+let assignment = assign({ parallelism, from: latest ? assignmentOf(latest) : undefined });
 const backends = await Promise.all(
   Array.from({ length: parallelism }, (_, subtask) =>
     openBackend({
       store,
       dir: join(dir, String(subtask)),
-      range: rangeOf(subtask, parallelism),
+      range: rangesOf(subtask, assignment),
       shards: 2,
       memoryBytes: 2 ** 19,
       workers: 1,
-      onProgress: ({ phase }) => say(phase),
+      onProgress,
       ...(arriveAfter !== undefined && lazily),
       ...(rebuilds && { upkeep }),
     }),
   ),
 );
 const states = backends.map((backend) => backend.value('counts'));
-const stateOf = (key) => states[subtaskOf(key, parallelism)];
+const stateOf = (key) => states[subtaskOf(key, assignment)];
 
 let offset = Number(backends[0].restored.checkpoint?.offsets.events ?? 0);
 for (let key = 0; key < KEYS; key++) {
@@ -91,11 +95,12 @@ if (arriveAfter !== undefined)
   watches.push(watch(({ shardsRemote }) => shardsRemote > 0, 'remote', 'arrived'));
 if (rebuilds) watches.push(watch(({ rebuilding }) => rebuilding, 'rebuilding', 'resting'));
 
+const nextKeys = (events) => Array.from({ length: events }, () => offset++ % KEYS);
+const add = (key) =>
+  stateOf(key).set(key, { count: (stateOf(key).get(key)?.count ?? 0) + 1, padding: randomBytes(400) });
+
 function count(events) {
-  for (const end = offset + events; offset < end; offset++) {
-    const key = offset % KEYS;
-    stateOf(key).set(key, { count: (stateOf(key).get(key)?.count ?? 0) + 1, padding: randomBytes(400) });
-  }
+  nextKeys(events).forEach(add);
   say('counted');
 }
 
@@ -103,6 +108,24 @@ async function checkpoint() {
   const committed = job.checkpoint(backends, { offsets: { events: String(offset) } });
   count(37); // After the cut.
   say('committed', { offset: Number((await committed).offsets.events) });
+}
+
+async function rescale(prepared) {
+  const next = Array.from({ length: 128 }, (_, group) => Math.floor((group + offset) / 27) % parallelism);
+  const forEach = (call) => Promise.all(backends.map((backend, at) => call(backend, rangesOf(at, next))));
+  say('rescaling');
+  if (prepared) await forEach((backend, range) => backend.prepare({ range }));
+  const from = job.checkpoint(backends, { offsets: { events: String(offset) } });
+  const moved = forEach((backend, range) => backend.rescale({ range, from, onProgress }));
+  const keys = nextKeys(37);
+  const stays = (key) => subtaskOf(key, next) === subtaskOf(key, assignment);
+  const held = keys.filter((key) => !stays(key));
+  keys.filter(stays).forEach(add);
+  say('committed', { offset: Number((await from).offsets.events) });
+  await moved;
+  assignment = next;
+  held.forEach(add);
+  say('rescaled');
 }
 
 for (let done = 0; done < checkpoints; done++) {
@@ -113,7 +136,7 @@ for (let done = 0; done < checkpoints; done++) {
   count(301);
   if (rebuilds && done % 2 === 0)
     for (const backend of backends) void backend[done % 4 ? 'idle' : 'compact']();
-  await checkpoint();
+  await (rescales && done % 2 === 0 ? rescale(done % 4 > 0) : checkpoint());
 }
 if (ending === 'hang in upload') {
   hangInUpload = true;

@@ -12,6 +12,8 @@ export interface CountingJob {
   arriveAfter?: number;
   /** Rebuilds its shards all the time. */
   rebuilds?: boolean;
+  /** Starts from the checkpoint's assignment, and scatters its key groups anew at every other checkpoint. */
+  rescales?: boolean;
   /** What it does after them. Before it hangs, it says `hanging`. */
   ending?: 'exit' | 'hang in upload' | 'flush and hang';
 }

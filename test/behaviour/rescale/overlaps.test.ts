@@ -94,7 +94,10 @@ describe('a rescale', () => {
     await fleet.rescale([[], rangeOf(0, 1)]);
     second!.set(key, 5, 1);
     await fleet.rescale(even(1, 2));
-    expect([...first!.entries(key)]).toEqual([[5, 1], [2999, 0]]);
+    expect([...first!.entries(key)]).toEqual([
+      [5, 1],
+      [2999, 0],
+    ]);
   });
 
   it('puts new items of a gained list after those of an owner that had pushed more', async () => {

@@ -1,6 +1,7 @@
 // `npm run soak` runs many more of the random histories.
 import { describe, expect, it } from 'vitest';
-import type { Block, Layout, Step } from './histories.js';
+import type { Block, Layout, Step, Write } from './histories.js';
+import type { StepOf } from './mirror.js';
 import { NAMES } from './model.js';
 import { PATHS, type Path, replay } from './replay.js';
 import { MODES, search, SETTINGS } from './search.js';
@@ -51,6 +52,16 @@ describe('a scripted history', () => {
     meanwhile,
   });
 
+  const inPlace = (stripes: number[], options?: Partial<StepOf<'rescale'>>): Step => ({
+    do: 'rescale',
+    kind: 'value',
+    name: NAMES.value[0],
+    key: 0,
+    stripes,
+    meanwhile: put(30, 10) as Write[],
+    ...options,
+  });
+
   it('takes every path of the engine, whatever the seed', async () => {
     const steps: Step[] = [
       ...put(1000, 1200),
@@ -73,6 +84,10 @@ describe('a scripted history', () => {
       ...rescale(1, { lazy: true, cleanStart: true }),
       replace('arrive', ...put(40, 10), { do: 'checkpoint', meanwhile: [] }),
       replace('idle', ...remove(10)),
+      inPlace([0, 1, 0]),
+      inPlace([1, 0], { fault: 'no checkpoint' }),
+      inPlace([1, 0], { afterPrepare: [], fault: 'abort' }),
+      inPlace([0, 1, 0], { afterPrepare: [] }),
       ...rescale(2, { strategy: 'merge', clip: 'range', overlapThreshold: 0 }),
     ];
     expect(await replay(128, { layout: layout(1), steps })).toEqual(new Set<Path>(PATHS));

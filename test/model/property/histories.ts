@@ -32,6 +32,8 @@ export type Write =
 
 export interface Layout extends PlanOptions {
   parallelism: number;
+  /** The owners of equal stripes of the key groups, modulo the parallelism. Default: one stripe each. */
+  stripes?: number[] | undefined;
   memoryBytes: number;
   writeBackRows?: number;
   cleanStart?: boolean;
@@ -59,10 +61,24 @@ export type Step =
   /** Engines are replaced while the steps run, and under a scan of the target that is left open. */
   | ({ do: 'idle' | 'compact' | 'arrive'; key: number; meanwhile: Step[] } & Target)
   | { do: 'repeat'; steps: Step[]; until: 'compaction' }
-  | { do: 'checkpoint'; meanwhile: Write[] }
+  | { do: 'checkpoint'; light?: boolean; meanwhile: Write[] }
+  /** In place, under a scan of the target that is left open. Of `meanwhile`, only keys that stay are written. */
+  | ({
+      do: 'rescale';
+      stripes: number[];
+      key: number;
+      light?: boolean;
+      /** Written between `prepare` and the barrier. Without it, nothing is prepared. */
+      afterPrepare?: Write[] | undefined;
+      /** Without its checkpoint it is given up. If it is aborted half way, it is tried again. */
+      fault?: 'no checkpoint' | 'abort' | undefined;
+      meanwhile: Write[];
+    } & Target)
   | { do: 'restart'; layout: Layout; verify: boolean };
 
 export interface History {
+  /** Of its changelog. Default: it has none, and no checkpoint is light. */
+  logPartitions?: number | undefined;
   layout: Layout;
   steps: Step[];
 }
@@ -112,6 +128,8 @@ const write = weighted<Write>(
 );
 const meanwhile = fc.array(write, { maxLength: 3 });
 
+const stripes = fc.array(between(0, 2), { minLength: 1, maxLength: 7 });
+
 const foreground = weighted<Step>(
   [14, write],
   [4, at(fc.record({ do: named('read'), key, start: bound, end: bound, reverse: fc.boolean(), meanwhile }))],
@@ -129,7 +147,21 @@ const foreground = weighted<Step>(
     }),
   ],
   [1, fc.record({ do: named('ready'), keys: between(1, 100), meanwhile })],
-  [2, fc.record({ do: named('checkpoint'), meanwhile })],
+  [2, fc.record({ do: named('checkpoint'), light: fc.boolean(), meanwhile })],
+  [
+    2,
+    at(
+      fc.record({
+        do: named('rescale'),
+        stripes,
+        key,
+        light: fc.boolean(),
+        afterPrepare: fc.option(meanwhile, { nil: undefined, freq: 2 }),
+        fault: oneIn(undefined, undefined, ...(['no checkpoint', 'abort'] as const)),
+        meanwhile,
+      }),
+    ),
+  ],
 );
 
 // The clock stands still under an open scan, which may or may not show a row that expires on the way.
@@ -156,6 +188,7 @@ export function histories(keyGroups: number, usual: PlanOptions): fc.Arbitrary<H
   });
   const shape = fc.record({
     parallelism: between(1, Math.min(keyGroups, 3)),
+    stripes: fc.option(stripes, { nil: undefined, freq: 2 }),
     shards: oneIn(undefined, 1, 1, 2, 3, 5),
     overlapThreshold: oneIn(undefined, undefined, undefined, 0, 0.75, 1),
     memoryBytes: oneIn(2 ** 16, 2 ** 16, 2 ** 21),
@@ -170,7 +203,7 @@ export function histories(keyGroups: number, usual: PlanOptions): fc.Arbitrary<H
   // A life without a last checkpoint ends in a crash, which loses its later writes.
   const life = fc
     .tuple(
-      fc.array(work, { maxLength: 40, size: 'max' }),
+      fc.array(work, { maxLength: 30, size: 'max' }),
       oneIn(true, true, true, false),
       meanwhile,
       layout,
@@ -182,6 +215,14 @@ export function histories(keyGroups: number, usual: PlanOptions): fc.Arbitrary<H
       { do: 'restart', layout, verify },
     ]);
   return fc
-    .tuple(layout, fc.array(life, { minLength: 2, maxLength: 4 }))
-    .map(([layout, lives]) => ({ layout: { ...layout, shards: layout.shards ?? 4 }, steps: lives.flat() }));
+    .tuple(
+      layout,
+      fc.array(life, { minLength: 2, maxLength: 3 }),
+      oneIn(undefined, undefined, undefined, 1, 3),
+    )
+    .map(([layout, lives, logPartitions]) => ({
+      logPartitions,
+      layout: { ...layout, shards: layout.shards ?? 4 },
+      steps: lives.flat(),
+    }));
 }

@@ -5,7 +5,8 @@ import { afterOutage, type StoreOutage } from '../../support/outage.js';
 import type { Block, FieldRange, Step, Target, Write } from './histories.js';
 import { compareKeys, keyAt, Model, NAMES, show } from './model.js';
 
-type StepOf<Name> = Extract<Step, { do: Name }>;
+export type StepOf<Name> = Extract<Step, { do: Name }>;
+type Item = [key: number, text: string];
 
 /** Does each read and write on both a cluster and a model, and throws where they differ. */
 export class Mirror {
@@ -14,6 +15,8 @@ export class Mirror {
   now = 0;
   /** While it is set, each call that may read is first made with the store failing, and then made again. */
   outage: StoreOutage | undefined;
+  /** During a rescale, the keys that are on their way. Writes leave them out. */
+  isMoving: ((key: Key) => boolean) | undefined;
   readonly #cluster: Cluster;
   #serial = 0;
 
@@ -23,10 +26,12 @@ export class Mirror {
 
   write(step: Write): void {
     if (step.do === 'drop') {
+      if (this.isMoving) return;
       for (const backend of this.#cluster.backends) this.#try(() => backend.drop(step.name));
       return this.model.drop(step.name);
     }
     for (let key = step.key; key < step.key + step.keys; key++) {
+      if (this.isMoving?.(keyAt(key))) continue;
       if (step.do === 'put') this.#put(step, key);
       else if (step.do === 'refresh') this.#refresh(step, key);
       else if (step.do === 'clearRange') this.#clearRange(step, key);
@@ -75,16 +80,19 @@ export class Mirror {
 
   #scanWith(backend: Backend, target: Target, meanwhile: Write[]): void {
     const [items, expected] = this.#openScan(backend, target);
-    equal(this.#drain(items, meanwhile).sort(), expected.sort());
+    equal(this.#drain(items, meanwhile).sort(), expected.map(([, text]) => text).sort());
   }
 
-  /** Takes one item, and the rest only after `pause`. */
+  /** Takes one item, and the rest only after `pause`. The rest lacks the keys that the backend has lost by then. */
   async scanAround(backend: Backend, target: Target, pause: () => Promise<void>): Promise<void> {
     const [items, expected] = this.#openScan(backend, target);
     const found: string[] = [];
     for (const item of items) if (found.push(item) === 1) await pause();
     if (found.length === 0) await pause();
-    equal(found.sort(), expected.sort());
+    const left = expected.filter(
+      ([key, text]) => text === found[0] || this.#cluster.ownerOf(keyAt(key)) === backend,
+    );
+    equal(found.sort(), left.map(([, text]) => text).sort());
   }
 
   async ready({ keys, meanwhile }: StepOf<'ready'>): Promise<void> {
@@ -153,14 +161,17 @@ export class Mirror {
   }
 
   /** A state's items as text, and what they should be. */
-  #openScan(backend: Backend, { kind, name }: Target): [items: Iterable<string>, expected: string[]] {
+  #openScan(backend: Backend, { kind, name }: Target): [items: Iterable<string>, expected: Item[]] {
     if (kind === 'timers') {
-      const expected = this.#timersOf(backend, name).map(({ key, time }) => `${show(keyAt(key))} at ${time}`);
+      const expected = this.#timersOf(backend, name).map(({ key, time }): Item => [
+        key,
+        `${show(keyAt(key))} at ${time}`,
+      ]);
       return [mapped(backend.timers(name).entries(), ({ key, time }) => `${show(key)} at ${time}`), expected];
     }
-    const expected = this.#keysOf(backend, name).flatMap((index) => {
+    const expected = this.#keysOf(backend, name).flatMap((index): Item[] => {
       const [first] = this.model.live(name, index, this.now);
-      return first ? [show(keyAt(index)) + (kind === 'value' ? ` = ${first[1]}` : '')] : [];
+      return first ? [[index, show(keyAt(index)) + (kind === 'value' ? ` = ${first[1]}` : '')]] : [];
     });
     if (kind === 'value')
       return [

@@ -2,13 +2,15 @@
 import assert from 'node:assert/strict';
 import { join } from 'node:path';
 import {
+  assign,
+  type Assignment,
   type BackendOptions,
   type Changelog,
   type Checkpoint,
   fileChangelog,
   listCheckpoints,
   openBackend,
-  rangeOf,
+  rangesOf,
   readCheckpoint,
 } from 'keygroups';
 import { EAGER_REBUILDS } from '../../support/background.js';
@@ -57,15 +59,20 @@ export class Fleet {
 
   /** Backends yet to be opened. They share one link, which is the job's if they run in its process. */
   plan(link: Link): Pipeline {
-    const { regrids, shards } = this.#variant;
+    const { regrids, shards, rescales } = this.#variant;
     const dirs = Array.from(
-      { length: 1 + this.#random.below(regrids ? 3 : shards) },
+      { length: Math.max(rescales ? 2 : 1, 1 + this.#random.below(regrids ? 3 : shards)) },
       () => this.#freeDirs.pop() ?? join(this.disk.root, `${this.#dirs++}`),
     );
-    const pipeline = new Pipeline(link, dirs);
+    const even = assign({ parallelism: dirs.length, keyGroups: KEY_GROUPS });
+    const pipeline = new Pipeline(link, dirs, rescales ? this.scattered(dirs.length) : even);
     pipeline.harmed = this.disk.full;
     this.#pipelines.add(pipeline);
     return pipeline;
+  }
+
+  scattered(parallelism: number): Assignment {
+    return Array.from({ length: KEY_GROUPS }, () => this.#random.below(parallelism));
   }
 
   /** From the latest checkpoint that has lost nothing, or now and then an older one. */
@@ -97,7 +104,8 @@ export class Fleet {
     this.#journal.note('objectLost', name);
     this.#oracle.lose(name);
     for (const pipeline of this.#pipelines) {
-      if (!this.#variant.lazy || (pipeline.backends.length > 0 && !pipeline.remote)) continue;
+      if (!this.#variant.lazy || (pipeline.backends.length > 0 && !pipeline.remote && !pipeline.next))
+        continue;
       pipeline.harmed = pipeline.overtaken = true;
       pipeline.arrival.release();
     }
@@ -106,9 +114,11 @@ export class Fleet {
   /** Call whenever the store has changed. */
   noteRetained(ids: readonly number[]): void {
     for (const pipeline of this.#pipelines) {
-      const { fetchesFrom = Infinity, backends } = pipeline;
-      const byOthers = ids.some((id) => id > fetchesFrom && this.barriers.get(id)!.of !== pipeline);
-      if (byOthers && (backends.length === 0 || pipeline.remote)) pipeline.overtaken = true;
+      const { fetchesFrom, rescaledFrom, backends } = pipeline;
+      const byOthersAfter = (from = Infinity): boolean =>
+        ids.some((id) => id > from && this.barriers.get(id)!.of !== pipeline);
+      if (byOthersAfter(fetchesFrom) && (backends.length === 0 || pipeline.remote)) pipeline.overtaken = true;
+      if (byOthersAfter(rescaledFrom)) pipeline.overtaken = true;
       // A snapshot that is under way may now need them.
       if (pipeline.overtaken && pipeline.uploading > 0) pipeline.arrival.release();
     }
@@ -179,7 +189,7 @@ export class Fleet {
           ...options,
           from: from ?? null,
           dir,
-          range: rangeOf(subtask, dirs.length, KEY_GROUPS),
+          range: rangesOf(subtask, pipeline.assignment),
         }),
       ),
     );

@@ -5,11 +5,14 @@ import assert from 'node:assert/strict';
 import { join } from 'node:path';
 import { inspect } from 'node:util';
 import {
+  type Assignment,
+  type Backend,
   type Checkpoint,
   type Handle,
   type Job,
   KeyGroupsError,
   openJob,
+  rangesOf,
   type SnapshotOptions,
 } from 'keygroups';
 import { Fleet, valueOf } from './fleet.js';
@@ -25,6 +28,8 @@ const STEPS = 20;
 const ABORTED = new Error('aborted by the schedule');
 /** What a race may cause. */
 const RACES = ['FENCED', 'SUPERSEDED', 'CLOSED'];
+/** The tasks that read a checkpoint's files. */
+const RESTORES = /^(takeOver|prepare|rescale)$/;
 
 const isOutage = (error: unknown): boolean =>
   error instanceof KeyGroupsError && error.message.includes('ELOOP');
@@ -51,6 +56,7 @@ export class History {
   #runtimes: Runtime[] = [];
   /** In this schedule. Opening databases is most of what a schedule costs. */
   #restoresLeft = 0;
+  #rescalesLeft = 0;
 
   constructor(seed: number, root: string, canMount: boolean, counts: Counts) {
     const random = (this.#random = new Random(seed));
@@ -91,6 +97,7 @@ export class History {
     this.#journal.trace.length = 0;
     this.#journal.note('schedules');
     this.#restoresLeft = this.#random.percent(30) ? 1 : 0;
+    this.#rescalesLeft = this.#variant.rescales ? 2 : 0;
     this.#network.faultPercent = this.#random.pick([8, 16, 32])!;
     for (let step = 0; step < STEPS && this.#journal.clean; step++) {
       this.#step();
@@ -115,6 +122,9 @@ export class History {
     const roll = random.below(100);
     if (roll < 18) this.#network.releaseOne();
     else if (roll < 22 || !runtime) this.#takeOver(runtime);
+    else if (runtime.pipeline.next && roll < 89) this.#meanwhile(runtime);
+    else if (this.#rescalesLeft > 0 && roll < 30) this.#rescale(runtime);
+    else if (this.#rescalesLeft > 0 && roll < 33) this.#prepare(runtime.pipeline);
     else if (roll < 36) this.#checkpoint(runtime);
     else if (roll < 66) this.#snapshot(runtime);
     else if (roll < 89) this.#commit(runtime);
@@ -178,7 +188,12 @@ export class History {
     this.#start('checkpoint', [link, pipeline.link], pipeline, () => this.#checkpointNow(job, pipeline));
   }
 
-  async #checkpointNow(job: Job, pipeline: Pipeline): Promise<void> {
+  /** `atBarrier` runs in the turn of the cut. */
+  async #checkpointNow(
+    job: Job,
+    pipeline: Pipeline,
+    atBarrier?: (committed: Promise<Checkpoint>) => void,
+  ): Promise<void> {
     const { barrier, ...options } = this.#barrier(pipeline);
     let wasFenced = false;
     this.#journal.trace.push(`  of ${String(pipeline)}`);
@@ -186,8 +201,87 @@ export class History {
       this.#fleet.barriers.set(id, barrier);
       wasFenced = this.#oracle.isFenced(id);
     });
+    atBarrier?.(committed);
     this.#write(pipeline, false); // After the cut, so in no way part of it.
     this.#acknowledge(await committed, wasFenced);
+  }
+
+  /** For key groups that may or may not be the next to come. */
+  #prepare(pipeline: Pipeline): void {
+    const next = this.#fleet.scattered(pipeline.dirs.length);
+    for (const [at, backend] of pipeline.backends.entries()) {
+      this.#start('prepare', [pipeline.link], pipeline, async () => {
+        await backend.prepare({ range: rangesOf(at, next) });
+        this.#journal.note('prepared');
+      });
+    }
+  }
+
+  #rescale({ job, link, pipeline }: Runtime): void {
+    const next = this.#fleet.scattered(pipeline.dirs.length);
+    this.#rescalesLeft--;
+    this.#start(`rescale to ${next.join('')}`, [link, pipeline.link], pipeline, async () => {
+      let moved: Promise<void> | undefined;
+      const atBarrier = (from: Promise<Checkpoint>): void => {
+        // A careless runtime writes to groups that it is about to lose, and then must not be let to lose them.
+        if (this.#random.percent(10)) this.#write(pipeline, false);
+        moved = this.#move(pipeline, next, from);
+      };
+      await this.#checkpointNow(job, pipeline, atBarrier).catch((error) =>
+        this.#judge('checkpoint', pipeline, error),
+      );
+      await moved;
+    });
+  }
+
+  /** A backend that fails tries again. If some have moved and others cannot, they are all closed. */
+  async #move(pipeline: Pipeline, next: Assignment, from: Promise<Checkpoint>): Promise<void> {
+    const noteSource = (checkpoint: Checkpoint): Checkpoint => {
+      pipeline.rescaledFrom ??= checkpoint.id;
+      if (this.#variant.lazy && this.#oracle.lostOf(checkpoint).length > 0)
+        pipeline.harmed = pipeline.overtaken = true;
+      this.#check();
+      return checkpoint;
+    };
+    const source = from.then(noteSource);
+    const move = async (backend: Backend, at: number): Promise<boolean> => {
+      for (let attempt = 0; attempt < 3; attempt++) {
+        const controller = new AbortController();
+        this.#aborts.push(controller);
+        try {
+          const report = await backend.rescale({
+            range: rangesOf(at, next),
+            from: source,
+            signal: controller.signal,
+          });
+          if (report.lazy) this.#journal.note('gainedLazily');
+          if (report.changelog?.recordsReplayed) this.#journal.note('gainedByReplay');
+          if (attempt > 0) this.#journal.note('rescaledAtLaterTry');
+          return true;
+        } catch (error) {
+          this.#judge('rescale', pipeline, error);
+        }
+      }
+      return false;
+    };
+    pipeline.next = next;
+    const moved = await Promise.all(pipeline.backends.map(move));
+    if (moved.includes(true) && moved.includes(false)) {
+      this.#journal.note('rescaledInPart');
+      return this.#fleet.close(pipeline);
+    }
+    pipeline.next = undefined;
+    if (moved[0]) pipeline.assignment = next;
+    this.#journal.note(moved[0] ? 'rescaled' : 'rescaleFailed');
+    if (!pipeline.closed && !pipeline.remote) pipeline.check('after a rescale');
+  }
+
+  /** While a rescale waits, the keys that stay are written, and earlier snapshots may be committed. */
+  #meanwhile(runtime: Runtime): void {
+    this.#write(runtime.pipeline, false);
+    this.#journal.note('wroteDuringRescale');
+    if (this.#random.percent(30)) this.#commit(runtime);
+    else this.#network.releaseOne();
   }
 
   #snapshot(runtime: Runtime): void {
@@ -212,7 +306,7 @@ export class History {
     const id = handles[0]!.checkpointId;
     const confirms = this.#random.percent(50);
     const wasFenced = this.#oracle.isFenced(id);
-    this.#start(`commit ${id}`, [link], pipeline, async () => {
+    this.#start(`commit ${id}`, [link], this.#fleet.barriers.get(id)!.of, async () => {
       this.#acknowledge(await job.commit(handles), wasFenced);
       if (confirms) for (const backend of pipeline.backends) backend.confirm(id);
     });
@@ -329,12 +423,18 @@ export class History {
     else if (isOutage(error)) this.#journal.note('failedInOutage', what);
     else if (
       code === 'CORRUPT' &&
-      what === 'takeOver' &&
+      RESTORES.test(what) &&
       [...this.#oracle.lost].some((name) => message.includes(name))
     )
       this.#journal.note('restoreMetLoss', message);
+    else if (code === 'INEXACT' && what === 'rescale' && this.#oracle.lost.size > 0)
+      this.#journal.note('restoreMetLoss', message);
+    else if (code === 'INVALID' && what === 'rescale' && message.includes('cannot give it up'))
+      this.#journal.note('lateWriteRefused');
+    else if (code === 'INVALID' && on?.overtaken && message.includes('were gained from'))
+      this.#journal.note('outdatedGainRefused', what);
     // A job's own commits keep the files that it is still fetching.
-    else if (code === 'NOT_FOUND' && (/^(takeOver|commit)/.test(what) || on?.overtaken))
+    else if (code === 'NOT_FOUND' && (RESTORES.test(what) || what.startsWith('commit') || on?.overtaken))
       this.#journal.note(code, what);
     else if (on?.harmed && (code === 'UNAVAILABLE' || code === 'CORRUPT'))
       this.#journal.note('failedLocally', `${what}: ${message}`);
@@ -344,7 +444,7 @@ export class History {
   #check(): void {
     try {
       this.#oracle.check();
-      if (this.#variant.lazy) this.#fleet.noteRetained(this.#oracle.retained);
+      this.#fleet.noteRetained(this.#oracle.retained);
     } catch (error) {
       this.#journal.violations.push(error);
     }

@@ -2,6 +2,7 @@ import assert from 'node:assert/strict';
 import { createHash } from 'node:crypto';
 import { basename } from 'node:path';
 import {
+  type Assignment,
   type Backend,
   type BackendStats,
   type Checkpoint,
@@ -35,6 +36,11 @@ export const START: Barrier = { state: new Map(), offset: 0 };
 export class Pipeline {
   readonly link: Link;
   readonly dirs: readonly string[];
+  assignment: Assignment;
+  /** While they are being rescaled. Keys that change owners are then neither read nor written. */
+  next: Assignment | undefined;
+  /** The first checkpoint that they were rescaled from. */
+  rescaledFrom: number | undefined;
   /** None until they are restored. */
   backends: readonly Backend[] = [];
   closed = false;
@@ -42,7 +48,10 @@ export class Pipeline {
   harmed = false;
   /** The checkpoint that they are restored from lazily. */
   fetchesFrom: number | undefined;
-  /** Whether others have committed past that one before its files arrived, which may then be collected. */
+  /**
+   * Whether others have committed past that one before its files arrived, which may then be collected.
+   * After a rescale in place, any commit by others does it, since what they gained is then out of date.
+   */
   overtaken = false;
   /** Snapshots under way. */
   uploading = 0;
@@ -54,7 +63,8 @@ export class Pipeline {
   #watched: Backend[] = [];
   #onId: (id: number) => void = () => {};
 
-  constructor(link: Link, dirs: string[]) {
+  constructor(link: Link, dirs: string[], assignment: Assignment) {
+    this.assignment = assignment;
     this.link = link;
     this.dirs = dirs;
   }
@@ -65,18 +75,27 @@ export class Pipeline {
 
   toString(): string {
     const marks = (['remote', 'harmed', 'overtaken'] as const).filter((mark) => this[mark]);
-    return [this.dirs.map((dir) => basename(dir)).join('+'), ...marks].join(' ');
+    return [this.dirs.map((dir) => basename(dir)).join('+'), this.assignment.join(''), ...marks].join(' ');
   }
 
   begin(backends: Backend[], from: Barrier): void {
     this.backends = backends;
     this.#watched = backends.map((backend) => {
-      const { operator, keyGroups, ranges } = backend;
+      const { operator, keyGroups } = backend;
       const snapshot: Backend['snapshot'] = (given) => (
         this.#onId(given.checkpointId),
         backend.snapshot(given)
       );
-      return { operator, keyGroups, ranges, snapshot, confirm: (id) => backend.confirm(id) } as Backend;
+      const confirm: Backend['confirm'] = (id) => backend.confirm(id);
+      return {
+        operator,
+        keyGroups,
+        snapshot,
+        confirm,
+        get ranges() {
+          return backend.ranges;
+        },
+      } as Backend;
     });
     this.#state = new Map(from.state);
     this.#offset = from.offset;
@@ -86,7 +105,8 @@ export class Pipeline {
   write(random: Random, big: boolean): void {
     for (let count = big ? 6 : 1 + random.below(3); count > 0; count--) {
       const key = random.below(KEYS);
-      const state = this.backends[subtaskOf(key, this.backends.length, KEY_GROUPS)]!.value<string>('v');
+      if (this.#isMoving(key)) continue;
+      const state = this.backends[subtaskOf(key, this.assignment)]!.value<string>('v');
       const value = `${this.#offset++}:${random.below(1e6)}${big ? BIG_VALUE : ''}`;
       if (random.percent(25)) assert(state.get(key) === this.#state.get(key), `key ${key} was read wrong`);
       if (random.percent(20)) {
@@ -115,15 +135,20 @@ export class Pipeline {
   /** Reads every key by itself, as a job does. */
   read(): void {
     for (let key = 0; key < KEYS; key++) {
-      const state = this.backends[subtaskOf(key, this.backends.length, KEY_GROUPS)]!.value<string>('v');
+      if (this.#isMoving(key)) continue;
+      const state = this.backends[subtaskOf(key, this.assignment)]!.value<string>('v');
       assert(state.get(key) === this.#state.get(key), `key ${key} was read wrong`);
     }
   }
 
   check(what: string): void {
-    const entries = this.backends.flatMap((backend) => [...backend.value<string, number>('v').entries()]);
+    const stays = ([key]: [number, string]): boolean => !this.#isMoving(key);
+    const entries = this.backends
+      .flatMap((backend) => [...backend.value<string, number>('v').entries()])
+      .filter(stays);
     const same =
-      entries.length === this.#state.size && entries.every(([key, value]) => this.#state.get(key) === value);
+      entries.length === [...this.#state].filter(stays).length &&
+      entries.every(([key, value]) => this.#state.get(key) === value);
     assert(same, `${what}: the state is not the model's`);
   }
 
@@ -131,6 +156,10 @@ export class Pipeline {
     this.closed = true;
     await Promise.all(this.backends.map((backend) => backend.close()));
     await Promise.all(this.chores);
+  }
+
+  #isMoving(key: number): boolean {
+    return this.next !== undefined && subtaskOf(key, this.next) !== subtaskOf(key, this.assignment);
   }
 
   /** None of a backend that has failed. */

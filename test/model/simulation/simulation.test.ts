@@ -1,7 +1,7 @@
 import { expect, it } from 'vitest';
 import { canMount, simulate } from './simulate.js';
 
-it('loses nothing in 160 schedules of failing storage and disks, zombies and overlapping snapshots', async () => {
+it('loses nothing in 160 schedules of failing storage and disks, zombies, overlapping snapshots and rescales', async () => {
   const { counts, failures } = await simulate(1, 160);
   expect(failures.slice(0, 1)).toEqual([]);
   // A schedule that reaches none of the hard cases proves nothing.
@@ -36,6 +36,14 @@ it('loses nothing in 160 schedules of failing storage and disks, zombies and ove
       'lazyReadFailed',
       'objectLost',
       'lossReported',
+      'prepared',
+      'rescaled',
+      'rescaleFailed',
+      'wroteDuringRescale',
+      'lateWriteRefused',
+      'outdatedGainRefused',
+      'gainedLazily',
+      'gainedByReplay',
       ...(canMount() ? ['diskFilled'] : []),
     ]),
   );

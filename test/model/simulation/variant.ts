@@ -14,6 +14,8 @@ export interface Variant {
   readonly lazy: boolean;
   /** Whether the store loses an object now and then. */
   readonly losesObjects: boolean;
+  /** Whether backends own scattered key groups, or none, and are rescaled in place. */
+  readonly rescales: boolean;
 }
 
 /** The lowest bits of the seed switch the features on, so that a run of seeds has every mixture of them. */
@@ -31,5 +33,6 @@ export function variantOf(seed: number, random: Random): Variant {
     rebuilds,
     lazy,
     losesObjects: seed % 3 === 0,
+    rescales: seed % 5 === 0 || seed % 5 === 2,
   };
 }

@@ -11,6 +11,8 @@ export interface KillCounts {
   killsBeforeRestoreEnded: number;
   killsBeforeArrival: number;
   killsInRebuilds: number;
+  killsInRescales: number;
+  rescales: number;
   commitsBeforeArrival: number;
   arrivals: number;
   rebuilds: number;
@@ -26,14 +28,18 @@ const MAX_EVENTS = 3000;
 /** The lives take turns, so that a short run has a kill on each side of each kind of swap. */
 function lifeOf(kill: number, random: Random): Life {
   const lives: Life[] = [
-    { from: 'committed', after: random.below(60) },
+    { rescales: true, from: 'rescaled', after: random.below(60) },
     { rebuilds: true, from: 'rebuilt', after: random.below(40) },
     { arriveAfter: 1000, from: 'committed', after: random.below(30) },
+    { rescales: true, from: 'rescaling', after: random.below(8) },
     { after: random.below(25) },
     { rebuilds: true, from: 'rebuilding', after: random.below(3) },
     { arriveAfter: 1, from: 'arrived', after: random.below(20) },
     { arriveAfter: random.below(3), from: 'arriving', after: random.below(10) },
-    { arriveAfter: 0, rebuilds: true, after: random.below(200) },
+    { arriveAfter: 0, rebuilds: true, rescales: true, after: random.below(200) },
+    { from: 'committed', after: random.below(60) },
+    { rescales: true, from: 'committed', after: random.below(12) },
+    { arriveAfter: 1000, rescales: true, from: 'rescaled', after: random.below(60) },
   ];
   return lives[kill % lives.length]!;
 }
@@ -51,6 +57,8 @@ export async function killLoop(seed: number, kills: number): Promise<KillCounts>
     killsBeforeRestoreEnded: 0,
     killsBeforeArrival: 0,
     killsInRebuilds: 0,
+    killsInRescales: 0,
+    rescales: 0,
     commitsBeforeArrival: 0,
     arrivals: 0,
     rebuilds: 0,
@@ -63,15 +71,18 @@ export async function killLoop(seed: number, kills: number): Promise<KillCounts>
   /** The kill comes `after` events past the first `from`, or past the start. */
   async function run({ from, after, ...more }: Life): Promise<void> {
     let start = from === undefined ? 0 : Infinity;
-    const events = await runCountingJob({ ...place, parallelism, ...more }, ({ event }, index) => {
+    const job = { ...place, parallelism: Math.max(parallelism, more.rescales ? 2 : 1), ...more };
+    const events = await runCountingJob(job, ({ event }, index) => {
       if (event === from) start = Math.min(start, index);
       // A restore with nothing to fetch never says `arrived`.
       return index === start + after || index === MAX_EVENTS;
     });
-    let [remote, rebuilding] = [false, false];
+    let [remote, rebuilding, rescaling] = [false, false, false];
     for (const { event, offset } of events) {
       if (event === 'remote' || event === 'arrived') remote = event === 'remote';
       if (event === 'rebuilding' || event === 'resting') rebuilding = event === 'rebuilding';
+      if (event === 'rescaling' || event === 'rescaled') rescaling = event === 'rescaling';
+      if (event === 'rescaled') counts.rescales++;
       if (event === 'arrived') counts.arrivals++;
       if (event === 'rebuilt') counts.rebuilds++;
       if (event === 'committed' && remote) counts.commitsBeforeArrival++;
@@ -84,6 +95,7 @@ export async function killLoop(seed: number, kills: number): Promise<KillCounts>
       counts[event === 'restored' ? 'restoresChecked' : 'commits']++;
     }
     if (remote) counts.killsBeforeArrival++;
+    if (rescaling) counts.killsInRescales++;
     if (rebuilding) counts.killsInRebuilds++;
     if (!events.some(({ event }) => event === 'restored')) counts.killsBeforeRestoreEnded++;
   }
@@ -94,7 +106,7 @@ export async function killLoop(seed: number, kills: number): Promise<KillCounts>
       if (random.percent(10)) await rm(place.dir, { recursive: true, force: true });
       await run(lifeOf(counts.kills, random));
     }
-    await run({ checkpoints: 1, after: Infinity });
+    await run({ checkpoints: 2, after: Infinity });
     assert.equal(readdirSync(join(place.store, 'heads')).length, 1, 'heads were left uncollected');
     assert(readdirSync(join(place.store, 'checkpoints')).length <= 2, 'checkpoints were left uncollected');
     return counts;

@@ -1,14 +1,16 @@
-// npm run soak -- [--schedules 10000] [--histories 240] [--kills 200] [--seed 1]
+// npm run soak -- [--schedules 10000] [--histories 240] [--kills 200] [--rescales 100] [--seed 1]
 import { parseArgs } from 'node:util';
 import { search, SETTINGS } from '../property/search.js';
 import { simulate } from '../simulation/simulate.js';
 import { killLoop } from './kill-loop.js';
+import { levelOff } from './levelling.js';
 
 const { values } = parseArgs({
   options: {
     schedules: { type: 'string', default: '10000' },
     histories: { type: 'string', default: '240' },
     kills: { type: 'string', default: '200' },
+    rescales: { type: 'string', default: '100' },
     seed: { type: 'string', default: '1' },
   },
 });
@@ -19,10 +21,11 @@ function flag(name: keyof typeof values): number {
   return process.exit(2);
 }
 
-const [schedules, histories, kills, seed] = [
+const [schedules, histories, kills, rescales, seed] = [
   flag('schedules'),
   flag('histories'),
   flag('kills'),
+  flag('rescales'),
   flag('seed'),
 ];
 const sorted = (counts: object): object =>
@@ -51,3 +54,5 @@ if (histories > 0) {
 }
 
 if (kills > 0) console.log('Kill loop', await killLoop(seed, kills));
+
+if (rescales > 1) console.log('Peaks in each half of the rescales', await levelOff(seed, rescales, 12));

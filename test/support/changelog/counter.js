@@ -3,10 +3,10 @@
 import assert from 'node:assert/strict';
 import { join } from 'node:path';
 import { setImmediate as nextTurn } from 'node:timers/promises';
-import { fileChangelog, openBackend, openJob, rangeOf, readCheckpoint, subtaskOf } from 'keygroups';
+import { assign, fileChangelog, openBackend, openJob, rangesOf, readCheckpoint, subtaskOf } from 'keygroups';
 
 const KEYS = 300;
-const { root, topic, parallelism, cleanStart, mayRewind } = JSON.parse(process.argv[2]);
+const { root, topic, parallelism, cleanStart, mayRewind, rescales } = JSON.parse(process.argv[2]);
 const store = join(root, 'store');
 
 async function connectKafka() {
@@ -22,9 +22,11 @@ async function connectKafka() {
   return kafkaChangelog({ client: kafkajsClient(kafka), topic });
 }
 
+const keyOf = (event) => `key-${(event * 7919) % KEYS}`;
+
 /** Adds one to a key's count, and deletes it at 5, so that a record lost or applied twice shows. */
 function apply(event, stateOf) {
-  const key = `key-${(event * 7919) % KEYS}`;
+  const key = keyOf(event);
   const state = stateOf(key);
   const count = (state.get(key)?.count ?? 0) + 1;
   if (count === 5) state.delete(key);
@@ -33,12 +35,13 @@ function apply(event, stateOf) {
 
 const changelog = topic ? await connectKafka() : fileChangelog(join(root, 'log'), { partitions: 2 });
 const job = await openJob({ store });
+let assignment = assign({ parallelism });
+const onProgress = ({ phase }) => console.log(phase);
 async function restore(from) {
   const opened = [];
   try {
     for (let subtask = 0; subtask < parallelism; subtask++) {
-      const onProgress = ({ phase }) => console.log(phase);
-      const [dir, range] = [join(root, `subtask-${subtask}`), rangeOf(subtask, parallelism)];
+      const [dir, range] = [join(root, `subtask-${subtask}`), rangesOf(subtask, assignment)];
       // With so little memory, changes reach the log between commits.
       const small = { shards: 1, workers: 1, memoryBytes: 2 ** 18 };
       opened.push(
@@ -65,22 +68,41 @@ assert.deepEqual(new Map(states.flatMap((state) => [...state.entries()])), model
 const sum = (name) => backends.reduce((total, { restored }) => total + restored.changelog[name], 0);
 console.log('restored', next, sum('recordsReplayed'), sum('recordsTrimmed'));
 
-async function handle(events) {
+const stateOf = (key) => states[subtaskOf(key, assignment)];
+
+/** Resolves to the events that it held back, since their keys are on their way to other owners. */
+async function handle(events, owners = assignment) {
+  const held = [];
   for (const end = next + events; next < end; next++) {
-    apply(next, (key) => states[subtaskOf(key, parallelism)]);
+    if (subtaskOf(keyOf(next), owners) === subtaskOf(keyOf(next), assignment)) apply(next, stateOf);
+    else held.push(next);
     if (next % 100 === 0) await nextTurn();
   }
+  return held;
 }
 
 for (let commits = 1; ; commits++) {
   await handle(430);
   const offset = next;
-  const committing = job.checkpoint(backends, {
+  const from = job.checkpoint(backends, {
     light: commits % 5 > 0,
     offsets: { events: String(offset) },
   });
+  const isRescale = rescales && commits % 3 === 2;
+  const owners = isRescale
+    ? assignment.map((_, group) => Math.floor((group + offset) / 40) % parallelism)
+    : assignment;
+  const moved = Promise.all(
+    isRescale
+      ? backends.map((backend, at) => backend.rescale({ range: rangesOf(at, owners), from, onProgress }))
+      : [],
+  );
   console.log('cut');
-  await handle(430);
-  await committing;
+  const held = await handle(430, owners);
+  await from;
   console.log('committed', offset);
+  await moved;
+  assignment = owners;
+  for (const event of held) apply(event, stateOf);
+  if (isRescale) console.log('rescaled');
 }

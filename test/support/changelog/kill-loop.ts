@@ -13,9 +13,11 @@ const STAGES = [
   ['replay', 1],
   ['trim', 1],
   ['cut', 5],
-  ['cut', 2],
+  ['committed', 2], // While a rescale restores.
   ['restored', 1],
   ['committed', 7],
+  ['rescaled', 1],
+  ['cut', 2],
 ] as const;
 
 /** `halfway` starts compaction. From then on, a restore may be INEXACT, and is never wrong. */
@@ -33,7 +35,9 @@ export async function killLoop(
     const options = { root, topic, parallelism: 1 + (Math.floor(kill / 2) % 3), cleanStart: kill % 4 === 3 };
     if (kill === kills >> 1) await halfway?.();
     const mayRewind = halfway !== undefined && kill >= kills >> 1;
-    const child = spawn(process.execPath, [COUNTER, JSON.stringify({ ...options, mayRewind })]);
+    // A rescale has no checkpoint to rewind to, should it outlast the compaction lag.
+    const rescales = options.parallelism > 1 && !mayRewind;
+    const child = spawn(process.execPath, [COUNTER, JSON.stringify({ ...options, mayRewind, rescales })]);
     onTestFinished(() => void child.kill('SIGKILL'));
     const exited = once(child, 'close');
     let errors = '';
