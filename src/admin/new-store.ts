@@ -26,7 +26,10 @@ export function forEachObject<T>(
   });
 }
 
-/** Data objects do not count: a try that failed may have left some, which the first job collects. */
+/**
+ * Data objects do not count: a try that failed may have left some, which the first job collects. A copy may be finishing
+ * an earlier try, so until it knows its checkpoints it can only ask about the heads.
+ */
 export async function assertNewStore(
   store: ObjectStore,
   signal: AbortSignal | undefined,
@@ -119,7 +122,7 @@ async function unfinishedCopy(
   checkpoints: readonly CheckpointRecord[],
   signal: AbortSignal | undefined,
 ): Promise<string | undefined> {
-  await assertNoHead(target, signal);
+  await assertNewStore(target, signal, ['heads']);
   let storeId: string | undefined;
   for (const id of await listIds(target, 'checkpoints', signal)) {
     const wanted = checkpoints.find((checkpoint) => checkpoint.id === id);
@@ -131,11 +134,6 @@ async function unfinishedCopy(
   }
   if (storeId === undefined) await assertNewStore(target, signal, ['epochs']);
   return storeId;
-}
-
-/** All that can be checked before a copy knows its checkpoints, since it may be finishing an earlier try. */
-export async function assertNoHead(store: ObjectStore, signal: AbortSignal | undefined): Promise<void> {
-  if ((await listIds(store, 'heads', signal)).length > 0) throw notEmpty(store);
 }
 
 export function notEmpty(store: ObjectStore): Error {

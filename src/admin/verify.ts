@@ -19,7 +19,7 @@ import { headName, checkpointName } from '../format/objects.js';
 import { DEFAULT_RETAIN } from '../job/job.js';
 import { gapIn, LogReader, type Writes } from '../rocksdb/write-log.js';
 import { DamagedObject, type ObjectStore } from '../store/object-store.js';
-import { assertNoHead, copyInto, forEachObject, notEmpty } from './new-store.js';
+import { assertNewStore, copyInto, forEachObject, notEmpty } from './new-store.js';
 import { changelogOf, type StoredCheckpoint, withHandle } from './stored-rows.js';
 
 const ATTEMPTS = 5;
@@ -62,24 +62,9 @@ export interface Verification {
 /** Checks the head and the retained checkpoints, or one of them. A job may be running. */
 export async function verify(
   store: ObjectStore,
-  id: number | undefined,
-  options: AuditOptions,
-): Promise<Verification> {
-  for (let attempt = 0; attempt < ATTEMPTS; attempt++) {
-    const result = await verifyOnce(store, id, options);
-    const { checkpoints } = result;
-    if (checkpoints.length === 0 || checkpoints.some(({ status }) => status !== 'expired')) return result;
-  }
-  throw new KeyGroupsError(
-    'UNAVAILABLE',
-    `The job in ${store.location} expires its checkpoints faster than they can be read; raise its retain`,
-  );
-}
-
-async function verifyOnce(
-  store: ObjectStore,
   only: number | undefined,
   options: AuditOptions,
+  attemptsLeft: number = ATTEMPTS,
 ): Promise<Verification> {
   const { signal } = options;
   const { head, broken } = await checkHead(store, signal);
@@ -113,7 +98,11 @@ async function verifyOnce(
   const checkpoints = ids.map(
     (id): CheckpointStatus => whole.get(id) ?? { id, status: stands(id) ? 'damaged' : 'expired' },
   );
-  return { ok: damage.length === 0, checkpoints, objects, bytes, damage };
+  if (checkpoints.length === 0 || checkpoints.some(({ status }) => status !== 'expired'))
+    return { ok: damage.length === 0, checkpoints, objects, bytes, damage };
+  if (attemptsLeft > 1) return verify(store, only, options, attemptsLeft - 1);
+  const message = `The job in ${store.location} expires its checkpoints faster than they can be read; raise its retain`;
+  throw new KeyGroupsError('UNAVAILABLE', message);
 }
 
 /** Restores a light checkpoint as a job would, and says what is wrong with its changelog if that fails. */
@@ -287,7 +276,7 @@ export async function recover(
   const { signal } = options;
   // The copy refuses these too, but only after everything has been read.
   if (target.location === source.location) throw notEmpty(target);
-  await assertNoHead(target, signal);
+  await assertNewStore(target, signal, ['heads']);
   const { head } = await checkHead(source, signal);
   const scanned = (await listIds(source, 'checkpoints', signal)).filter((found) => found === (id ?? found));
   if (scanned.length === 0) {

@@ -16,7 +16,8 @@ import type { KafkaClient } from '../kafka/client/types.js';
 import { storedSource } from '../kafka/stored-job.js';
 import { resolveStore } from '../store/location.js';
 import type { ObjectStore } from '../store/object-store.js';
-import type { Terminal } from './terminal.js';
+import type { Options } from './command.js';
+import { EXIT, type Terminal } from './terminal.js';
 
 export const CONCURRENT_READS = 16;
 /** How many entries of a folder are tried when looking for the store that was meant. */
@@ -31,22 +32,16 @@ export interface Place {
   readonly partitionCount?: number | undefined;
 }
 
-export interface Choice {
-  topic?: string;
-  partition?: number;
-  checkpoint?: number;
-}
-
-/** The store itself, or else the chosen partitions of the Kafka job under it, and those of its own that it lacks. */
+/** The store itself, or else the chosen partitions of the Kafka job under it. */
 export async function locate(
   location: string,
-  options: Choice,
+  options: Options,
   terminal: Terminal,
-): Promise<{ places: Place[]; lacking: number[] }> {
+  needsAll: boolean,
+): Promise<Place[]> {
   const root = resolveStore(location);
   if (await holdsStore(root, terminal.signal)) {
-    if (options.partition === undefined && options.topic === undefined)
-      return { places: [{ store: root }], lacking: [] };
+    if (options.partition === undefined && options.topic === undefined) return [{ store: root }];
     throw invalid(`${root.location} is one store, with no partitions; leave out --partition and --topic`);
   }
   const all = await findPartitions(root, terminal.signal);
@@ -71,8 +66,9 @@ export async function locate(
     terminal.note(
       `${root.location} lacks partition ${lacking.join(', ')} of its job; unless the job has never run there, put it back from a backup`,
     );
+    if (needsAll) terminal.fail(EXIT.damaged);
   }
-  return { places, lacking };
+  return places;
 }
 
 export async function locateHead(store: ObjectStore, signal: AbortSignal): Promise<Head> {
@@ -88,7 +84,8 @@ async function holdsStore(store: ObjectStore, signal: AbortSignal): Promise<bool
 }
 
 /** Where a place belongs under another location. */
-export function storeUnder(root: ObjectStore, { topic, partition }: Omit<Place, 'store'>): ObjectStore {
+export function storeUnder(location: string, { topic, partition }: Place): ObjectStore {
+  const root = resolveStore(location);
   return topic === undefined ? root : resolveStore(`${root.location}/${topic}-${partition}`);
 }
 

@@ -1,7 +1,7 @@
 // Reads a command line, finds the store that it names, and runs the command.
 import { createRequire } from 'node:module';
 import { Command } from 'commander';
-import { type Definition, type Options, wholeNumber } from './command.js';
+import { type Call, type Definition, type Options, wholeNumber } from './command.js';
 import { copy, recover, verify } from './commands/copy.js';
 import { exportStates } from './commands/export.js';
 import { importLines } from './commands/import.js';
@@ -10,7 +10,7 @@ import { deleteKey, get, set } from './commands/key.js';
 import { output } from './commands/output.js';
 import { compact, gc } from './commands/space.js';
 import { locate, openChangelogs } from './locate.js';
-import { EXIT, reportFailure, type Terminal } from './terminal.js';
+import { indent, reportFailure, type Terminal } from './terminal.js';
 
 const COMMANDS = {
   list,
@@ -79,17 +79,34 @@ export function createProgram(terminal: Terminal): Command {
   return program;
 }
 
-async function runCommand({ store, run }: Definition, command: Command, terminal: Terminal): Promise<void> {
-  const [location = '', ...rest] = command.args;
+async function runCommand(definition: Definition, command: Command, terminal: Terminal): Promise<void> {
+  const { store, run, each } = definition;
+  const [location = '', ...args] = command.args;
   const options = command.opts<Options>();
   const changelogsOf = await openChangelogs(options.changelog);
-  const { places, lacking } =
-    store === 'new' ? { places: [], lacking: [] } : await locate(location, options, terminal);
-  if (store === 'whole' && lacking.length > 0) terminal.fail(EXIT.damaged);
-  await run(
-    { name: command.name(), location, options, terminal, signal: terminal.signal, places, changelogsOf },
-    ...rest,
-  );
+  const places = store === 'new' ? [] : await locate(location, options, terminal, store === 'whole');
+  const { signal } = terminal;
+  const call: Call = { name: command.name(), location, options, terminal, signal, places, changelogsOf };
+  await run?.(call, ...args);
+  if (!each) return;
+  if (places[0]!.partition === undefined)
+    return terminal.print(await each(places[0]!, call, ...args), options);
+
+  // A partition that fails is named on stderr, and does not stop the others.
+  const partitions: unknown[] = [];
+  for (const place of places) {
+    const { partition, store } = place;
+    const prefix = `Partition ${partition}: `;
+    const report = await each(place, call, ...args).catch((error: unknown) => {
+      signal.throwIfAborted();
+      reportFailure(terminal, error, prefix);
+    });
+    partitions.push({ partition, store: store.location, result: report?.json ?? null });
+    const lines = report ? [prefix + store.location, ...indent(report.lines)] : [];
+    if (!options.json) await terminal.print({ json: null, lines }, options);
+    if (report?.note) terminal.note(prefix + report.note);
+  }
+  await terminal.print({ json: { ok: terminal.exitCode === 0, partitions }, lines: [] }, options);
 }
 
 function examples(lines: readonly string[]): string {

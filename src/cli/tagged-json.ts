@@ -7,7 +7,7 @@ export function taggedJson(value: unknown): string {
   return jsonText(tagged(value));
 }
 
-function tagged(value: unknown): unknown {
+export function tagged(value: unknown): unknown {
   if (value === undefined) return { $undefined: true };
   if (typeof value === 'bigint') return { $bigint: String(value) };
   if (Object.is(value, -0)) return { $number: '-0' };
@@ -110,7 +110,7 @@ export function untagged(json: unknown, depth = 0): unknown {
   const fields = json as Record<string, unknown>;
   const names = Object.keys(fields);
   const tag = names[0]!;
-  if (names.length !== 1 || !tag.startsWith('$')) return untagFields(fields, names, depth);
+  if (names.length !== 1 || !tag.startsWith('$')) return untagFields(fields, depth);
   const body = fields[tag];
   if (tag === '$undefined' && body === true) return undefined;
   const value = fromTag(tag, body, depth);
@@ -127,12 +127,8 @@ export function fromBase64(text: string): Buffer | undefined {
   return text === canonical || text === canonical.replace(/=+$/, '') ? bytes : undefined;
 }
 
-function untagFields(
-  fields: Record<string, unknown>,
-  names: string[],
-  depth: number,
-): Record<string, unknown> {
-  for (const name of names)
+function untagFields(fields: Record<string, unknown>, depth: number): Record<string, unknown> {
+  for (const name of Object.keys(fields))
     if (typeof fields[name] === 'object') fields[name] = untagged(fields[name], depth + 1);
   return fields;
 }
@@ -142,7 +138,7 @@ function fromTag(tag: string, body: unknown, depth: number): unknown {
   if (Array.isArray(body)) return fromItems(tag, untagged(body, depth) as unknown[]);
   if (body === null) return tag === '$date' ? new Date(NaN) : undefined;
   if (!isObject(body)) return undefined;
-  const fields = untagFields(body, Object.keys(body), depth);
+  const fields = untagFields(body, depth);
   if (tag === '$object') return fields;
   if (tag === '$error') return toError(fields);
   const { source, flags = '' } = fields;

@@ -1,25 +1,20 @@
 // `copy`, which makes a savepoint, and `verify` and `recover`, which find damage and copy what is intact.
 import { copyStored } from '../../admin/copy.js';
-import { assertNoHead } from '../../admin/new-store.js';
+import { assertNewStore } from '../../admin/new-store.js';
 import * as admin from '../../admin/verify.js';
 import { copyPointer, expectState } from '../../kafka/stored-job.js';
 import { resolveStore } from '../../store/location.js';
-import type { ObjectStore } from '../../store/object-store.js';
+import { assertWhole, sourceAt, sourcesOf } from '../choose.js';
 import {
-  assertReadable,
   type Call,
   CHANGELOG,
-  CHECKPOINT,
+  checkpointOption,
   type Definition,
   keyGroupCount,
   option,
-  reportEach,
-  sourceAt,
-  sourcesOf,
-  wholeNumber,
 } from '../command.js';
-import { partitionFolders, type Place, storeUnder } from '../locate.js';
-import { count, EXIT, formatBytes, indent, type Report, table } from '../terminal.js';
+import { partitionFolders, storeUnder } from '../locate.js';
+import { count, EXIT, formatBytes, indent, table } from '../terminal.js';
 
 export const copy: Definition = {
   summary: 'copy a checkpoint to a new store, optionally with other key groups',
@@ -34,48 +29,44 @@ export const copy: Definition = {
   store: 'whole',
   arguments: { '<to>': 'an empty location' },
   options: [
-    CHECKPOINT,
+    checkpointOption(),
     CHANGELOG,
     option('--key-groups <n>', "the copy's number of key groups (default: the same)", keyGroupCount),
   ],
   async run(call, to) {
-    (await sourcesOf(call)).forEach(assertReadable);
-    await reportCopies(call, to, copyTo);
+    for (const source of await sourcesOf(call)) assertWhole(source, call.options);
+    await prepareCopies(call, to);
+  },
+  async each(place, call, root) {
+    const to = storeUnder(root, place);
+    const source = await sourceAt(place, call);
+    const { checkpoint, retain } = source;
+    const onBytes = call.terminal.progress('Copying', checkpoint.bytes);
+    const { id, bytes, keyGroups } = await copyStored(
+      { ...source, onBytes },
+      to,
+      retain,
+      call.options.keyGroups,
+    );
+    const change = keyGroups === checkpoint.keyGroups ? '' : `, with ${count(keyGroups, 'key group')}`;
+    return {
+      json: { checkpointId: id, to: to.location, bytes },
+      lines: [`Copied checkpoint ${id}, ${formatBytes(bytes)}, to ${to.location}${change}.`],
+    };
   },
 };
 
-async function copyTo(to: ObjectStore, place: Place, call: Call): Promise<Report> {
-  const source = await sourceAt(place, call);
-  const { checkpoint, retain } = source;
-  const onBytes = call.terminal.progress('Copying', checkpoint.bytes);
-  const { id, bytes, keyGroups } = await copyStored(
-    { ...source, onBytes },
-    to,
-    retain,
-    call.options.keyGroups,
-  );
-  const change = keyGroups === checkpoint.keyGroups ? '' : `, with ${count(keyGroups, 'key group')}`;
-  return {
-    json: { checkpointId: id, to: to.location, bytes },
-    lines: [`Copied checkpoint ${id}, ${formatBytes(bytes)}, to ${to.location}${change}.`],
-  };
-}
-
-/** Makes a new store of each one. A Kafka job's copy is laid out as the job is. */
-async function reportCopies(call: Call, to: string, work: typeof copyTo): Promise<void> {
-  const { location, places, signal } = call;
-  const root = resolveStore(to);
-  if (places[0]!.partition !== undefined) {
-    const targets = places.map((place) => storeUnder(root, place));
-    for (const target of [root, ...targets]) await assertNoHead(target, signal);
-    // Without this mark, a job would take a partition that a failure has left out for a new one.
-    for (const target of targets) await expectState(target, signal);
-    for (const folder of await partitionFolders(resolveStore(location), signal)) {
-      if (places.some(({ partition }) => partition === folder.partition))
-        await copyPointer(folder.store, storeUnder(root, folder), signal);
-    }
+/** A Kafka job's copy is laid out as the job is. */
+async function prepareCopies({ location, places, signal }: Call, root: string): Promise<void> {
+  if (places[0]!.partition === undefined) return;
+  const targets = places.map((place) => storeUnder(root, place));
+  for (const target of [resolveStore(root), ...targets]) await assertNewStore(target, signal, ['heads']);
+  // Without this mark, a job would take a partition that a failure has left out for a new one.
+  for (const target of targets) await expectState(target, signal);
+  for (const folder of await partitionFolders(resolveStore(location), signal)) {
+    if (places.some(({ partition }) => partition === folder.partition))
+      await copyPointer(folder.store, storeUnder(root, folder), signal);
   }
-  await reportEach(call, (place) => work(storeUnder(root, place), place, call));
 }
 
 export const verify: Definition = {
@@ -85,32 +76,27 @@ export const verify: Definition = {
     `checksums. If any is bad, name it and the checkpoints it affects, and exit with ${EXIT.damaged}.`,
   examples: ['verify s3://bucket/jobs/clicks', 'verify ./checkpoints --checkpoint 1000000007 --json'],
   store: 'whole',
-  options: [option('--checkpoint <id>', 'the checkpoint (default: all)', wholeNumber), CHANGELOG],
-  run: (call) => reportEach(call, verifyStore),
+  options: [checkpointOption('all'), CHANGELOG],
+  async each({ store }, { options, terminal, signal, changelogsOf }) {
+    const progress = terminal.progress.bind(terminal);
+    const json = await admin.verify(store, options.checkpoint, { signal, changelogsOf, progress });
+    const { ok, checkpoints, objects, bytes, damage } = json;
+    if (ok && checkpoints.length === 0)
+      return { json, lines: ['The head is intact, and there is no checkpoint yet.'] };
+    const lines = [
+      ...table([['CHECKPOINT', 'STATUS'], ...checkpoints.map(renderStatus)]),
+      '',
+      ...damage.map(describeDamage),
+      `Checked ${count(objects, 'data object')}, ${formatBytes(bytes)}${ok ? ': all is well' : ''}.`,
+    ];
+    if (ok) return { json, lines };
+    terminal.fail(EXIT.damaged);
+    const remedy = checkpoints.some(({ status }) => status === 'intact')
+      ? '`keygroups recover` copies the intact checkpoints to a new location'
+      : 'put them back from a backup, or use another checkpoint or a savepoint';
+    return { json, lines, note: `${store.location} has ${count(damage.length, 'bad object')}; ${remedy}` };
+  },
 };
-
-async function verifyStore(
-  { store }: Place,
-  { options, terminal, signal, changelogsOf }: Call,
-): Promise<Report> {
-  const progress = terminal.progress.bind(terminal);
-  const json = await admin.verify(store, options.checkpoint, { signal, changelogsOf, progress });
-  const { ok, checkpoints, objects, bytes, damage } = json;
-  if (ok && checkpoints.length === 0)
-    return { json, lines: ['The head is intact, and there is no checkpoint yet.'] };
-  const lines = [
-    ...table([['CHECKPOINT', 'STATUS'], ...checkpoints.map(renderStatus)]),
-    '',
-    ...damage.map(describeDamage),
-    `Checked ${count(objects, 'data object')}, ${formatBytes(bytes)}${ok ? ': all is well' : ''}.`,
-  ];
-  if (ok) return { json, lines };
-  terminal.fail(EXIT.damaged);
-  const remedy = checkpoints.some(({ status }) => status === 'intact')
-    ? '`keygroups recover` copies the intact checkpoints to a new location'
-    : 'put them back from a backup, or use another checkpoint or a savepoint';
-  return { json, lines, note: `${store.location} has ${count(damage.length, 'bad object')}; ${remedy}` };
-}
 
 function renderStatus({ id, status, snapshotId, replayed }: admin.CheckpointStatus): string[] {
   const light = replayed
@@ -130,30 +116,26 @@ export const recover: Definition = {
   ],
   store: 'whole',
   arguments: { '<to>': 'an empty location' },
-  options: [option('--checkpoint <id>', 'the checkpoint (default: all that are intact)', wholeNumber)],
-  run: (call, to) => reportCopies(call, to, recoverTo),
+  options: [checkpointOption('all that are intact')],
+  run: prepareCopies,
+  async each(place, { options, terminal, signal }, root) {
+    const to = storeUnder(root, place);
+    const progress = terminal.progress.bind(terminal);
+    const recovery = await admin.recover(place.store, to, options.checkpoint, { signal, progress });
+    const { recovered, leftOut, damage, retain, bytes } = recovery;
+    const lines = [
+      `Recovered ${count(recovered.length, 'checkpoint')}, ${formatBytes(bytes)}, to ${to.location}: ${recovered.join(', ')}.`,
+      ...(leftOut.length > 0
+        ? [`Left out ${leftOut.join(', ')}, because:`, ...indent(damage.map(describeDamage))]
+        : []),
+      `Point the job at the new store, whose retain is ${retain}.`,
+    ];
+    const note =
+      `The job may never have been told that checkpoint ${recovered.at(-1)} was committed; ` +
+      'if that matters to its output, recover an earlier one with --checkpoint';
+    return { json: { to: to.location, ...recovery }, lines, note };
+  },
 };
-
-async function recoverTo(
-  to: ObjectStore,
-  { store }: Place,
-  { options, terminal, signal }: Call,
-): Promise<Report> {
-  const progress = terminal.progress.bind(terminal);
-  const recovery = await admin.recover(store, to, options.checkpoint, { signal, progress });
-  const { recovered, leftOut, damage, retain, bytes } = recovery;
-  const lines = [
-    `Recovered ${count(recovered.length, 'checkpoint')}, ${formatBytes(bytes)}, to ${to.location}: ${recovered.join(', ')}.`,
-    ...(leftOut.length > 0
-      ? [`Left out ${leftOut.join(', ')}, because:`, ...indent(damage.map(describeDamage))]
-      : []),
-    `Point the job at the new store, whose retain is ${retain}.`,
-  ];
-  const note =
-    `The job may never have been told that checkpoint ${recovered.at(-1)} was committed; ` +
-    'if that matters to its output, recover an earlier one with --checkpoint';
-  return { json: { to: to.location, ...recovery }, lines, note };
-}
 
 function describeDamage({ object, fault, checkpoints }: admin.Damage): string {
   return `${object} ${fault}; it affects ${checkpoints.join(', ') || 'no checkpoint'}`;

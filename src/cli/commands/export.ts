@@ -8,17 +8,8 @@ import { hasPassed, NEVER } from '../../format/rows.js';
 import { Catalog } from '../../state/catalog.js';
 import { unpack } from '../../state/msgpack.js';
 import { isSameKey, type StoredRow } from '../../state/stored-rows.js';
-import { checkReadable, chooseAcross, chooseHandles, needsRaw, READ_OPTIONS } from '../choose-states.js';
-import {
-  append,
-  assertReadable,
-  type Call,
-  type Definition,
-  option,
-  type Options,
-  type Source,
-  sourcesOf,
-} from '../command.js';
+import { assertWhole, chooseAcross, chooseHandles, listOf, type Source, sourcesOf } from '../choose.js';
+import { append, type Call, type Definition, option, type Options, READ_OPTIONS } from '../command.js';
 import { taggedJson } from '../tagged-json.js';
 import { jsonText } from '../terminal.js';
 
@@ -43,7 +34,7 @@ export const exportStates: Definition = {
   async run(call) {
     const { options, terminal } = call;
     const sources = await sourcesOf(call);
-    sources.forEach(assertReadable);
+    for (const source of sources) assertWhole(source, options);
     const handles = chooseAcross(sources, options.state ?? [], options);
     checkReadable(new Catalog(handles).states, call);
     // A light checkpoint lists no files, so with one the total is not known.
@@ -72,6 +63,22 @@ async function exportSource(source: Source, { options, terminal }: Call): Promis
       { cause },
     );
   }
+}
+
+/** Refuses states that would be misread, and says which may show expired rows. */
+export function checkReadable(states: readonly StoredState[], { options, terminal }: Call): void {
+  const custom = states.find(({ customCodec }) => customCodec);
+  if (custom && !options.raw) throw needsRaw(`State ${describe(custom.name)} has a custom codec`);
+  const expiring = new Set(states.filter(({ expiring }) => expiring).map(({ name }) => name));
+  if (expiring.size > 0 && options.now === undefined) {
+    terminal.note(
+      `Rows of ${listOf(expiring)} are shown even if their TTL has passed; --now leaves those out`,
+    );
+  }
+}
+
+function needsRaw(reason: string, cause?: unknown): KeyGroupsError {
+  return new KeyGroupsError('CODEC', `${reason}; pass --raw to print its bytes`, { cause });
 }
 
 /**

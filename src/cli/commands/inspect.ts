@@ -1,4 +1,5 @@
 // `list`, `inspect` and `plan`, which describe checkpoints from their records alone.
+import { isDeepStrictEqual } from 'node:util';
 import { InvalidArgumentError } from 'commander';
 import { invalid } from '../../base/errors.js';
 import { assign, type Assignment, rangesOf } from '../../format/assignment.js';
@@ -8,7 +9,6 @@ import {
   formatRange,
   groupsIn,
   intersect,
-  isSame,
   type KeyGroupRange,
   split,
   widthOf,
@@ -16,17 +16,8 @@ import {
 import { makePlan, planSettings } from '../../shards/plan.js';
 import type { PlannedSource, RestorePlan, ShardPlan } from '../../shards/report.js';
 import { Catalog } from '../../state/catalog.js';
-import { chooseOperators } from '../choose-states.js';
-import {
-  type Call,
-  CHECKPOINT,
-  type Definition,
-  noCheckpoint,
-  option,
-  reportEach,
-  sourceAt,
-  wholeNumber,
-} from '../command.js';
+import { chooseOperators, noCheckpoint, sourceAt } from '../choose.js';
+import { type Call, checkpointOption, type Definition, option, wholeNumber } from '../command.js';
 import { locateHead, type Place } from '../locate.js';
 import { count, formatBytes, formatTime, indent, jsonText, type Report, table } from '../terminal.js';
 
@@ -40,23 +31,21 @@ export const list: Definition = {
   summary: 'list the retained checkpoints',
   description: 'List the retained checkpoints, oldest first. NEW is what each one uploaded.',
   examples: ['list ./checkpoints', "list s3://bucket/jobs/clicks --json | jq '.[-1].id'"],
-  run: (call) => reportEach(call, listCheckpoints),
+  async each(place, { options, signal }) {
+    const { checkpoints } = await locateHead(place.store, signal);
+    const json = checkpoints.map(summarize);
+    if (checkpoints.length === 0)
+      return { json, lines: [], note: options.json ? undefined : noCheckpoint(place).message };
+    const rows = checkpoints.map(({ id, createdAt, bytes, bytesUploaded, snapshotId }) => [
+      String(id),
+      formatTime(createdAt),
+      formatBytes(bytes),
+      formatBytes(bytesUploaded),
+      snapshotId === undefined ? '' : `light, on ${snapshotId}`,
+    ]);
+    return { json, lines: table([['CHECKPOINT', 'CREATED', 'SIZE', 'NEW'], ...rows], [2, 3]) };
+  },
 };
-
-async function listCheckpoints(place: Place, { options, signal }: Call): Promise<Report> {
-  const { checkpoints } = await locateHead(place.store, signal);
-  const json = checkpoints.map(summarize);
-  if (checkpoints.length === 0)
-    return { json, lines: [], note: options.json ? undefined : noCheckpoint(place).message };
-  const rows = checkpoints.map(({ id, createdAt, bytes, bytesUploaded, snapshotId }) => [
-    String(id),
-    formatTime(createdAt),
-    formatBytes(bytes),
-    formatBytes(bytesUploaded),
-    snapshotId === undefined ? '' : `light, on ${snapshotId}`,
-  ]);
-  return { json, lines: table([['CHECKPOINT', 'CREATED', 'SIZE', 'NEW'], ...rows], [2, 3]) };
-}
 
 export const inspect: Definition = {
   summary: "show a checkpoint's offsets, states, handles and skew",
@@ -64,37 +53,35 @@ export const inspect: Definition = {
     "Show a checkpoint's offsets and, for each operator, its states, its handles and its size across " +
     'key groups. No state is downloaded.',
   examples: ['inspect ./checkpoints', 'inspect s3://bucket/jobs/clicks --checkpoint 1000000007 --json'],
-  options: [CHECKPOINT, ONE_OPERATOR],
-  run: (call) => reportEach(call, inspectCheckpoint),
+  options: [checkpointOption(), ONE_OPERATOR],
+  async each(place, call) {
+    const { checkpoint, retain } = await sourceAt(place, call);
+    const { id, createdAt, keyGroups, offsets, snapshotId } = checkpoint;
+    const sizes = sizesOf(checkpoint);
+    const [all, uploaded, shared] = Object.values(sizes).map(formatBytes);
+    const size =
+      snapshotId === undefined
+        ? `${all}: ${uploaded} new, ${shared} shared with earlier checkpoints`
+        : `none here: it is light, so its state is checkpoint ${snapshotId} plus a changelog`;
+    const reports = chooseOperators(checkpoint, call.options).map((own) => inspectOperator(checkpoint, own));
+    const lines = [
+      ...table([
+        ['Checkpoint', String(id)],
+        ['Created', formatTime(createdAt)],
+        ['Size', size],
+        ['Key groups', String(keyGroups)],
+        ['Retain', String(retain)],
+      ]),
+      '',
+      ...(Object.keys(offsets).length > 0
+        ? table([['SOURCE', 'OFFSET'], ...Object.entries(offsets)])
+        : ['No offsets.']),
+      ...reports.flatMap(({ lines }) => lines),
+    ];
+    const operators = reports.map(({ json }) => json);
+    return { json: { ...summarize(checkpoint), ...sizes, keyGroups, retain, offsets, operators }, lines };
+  },
 };
-
-async function inspectCheckpoint(place: Place, call: Call): Promise<Report> {
-  const { checkpoint, retain } = await sourceAt(place, call);
-  const { id, createdAt, keyGroups, offsets, snapshotId } = checkpoint;
-  const sizes = sizesOf(checkpoint);
-  const [all, uploaded, shared] = Object.values(sizes).map(formatBytes);
-  const size =
-    snapshotId === undefined
-      ? `${all}: ${uploaded} new, ${shared} shared with earlier checkpoints`
-      : `none here: it is light, so its state is checkpoint ${snapshotId} plus a changelog`;
-  const reports = chooseOperators(checkpoint, call.options).map((own) => inspectOperator(checkpoint, own));
-  const lines = [
-    ...table([
-      ['Checkpoint', String(id)],
-      ['Created', formatTime(createdAt)],
-      ['Size', size],
-      ['Key groups', String(keyGroups)],
-      ['Retain', String(retain)],
-    ]),
-    '',
-    ...(Object.keys(offsets).length > 0
-      ? table([['SOURCE', 'OFFSET'], ...Object.entries(offsets)])
-      : ['No offsets.']),
-    ...reports.flatMap(({ lines }) => lines),
-  ];
-  const operators = reports.map(({ json }) => json);
-  return { json: { ...summarize(checkpoint), ...sizes, keyGroups, retain, offsets, operators }, lines };
-}
 
 function sizesOf({ bytes, bytesUploaded }: CheckpointRecord | HandleRecord): Record<string, number> {
   return { bytes, bytesUploaded, bytesShared: Math.max(0, bytes - bytesUploaded) };
@@ -195,14 +182,14 @@ export const plan: Definition = {
   ],
   options: [
     option('--parallelism <n>', 'the new number of subtasks', wholeNumber).makeOptionMandatory(),
-    CHECKPOINT,
+    checkpointOption(),
     ONE_OPERATOR,
     option('--strategy <name>', 'as in openBackend').choices(['auto', 'merge', 'copy']).default('auto'),
     option('--clip <how>', 'as in openBackend').choices(['point', 'range']).default('point'),
     option('--overlap-threshold <score>', 'the score, from 0 to 1, that a shard needs to be opened', score),
     option('--shards <n>', "cells in the shard grid (default: the checkpoint's)", wholeNumber),
   ],
-  run: (call) => reportEach(call, planRescale),
+  each: planRescale,
 };
 
 function score(text: string): number {
@@ -234,13 +221,11 @@ async function planRescale(place: Place, call: Call): Promise<Report> {
     };
     // Even ranges are numbered by key group, in whatever order their handles were committed.
     const from = assignmentOf(checkpoint, operator);
-    const wasEven = isSame(
-      handles.flatMap(({ ranges }) => ranges),
-      split({ start: 0, end: keyGroups }, handles.length),
-    );
+    const evenBefore = assign({ parallelism: handles.length, keyGroups });
+    const wasEven = handles.every(({ ranges }, at) => isDeepStrictEqual(ranges, rangesOf(at, evenBefore)));
     const move = {
       operator,
-      even: totalOf(plansOf(even, wasEven ? assign({ parallelism: handles.length, keyGroups }) : from)),
+      even: totalOf(plansOf(even, wasEven ? evenBefore : from)),
       assign: totalOf(plansOf(assign({ parallelism, from }), from)),
     };
     return { move, subtasks: plansOf(even).map((restore, subtask) => ({ subtask, ...restore })) };
@@ -267,13 +252,8 @@ function totalOf(plans: readonly RestorePlan[]): { keyGroups: number; bytes: num
   return { keyGroups, bytes: plans.reduce((sum, { bytes }) => sum + bytes, 0) };
 }
 
-function renderSubtask({
-  operator,
-  subtask,
-  range,
-  bytes,
-  shards,
-}: RestorePlan & { subtask: number }): string[] {
+function renderSubtask(restore: RestorePlan & { subtask: number }): string[] {
+  const { operator, subtask, range, bytes, shards } = restore;
   const heading = ['SHARD', 'ACTION', 'TAKES', 'FROM', 'SCORE', 'SIZE', 'CLIPS'];
   return [
     '',

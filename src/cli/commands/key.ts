@@ -10,24 +10,11 @@ import { checkPartitioner } from '../../kafka/partitioners.js';
 import { learnedPartitioner, storedSource } from '../../kafka/stored-job.js';
 import { Catalog } from '../../state/catalog.js';
 import type { Row } from '../../state/stored-rows.js';
-import { checkReadable, chooseAcross, OPERATOR, READ_OPTIONS } from '../choose-states.js';
-import {
-  assertChangeable,
-  assertForced,
-  assertReadable,
-  type Call,
-  CHANGELOG,
-  type Definition,
-  FORCE,
-  option,
-  parseTime,
-  type Source,
-  sourcesOf,
-  unloggedNote,
-} from '../command.js';
+import { assertForced, assertWhole, chooseAcross, type Source, sourcesOf, unloggedNote } from '../choose.js';
+import { type Call, CHANGE_OPTIONS, type Definition, option, parseTime, READ_OPTIONS } from '../command.js';
 import { fromBase64, parseJson, taggedJson, untagged } from '../tagged-json.js';
 import { EXIT } from '../terminal.js';
-import { textOf } from './export.js';
+import { checkReadable, textOf } from './export.js';
 import { rowsOf } from './import.js';
 
 /** How many of a partition's keys are tried, to see whether a partitioner explains them. */
@@ -40,7 +27,6 @@ const KEY_TYPE = option(
 )
   .choices(['string', 'number', 'bigint', 'bytes', 'json'])
   .default('string');
-const CHANGE_OPTIONS = [KEY_TYPE, FORCE, OPERATOR, CHANGELOG];
 
 /** A call, with what it is about and the checkpoints in which that may be. */
 interface Search extends Call {
@@ -76,7 +62,7 @@ export const get: Definition = {
     };
     // Most jobs key their state as their messages are keyed, so one partition is usually enough.
     const likely = likelySource(search);
-    if (likely) assertReadable(likely);
+    if (likely) assertWhole(likely, options);
     checkReadable([state], call);
     if (likely && (await print(likely))) return;
     const holder = await findHolder({ ...search, sources: sources.filter((source) => source !== likely) });
@@ -94,6 +80,7 @@ export const set: Definition = {
   ],
   arguments: { ...ARGUMENTS, '<json>': 'the value, as get prints it; for timers, an array of times' },
   options: [
+    KEY_TYPE,
     ...CHANGE_OPTIONS,
     option('--raw', 'the values are bytes, as get --raw prints them'),
     option(
@@ -104,7 +91,8 @@ export const set: Definition = {
   ],
   async run(call, name, keyText, json) {
     const value = parseJson(json);
-    const search = await beginChange(call, name, keyText);
+    const search = await beginSearch(call, name, keyText);
+    assertForced(call);
     const { state, key } = search;
     const { raw = false, expiresAt } = call.options;
     if (state.customCodec && !raw)
@@ -132,9 +120,10 @@ export const deleteKey: Definition = {
     'delete s3://bucket/jobs/shop orders 42 --key-type number --force',
   ],
   arguments: ARGUMENTS,
-  options: CHANGE_OPTIONS,
+  options: [KEY_TYPE, ...CHANGE_OPTIONS],
   async run(call, name, keyText) {
-    const search = await beginChange(call, name, keyText);
+    const search = await beginSearch(call, name, keyText);
+    assertForced(call);
     const holder = await findHolder(search);
     return holder ? commit('Deleted', holder.source, search, []) : reportNothing(search);
   },
@@ -146,13 +135,6 @@ async function beginSearch(call: Call, name: string, keyText: string): Promise<S
   const sources = await sourcesOf(call);
   const handles = chooseAcross(sources, [name], call.options);
   return { ...call, sources, operator: handles[0]!.operator, state: new Catalog(handles).get(name)!, key };
-}
-
-async function beginChange(call: Call, name: string, keyText: string): Promise<Search> {
-  const search = await beginSearch(call, name, keyText);
-  assertForced(call);
-  search.sources.forEach(assertChangeable);
-  return search;
 }
 
 function parseKey(text: string, type: Call['options']['keyType']): unknown {
@@ -189,7 +171,7 @@ async function withKey<T>(
  */
 async function findHolder(search: Search): Promise<{ source: Source; deadline: number } | undefined> {
   const { sources, state, key } = search;
-  sources.forEach(assertReadable);
+  for (const source of sources) assertWhole(source, search.options);
   const deadlines = new Map<Source, number>();
   for (const source of sources) {
     await withKey(source, search, (backend) => {

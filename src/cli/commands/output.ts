@@ -2,20 +2,10 @@
 import { isUtf8 } from 'node:buffer';
 import { describe, invalid, KeyGroupsError } from '../../base/errors.js';
 import { reviewOutput, type WaitingRecord } from '../../kafka/stored-job.js';
-import {
-  append,
-  assertChangeable,
-  assertForced,
-  assertReadable,
-  type Call,
-  CHANGELOG,
-  type Definition,
-  FORCE,
-  option,
-  sourcesOf,
-  unloggedNote,
-} from '../command.js';
-import { taggedJson } from '../tagged-json.js';
+import { assertForced, assertWhole, sourcesOf, unloggedNote } from '../choose.js';
+import { append, type Call, CHANGELOG, type Definition, FORCE, option } from '../command.js';
+import { tagged } from '../tagged-json.js';
+import { jsonText } from '../terminal.js';
 
 export const output: Definition = {
   summary: "list a Kafka job's waiting output, or set some aside",
@@ -48,7 +38,7 @@ async function reviewAll(call: Call): Promise<void> {
     throw invalid('Each partition numbers its own records; give --partition with --set-aside');
   if (isChange) assertForced(call);
   const partitions = await sourcesOf(call);
-  partitions.forEach(isChange ? assertChangeable : assertReadable);
+  for (const stored of partitions) assertWhole(stored, options);
 
   const unmatched = new Set([...setAside, ...setAsideTopic]);
   for (const stored of partitions) {
@@ -77,20 +67,10 @@ async function reviewAll(call: Call): Promise<void> {
 
 function lineOf(record: WaitingRecord, from: number | undefined): string {
   const { id, maybeSent, topic, partition, timestamp, key, value, headers = {} } = record;
-  const text = (bytes: Buffer | null): unknown => (bytes && isUtf8(bytes) ? bytes.toString() : bytes);
+  const text = (bytes: Buffer | null): unknown => (bytes && isUtf8(bytes) ? bytes.toString() : tagged(bytes));
   const pairs = Object.entries(headers).flatMap(([name, all]) =>
     [all].flat().map((one) => [name, text(one)]),
   );
-  const line = {
-    from,
-    id,
-    maybeSent,
-    topic,
-    partition,
-    timestamp,
-    key: text(key),
-    value: text(value),
-    headers: pairs,
-  };
-  return taggedJson(Object.fromEntries(Object.entries(line).filter(([, field]) => field !== undefined)));
+  const about = { from, id, maybeSent, topic, partition, timestamp };
+  return jsonText({ ...about, key: text(key), value: text(value), headers: pairs });
 }

@@ -6,19 +6,8 @@ import { Liveness } from '../../format/liveness.js';
 import { headName, idInName } from '../../format/objects.js';
 import { findGarbage } from '../../job/collector.js';
 import { openJob } from '../../job/job.js';
-import {
-  assertChangeable,
-  assertForced,
-  type Call,
-  CHANGELOG,
-  type Definition,
-  FORCE,
-  option,
-  parseTime,
-  reportEach,
-  sourceAt,
-  unloggedNote,
-} from '../command.js';
+import { assertForced, assertWhole, sourceAt, unloggedNote } from '../choose.js';
+import { type Call, CHANGELOG, type Definition, FORCE, option, parseTime } from '../command.js';
 import { locateHead, type Place } from '../locate.js';
 import { count, formatBytes, type Report, table } from '../terminal.js';
 
@@ -41,16 +30,14 @@ export const compact: Definition = {
     option('--drop-older', 'give up the earlier checkpoints, so that their space comes back now'),
     CHANGELOG,
   ],
-  run(call) {
-    assertForced(call);
-    return reportEach(call, compactAt);
-  },
+  run: assertForced,
+  each: compactAt,
 };
 
 async function compactAt(place: Place, call: Call): Promise<Report> {
   const { options, terminal, signal } = call;
   const source = await sourceAt(place, call);
-  assertChangeable(source);
+  assertWhole(source, options);
   const { bytes: bytesBefore, handles } = source.checkpoint;
   const onBytes = terminal.progress('Compacting', bytesBefore);
   const { checkpoint, rowsExpired } = await compactStore({ ...source, onBytes }, options);
@@ -85,11 +72,8 @@ export const gc: Definition = {
     option('--dry-run', 'list what would be deleted, and fence nobody'),
     option('--force', 'delete, and fence any running job'),
   ],
-  run(call) {
-    if (call.options.dryRun) return reportEach(call, preview);
-    assertForced(call, ', or look with --dry-run');
-    return reportEach(call, collect);
-  },
+  run: (call) => (call.options.dryRun ? undefined : assertForced(call, ', or look with --dry-run')),
+  each: (place, call) => (call.options.dryRun ? preview(place, call) : collect(place, call)),
 };
 
 async function preview({ store }: Place, { signal }: Call): Promise<Report> {
