@@ -1,4 +1,4 @@
-// `npm run bench:kafka`: the Kafka runtime and Kafka Streams on one broker. docs/kafka-performance.md has the method.
+// `npm run bench:kafka`: the Kafka runtime and Kafka Streams on one broker. docs/benchmarks.md has the method.
 import { randomUUID } from 'node:crypto';
 import { tmpdir } from 'node:os';
 import { fileURLToPath } from 'node:url';

@@ -1,4 +1,4 @@
-// A handle as it is stored, with its changelog mark, shards and files. docs/format.md describes each field.
+// A handle as it is stored, with its changelog mark, shards and files. docs/architecture.md has the whole format.
 import * as v from 'valibot';
 import { isName } from '../base/arguments.js';
 import { invalid } from '../base/errors.js';

@@ -60,7 +60,7 @@ function folderIn(project: string): string {
 
 it('packs the library, its workers and its manual, and nothing else', () => {
   const allowed =
-    /^(package\.json|README\.md|LICENSE|docs\/[\w-]+\.(md|svg)|dist\/(src|workers)\/[\w/-]+\.(js|d\.ts))$/;
+    /^(package\.json|README\.md|CHANGELOG\.md|LICENSE|docs\/[\w-]+\.(md|svg)|dist\/(src|workers)\/[\w/-]+\.(js|d\.ts))$/;
   expect(tarball.files.filter((path) => !allowed.test(path))).toEqual([]);
   expect(tarball.files).toEqual(expect.arrayContaining(['LICENSE', 'README.md', 'docs/cli.md']));
 });

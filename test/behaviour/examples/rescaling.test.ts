@@ -19,9 +19,10 @@ describe('the program that rescales several processes', () => {
     }
   });
 
-  it('is short enough for the manual', () => {
+  it('is the one that the manual shows', () => {
     const source = readFileSync(join(packageRoot, 'examples/rescale/main.ts'), 'utf8');
     expect(source.trimEnd().split('\n').length).toBeLessThanOrEqual(100);
+    expect(readFileSync(join(packageRoot, 'docs/rescaling.md'), 'utf8')).toContain(source);
   });
 });
 
