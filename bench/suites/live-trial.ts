@@ -76,6 +76,8 @@ export async function runTrial(trial: Trial): Promise<{ figures: Figures; timeli
     lazy: method === 'lazy',
     ...placeOf(restartDir, subtask, trial.to),
   }));
+  // The thread that fetches for lazy backends ends when it has been idle. This starts it before anything is timed.
+  if (method === 'lazy') await (await openBackend({ ...restarts[0]!, range: [], from: trial.base })).close();
   const owners: Backend[] = [];
 
   /** Every method takes the same checkpoints, so the barrier's has as much to upload. Resolves to the pause. */
