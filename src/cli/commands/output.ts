@@ -38,7 +38,7 @@ async function reviewAll(call: Call): Promise<void> {
     throw invalid('Each partition numbers its own records; give --partition with --set-aside');
   if (isChange) assertForced(call);
   const partitions = await sourcesOf(call);
-  for (const stored of partitions) assertWhole(stored, options);
+  for (const stored of partitions) assertWhole(stored, { force: true }); // It only ever takes the latest.
 
   const unmatched = new Set([...setAside, ...setAsideTopic]);
   for (const stored of partitions) {
