@@ -240,8 +240,7 @@ export class LocalBackend implements Backend {
     try {
       const offsetsFor = this.#offsets.atBarrier(checkpointId, offsets);
       const { states, listSequence } = this.#registry.catalog();
-      this.#keyspace.flush();
-      this.#keyspace.barrierId = Math.max(checkpointId, this.#keyspace.barrierId);
+      this.#keyspace.barrier(checkpointId);
       const handleOf = ({ bytesUploaded, ...stored }: UploadedShards): HandleRecord => ({
         ...owning(ranges),
         checkpointId,

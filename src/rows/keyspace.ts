@@ -106,12 +106,12 @@ export class Keyspace {
   /** Reads and writes, by key group. */
   readonly load: Float64Array;
   /** The highest checkpoint id of any barrier so far. */
-  barrierId = 0;
+  #barrierId = 0;
   /** How many times rows were handed to a shard. */
   batches = 0;
   supervisor: Supervisor | undefined;
-  /** By key group, `barrierId` at its last write, or -1. */
-  readonly #writtenAfter: Float64Array;
+  /** By key group, the checkpoint id from which on all have its last write. Infinity until the next barrier. */
+  readonly #savedFrom: Float64Array;
   /** The key groups that were lost, and may still have rows in the cache. */
   readonly #stale = new Set<number>();
   readonly #log: RowSink | undefined;
@@ -131,7 +131,7 @@ export class Keyspace {
     this.shards = shards;
     this.cache = new RowCache(cacheBytes, () => this.flush());
     this.load = new Float64Array(keyGroups);
-    this.#writtenAfter = new Float64Array(keyGroups).fill(-1);
+    this.#savedFrom = new Float64Array(keyGroups);
     this.#log = log;
     this.#cells = split({ start: 0, end: keyGroups }, cells).map((range) => {
       const batchRows = Math.max(MIN_BATCH_ROWS, Math.floor((PENDING_ROWS * widthOf(range)) / keyGroups));
@@ -197,10 +197,18 @@ export class Keyspace {
     );
   }
 
-  /** The first of these key groups that was written after that checkpoint's barrier, or after the last one here. */
+  /** Flushes for a barrier. If ids do not rise, a checkpoint with one of the higher ones lacks the latest writes. */
+  barrier(checkpointId: number): void {
+    this.flush();
+    const savedFrom = Math.max(checkpointId, this.#barrierId + 1);
+    this.#barrierId = Math.max(checkpointId, this.#barrierId);
+    for (let group = 0; (group = this.#savedFrom.indexOf(Infinity, group)) >= 0;)
+      this.#savedFrom[group] = savedFrom;
+  }
+
+  /** The first of these key groups that has a write which that checkpoint lacks. */
   writtenAfter(checkpointId: number, ranges: readonly KeyGroupRange[]): number | undefined {
-    const barrierId = Math.min(checkpointId, this.barrierId);
-    return groupsOf(ranges).find((group) => this.#writtenAfter[group]! >= barrierId);
+    return groupsOf(ranges).find((group) => this.#savedFrom[group]! > checkpointId);
   }
 
   /** Call before the backend stops owning these key groups. A scan that has begun on them can then pass over them. */
@@ -382,7 +390,7 @@ export class Keyspace {
 
   #wrote(group: number): void {
     this.load[group]!++;
-    this.#writtenAfter[group] = this.barrierId;
+    this.#savedFrom[group] = Infinity;
   }
 
   #cellOf(group: number): Cell {

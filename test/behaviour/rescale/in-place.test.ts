@@ -149,6 +149,26 @@ describe('a rescale', () => {
     await backend!.rescale({ range: rangeOf(0, 2), from });
   });
 
+  it('refuses to lose writes that are only in a snapshot that was never committed', async () => {
+    const fleet = await Fleet.of(even(1, 1));
+    const from = await fleet.running.checkpoint(fleet.backends);
+    await fleet.open(even(1, 1));
+    const [backend] = fleet.backends;
+    fleet.change(1);
+    await backend!.snapshot({ checkpointId: fleet.running.nextCheckpointId() });
+    await expect(backend!.rescale({ range: [], from })).rejects.toMatchObject(failure('INVALID', 'lacks'));
+  });
+
+  it('refuses to lose writes that were made between two barriers whose ids fall', async () => {
+    const fleet = await Fleet.of(even(1, 1));
+    const [backend] = fleet.backends;
+    const checkpointId = fleet.running.nextCheckpointId();
+    const from = await fleet.running.checkpoint(fleet.backends);
+    fleet.change(1);
+    await backend!.snapshot({ checkpointId });
+    await expect(backend!.rescale({ range: [], from })).rejects.toMatchObject(failure('INVALID', 'lacks'));
+  });
+
   it('does not take the sweep for a write, and sweeps what it gains', async () => {
     let time = 0;
     const fleet = await Fleet.of(even(1, 2), () => ({ now: () => time }));
