@@ -233,7 +233,9 @@ export class FetchThread {
     const settings = 'env' in recipe ? settingsFor(recipe.env) : undefined;
     const key = JSON.stringify(settings ?? null);
     if (!threads.has(key)) threads.set(key, new FetchThread(key, settings));
-    return threads.get(key)!;
+    const thread = threads.get(key)!;
+    thread.#idleTimer.refresh();
+    return thread;
   }
 
   /** `onEnd` is called if the thread dies. Returns the function that disconnects. */

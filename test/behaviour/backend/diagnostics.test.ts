@@ -58,7 +58,9 @@ describe('diagnostics channels', () => {
 
   it('report a failure of the expiry sweep', async () => {
     const errors = listen('keygroups:background-error');
-    (await emptyBackend({ now: () => NaN })).value('v', { ttlMs: 1 });
+    let time = 0;
+    (await emptyBackend({ now: () => time })).value('v', { ttlMs: 1 }).set('key', 1);
+    time = NaN;
     await vi.waitFor(
       () => expect(errors[0]).toMatchObject({ task: 'expire', error: coded('INVALID') }),
       60_000,
