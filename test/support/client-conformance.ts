@@ -159,22 +159,29 @@ export function describeClientConformance(
       await expect(connection.join({ group, topic, topics })).rejects.toMatchObject({ code: 'INVALID' });
     });
 
-    it('moves a held partition only after its holder has let go, and leaves the others where they are', async () => {
+    it('moves a held partition once its next owner is warm and its holder has let go, and no other', async () => {
       const { connect, connection: first, topic, group } = await setUp(4);
       const second = await connect();
       const alone = await first.join({ group, topic });
+      const holder = { group, topic, advertise: 'first', holding: alone.partitions };
       const joining = second.join({ group, topic });
       await revocationOf(alone);
-      const [kept, waiting] = await Promise.all([
-        first.join({ group, topic, holding: alone.partitions }),
-        joining,
-      ]);
-      expect([kept.partitions.length, waiting.partitions.length]).toEqual([2, 0]);
+      const [before, cold] = await Promise.all([first.join(holder), joining]);
+      const { incoming } = cold;
+      expect(incoming).toHaveLength(2);
+      expect(before).toMatchObject({ partitions: [0, 1, 2, 3], outgoing: incoming, memberCount: 2 });
       expect(alone.lost.aborted).toBe(false);
+
+      const warm = { group, topic, incoming, warm: incoming };
+      const reporting = second.join(warm);
+      await revocationOf(before);
+      const [kept, waiting] = await Promise.all([first.join(holder), reporting]);
+      expect([kept.partitions.length, waiting.partitions.length]).toEqual([2, 0]);
+      expect(waiting.owners).toEqual(['first', 'first', 'first', 'first']);
 
       const rejoining = first.join({ group, topic, holding: kept.partitions });
       await revocationOf(waiting);
-      const [still, moved] = await Promise.all([rejoining, second.join({ group, topic, holding: [] })]);
+      const [still, moved] = await Promise.all([rejoining, second.join(warm)]);
       expect(still.partitions).toEqual(kept.partitions);
       expect(ascending([...still.partitions, ...moved.partitions])).toEqual([0, 1, 2, 3]);
 

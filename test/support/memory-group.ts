@@ -1,6 +1,6 @@
 // The Kafka in memory, with groups of many members.
 import { invalid, KeyGroupsError } from '../../src/base/errors.js';
-import { assignPartitions } from '../../src/kafka/client/assignment.js';
+import { assignPartitions, NO_CLAIM } from '../../src/kafka/client/assignment.js';
 import { memoryClient, MemoryCluster } from '../../src/kafka/client/memory.js';
 import type { KafkaAssignment, KafkaClient, KafkaJoin } from '../../src/kafka/client/types.js';
 
@@ -58,7 +58,7 @@ class GroupMember {
   request!: KafkaJoin;
   /** Set while it waits for a rebalance to end. */
   joining: { resolve(assignment: KafkaAssignment): void; reject(error: unknown): void } | undefined;
-  current: { partitionCount: number; revoked: AbortController; lost: AbortController } | undefined;
+  current: { partitionCount: number; generationId: number; owned: number[]; revoked: AbortController; lost: AbortController } | undefined;
   heartbeat: NodeJS.Timeout | undefined;
 
   constructor(options: MemberOptions) {
@@ -72,6 +72,7 @@ class Group {
   /** By `<topic>/<partition>`. */
   readonly offsets = new Map<string, bigint>();
   readonly #countOf: (topics: readonly string[]) => number;
+  #generationId = 0;
   /** Runs while the group rebalances. */
   #deadline: NodeJS.Timeout | undefined;
 
@@ -140,20 +141,24 @@ class Group {
     const members = [...this.members];
     if (members.length === 0) return;
     const partitionCount = this.#partitionCount(members[0]!.request);
-    const claims = members.map(({ options, request: { holding = [] } }, at) => {
-      return { memberId: `${options.clientId ?? ''} ${at}`, generationId: 0, owned: holding, holding };
+    const claims = members.map(({ options, request, current }, at) => {
+      const { generationId = -1, owned = [] } = current ?? {};
+      return { ...NO_CLAIM, ...request, memberId: `${options.clientId ?? ''} ${at}`, generationId, owned };
     });
-    const ownerAt = assignPartitions(claims, partitionCount).map((owner) =>
-      claims.findIndex(({ memberId }) => memberId === owner),
-    );
-    const owners = ownerAt.map((at) => members[at]?.request.advertise);
+    const shares = assignPartitions(claims, partitionCount);
+    const owners = Array.from({ length: partitionCount }, (_, partition) => {
+      return claims.find(({ holding }, at) => [...holding, ...shares[at]!.partitions].includes(partition))?.advertise;
+    });
+    const generationId = ++this.#generationId;
     for (const [at, member] of members.entries()) {
       const { request, joining } = member;
-      const current = { partitionCount, revoked: new AbortController(), lost: new AbortController() };
+      const signals = { revoked: new AbortController(), lost: new AbortController() };
+      const current = { partitionCount, generationId, owned: shares[at]!.partitions, ...signals };
       Object.assign(member, { current, joining: undefined });
       joining!.resolve({
-        partitions: [...ownerAt.keys()].filter((partition) => ownerAt[partition] === at),
+        ...shares[at]!,
         partitionCount,
+        memberCount: members.length,
         owners,
         revoked: current.revoked.signal,
         lost: current.lost.signal,

@@ -16,9 +16,9 @@ import type { KafkaConnection } from './types.js';
 export interface ClientOptions {
   /** How long a silent member keeps its partitions. Default 30,000. */
   sessionTimeoutMs?: number | undefined;
-  /** Also how soon a member hears of a rebalance. Default: a tenth of `sessionTimeoutMs`. */
+  /** Also how soon a member hears of a rebalance, but during a move. Default: a tenth of `sessionTimeoutMs`. */
   heartbeatIntervalMs?: number | undefined;
-  /** How long the group waits for this member's last checkpoints in a rebalance. Default 300,000. */
+  /** How long a rebalance waits for a member whose session has not timed out. Default 300,000. */
   rebalanceTimeoutMs?: number | undefined;
   /** Of one read. A record batch that is larger still arrives. Default 256 KiB. */
   maxBytesPerPartition?: number | undefined;

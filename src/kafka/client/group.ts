@@ -5,9 +5,11 @@ import { KeyGroupsError } from '../../base/errors.js';
 import { commonCount } from '../partitioners.js';
 import {
   assign,
+  type Assignment,
   decodeAssignment,
   decodeSubscription,
   encodeSubscription,
+  NO_CLAIM,
   protocolName,
 } from './assignment.js';
 import type { Cluster } from './cluster.js';
@@ -30,6 +32,12 @@ export interface Timing {
   readonly heartbeatIntervalMs: number;
   readonly rebalanceTimeoutMs: number;
 }
+
+/**
+ * A member hears of a rebalance only by a heartbeat, and a rebalance needs every member. So all send them more often
+ * during a move, and most often while a partition stands still.
+ */
+const MAX_HEARTBEAT_INTERVAL_MS: Record<Assignment['moves'], number> = { none: Infinity, warming: 500, closing: 50 };
 
 /** Runs a call of the public interface, so that its failure is typed. `doing` completes "Could not …". */
 export type Call = <T>(doing: string, work: () => Promise<T>) => Promise<T>;
@@ -90,11 +98,11 @@ export class GroupMember {
 
   /** Resolves to undefined if the broker has only handed out a member id. */
   async #joinAndSync(request: KafkaJoin): Promise<KafkaAssignment | undefined> {
-    const { group, topic, advertise, storeId } = request;
-    const topics = (request.topics ?? [topic]).toSorted();
+    const { group, topic, topics: unsorted = [topic], storeId, ...claim } = request;
+    const topics = unsorted.toSorted();
     commonCount(topics, await this.#counts(topics)); // A member that cannot work must not disturb the group.
-    const holding = this.#session?.lost.aborted ? [] : [...(request.holding ?? [])];
-    const subscription = encodeSubscription(topics, { advertise, ...this.#last, holding });
+    const dropped = this.#session?.lost.aborted ? { holding: [] } : {};
+    const subscription = encodeSubscription(topics, { ...NO_CLAIM, ...claim, ...dropped, ...this.#last });
     const protocol = { name: protocolName(topics, storeId), subscription };
     await this.#throwIfLeft();
 
@@ -105,10 +113,9 @@ export class GroupMember {
     await this.#throwIfLeft();
     if (generationId === undefined) return undefined;
     const generation = { group, generationId, memberId };
-    const { partitions, partitionCount, anyAdvertises } = decodeAssignment(
-      await this.#sync(generation, topics, members),
-    );
-    this.#last = { generationId, owned: [...partitions] };
+    const { anyAdvertises, moves, ...share } = decodeAssignment(await this.#sync(generation, topics, members));
+    const { partitionCount } = share;
+    this.#last = { generationId, owned: [...share.partitions] };
     const advertised = anyAdvertises ? await this.#advertised() : new Map<number, string>();
     await this.#throwIfLeft();
 
@@ -116,7 +123,7 @@ export class GroupMember {
       {
         heartbeat: () => this.#ask(heartbeat(generation)),
         countsHold: async () => (await this.#counts(topics)).every((count) => count === partitionCount),
-        owesJoin: holding.some((partition) => !partitions.includes(partition)),
+        heartbeatIntervalMs: Math.min(this.#timing.heartbeatIntervalMs, MAX_HEARTBEAT_INTERVAL_MS[moves]),
       },
       this.#timing,
     );
@@ -124,8 +131,7 @@ export class GroupMember {
     if (this.#left) session.stop();
     if (!advertised) session.revoke();
     return {
-      partitions,
-      partitionCount,
+      ...share,
       owners: Array.from({ length: partitionCount }, (_, partition) => advertised?.get(partition)),
       revoked: session.revoked,
       lost: session.lost,
@@ -148,14 +154,15 @@ export class GroupMember {
     });
   }
 
-  /** By partition, its owner's `advertise`. Undefined if the next rebalance has begun. */
+  /** By partition, the `advertise` of its owner or holder. Undefined if the next rebalance has begun. */
   async #advertised(): Promise<Map<number, string | undefined> | undefined> {
     const members = await this.#ask(describeGroup(this.#group));
     if (members.some(({ assignment }) => assignment.length === 0)) return undefined;
     return new Map(
       members.flatMap(({ subscription, assignment }) => {
-        const { advertise } = decodeSubscription(subscription);
-        return decodeAssignment(assignment).partitions.map((partition) => [partition, advertise] as const);
+        const { advertise, holding } = decodeSubscription(subscription);
+        const partitions = [...holding, ...decodeAssignment(assignment).partitions];
+        return partitions.map((partition) => [partition, advertise] as const);
       }),
     );
   }
@@ -194,8 +201,7 @@ interface SessionChecks {
   heartbeat(): Promise<unknown>;
   /** Asks a broker whether the partition counts are still those of the assignment. */
   countsHold(): Promise<boolean>;
-  /** Whether the group left out a partition that this member holds, and so waits for it to join again. */
-  readonly owesJoin: boolean;
+  readonly heartbeatIntervalMs: number;
 }
 
 /** Keeps one assignment alive with heartbeats, and tells when it is revoked or lost. */
@@ -214,11 +220,8 @@ class Session {
     this.#timing = timing;
     // A timer of its own, because a heartbeat to a broker that is cut off may not even fail in time.
     this.#expiry = setTimeout(() => this.lose(), timing.sessionTimeoutMs);
-    void this.#repeat(async () => {
-      if (checks.owesJoin) this.#revoked.abort();
-      await this.heartbeat();
-    });
-    void this.#repeat(async () => {
+    void this.#repeat(checks.heartbeatIntervalMs, () => this.heartbeat());
+    void this.#repeat(timing.heartbeatIntervalMs, async () => {
       if (!(await checks.countsHold())) this.lose();
     });
   }
@@ -270,12 +273,12 @@ class Session {
     this.#replaced = true;
   }
 
-  /** It goes on after a revocation: in a rebalance, heartbeats keep the member alive for its checkpoints. */
-  async #repeat(check: () => Promise<void>): Promise<void> {
+  /** It goes on after a revocation: heartbeats keep the member alive until it joins again. */
+  async #repeat(intervalMs: number, check: () => Promise<void>): Promise<void> {
     const { signal } = this.#beating;
     while (!signal.aborted) {
       // If a failure lasts, the session expires, and the `join` that follows reports the cause.
-      await pause(this.#timing.heartbeatIntervalMs, signal);
+      await pause(intervalMs, signal);
       if (!signal.aborted) await check().catch(() => {});
     }
   }

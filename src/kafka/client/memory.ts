@@ -79,7 +79,10 @@ function assignAll(
   const owners = partitions.map(() => advertise);
   return {
     partitions,
+    outgoing: [],
+    incoming: [],
     partitionCount,
+    memberCount: 1,
     owners,
     revoked: never,
     lost: never,

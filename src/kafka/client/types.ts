@@ -19,8 +19,8 @@ export interface KafkaClient {
 export interface KafkaConnection {
   /**
    * Ends this connection's previous assignment, if it had one, and resolves to its next. The connection
-   * sends heartbeats from then on, and never rejoins by itself: the group waits for this call, which is
-   * what lets a member checkpoint before its partitions move. Other calls go on working meanwhile.
+   * sends heartbeats from then on, and never rejoins by itself: the group waits for this call, which
+   * tells it what the member holds. Other calls go on working meanwhile.
    */
   join(request: KafkaJoin): Promise<KafkaAssignment>;
 
@@ -72,7 +72,24 @@ export interface KafkaConnection {
   close(): Promise<void>;
 }
 
-export interface KafkaJoin {
+/** What a member says of its partitions when it joins. By default it stays, and each list is empty. */
+export interface KafkaClaim {
+  /**
+   * The partitions that it has open during the call. No other member gets them in this rebalance. When it is time for
+   * one to move, it is left out of every assignment: the caller then closes it and joins again without it.
+   */
+  readonly holding: readonly number[];
+  /** Those of its last assignment. It is time for one to move when it is `warm` too. */
+  readonly incoming: readonly number[];
+  /** Partitions that it could take over with little to download. */
+  readonly warm: readonly number[];
+  /** Partitions of which it has files, however old. */
+  readonly local: readonly number[];
+  /** It is about to stop, so its partitions should move, and it should get no others. */
+  readonly leaving: boolean;
+}
+
+export interface KafkaJoin extends Partial<KafkaClaim> {
   readonly group: string;
   /** With `topics`, the first of them. */
   readonly topic: string;
@@ -86,26 +103,26 @@ export interface KafkaJoin {
   readonly storeId?: string | undefined;
   /** How others reach this member. They find it in `owners`. */
   readonly advertise?: string | undefined;
-  /**
-   * The partitions that this member goes on processing during the call. No other member gets them in this
-   * rebalance. One that has to move is left out of every assignment: the caller then checkpoints it, closes
-   * it and joins again without it.
-   */
-  readonly holding?: readonly number[] | undefined;
 }
 
 /** What one member owns from one rebalance to the next. */
 export interface KafkaAssignment {
   readonly partitions: readonly number[];
+  /** Those of `partitions` that another member is warming. */
+  readonly outgoing: readonly number[];
+  /** Partitions that others hold, and that this member should warm. It then joins again, to say so. */
+  readonly incoming: readonly number[];
   /** Of the whole topic. */
   readonly partitionCount: number;
+  /** Of the group, this member included. */
+  readonly memberCount: number;
   /** Aborts when the group rebalances or drops this member, or the topic's partition count changes. */
   readonly revoked: AbortSignal;
-  /** Asks the broker now whether the assignment holds. If not, `revoked` aborts before this resolves. */
+  /** Asks the broker now, also during the next `join`. `revoked` and `lost` abort, if they must, before this resolves. */
   heartbeat(): Promise<void>;
   /** Commits the offset of the next message to read. It works after `revoked`, until the next `join`. */
   commit(partition: number, offset: bigint, topic?: string): Promise<void>;
-  /** By partition, the `advertise` of its owner. Undefined if it has none, or while the partition moves. */
+  /** By partition, the `advertise` of its owner, or of the member that is closing it. Undefined if that has none. */
   readonly owners: readonly (string | undefined)[];
   /**
    * Aborts when the partitions cannot be held any longer: the group has dropped this member, or may have, or
@@ -225,7 +242,10 @@ const REQUIRED: Readonly<Record<PropertyKey, readonly string[]>> = {
   ] satisfies Names<KafkaConnection>,
   join: [
     'partitions',
+    'outgoing',
+    'incoming',
     'partitionCount',
+    'memberCount',
     'owners',
     'revoked',
     'lost',

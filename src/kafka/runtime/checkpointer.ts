@@ -67,6 +67,15 @@ export class Checkpointer {
     });
   }
 
+  /** Takes a snapshot soon, while the processing goes on. It never rejects, and may never resolve once that stops. */
+  async snapshot(): Promise<void> {
+    while (this.#saving) await this.#saving;
+    this.#snapshotAt = -Infinity;
+    this.request();
+    await new Promise<void>((resolve) => this.#parts.processor.between(resolve));
+    await this.#saving;
+  }
+
   /** Takes a snapshot now, if the processor has stopped between two messages, and ends the intervals. */
   async finish(): Promise<void> {
     clearInterval(this.#timer);

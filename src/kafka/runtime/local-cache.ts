@@ -1,37 +1,46 @@
+// The local files of partitions that are not open here. They are kept warm, for a move or as a standby, or deleted.
 import { mkdir, readdir, realpath, rm } from 'node:fs/promises';
 import { join } from 'node:path';
-import { pause } from '../../base/backoff.js';
+import { backoffMs, pause } from '../../base/backoff.js';
 import { hasCode, KeyGroupsError, typed } from '../../base/errors.js';
 import { findCheckpoint } from '../../format/head.js';
 import { warm } from '../../index.js';
 import { lockDirectory } from '../../rocksdb/lock.js';
-import type { KafkaAssignment } from '../client/types.js';
+import type { KafkaAssignment, KafkaClaim } from '../client/types.js';
 import type { Settings } from './options.js';
 import { announce, tolerate } from './ownership.js';
 import { storedPosition } from './source-record.js';
 
+/** How often an incoming partition looks for a newer checkpoint. */
+const FOLLOW_INTERVAL_MS = 200;
+/** The owner goes on writing during a long download. It is caught up with after a short one, or after so many. */
+const SHORT_DOWNLOAD_MS = 500;
+const MAX_DOWNLOADS = 5;
+
 interface Upkeep {
+  readonly reason: 'incoming' | 'standby' | 'unused';
   readonly controller: AbortController;
-  readonly done: Promise<void>;
+  done?: Promise<void>;
+  /** For an incoming partition, also if waiting longer is of no use. */
+  isWarm: boolean;
 }
 
-/**
- * The directories `<dir>/keygroups-kafka/<topic>/<partition>`. One whose partition is not assigned here is
- * either kept warm or, after a while, deleted.
- */
+/** The directories `<dir>/keygroups-kafka/<topic>/<partition>`. */
 export class LocalCache {
+  /** Hears that a partition has become warm. */
+  onWarm = (): void => {};
   readonly #settings: Settings;
   readonly #root: string;
   readonly #unlock: () => Promise<void>;
   readonly #upkeep = new Map<number, Upkeep>();
-  /** Partitions that may have files here and have no upkeep. */
-  #untended: readonly number[];
+  /** The partitions that have files here. */
+  readonly #local: Set<number>;
 
   private constructor(settings: Settings, root: string, unlock: () => Promise<void>, found: number[]) {
     this.#settings = settings;
     this.#root = root;
     this.#unlock = unlock;
-    this.#untended = found;
+    this.#local = new Set(found);
   }
 
   static async open(settings: Settings): Promise<LocalCache> {
@@ -49,56 +58,90 @@ export class LocalCache {
     }
   }
 
-  /** Starts the upkeep of every partition outside a new assignment. */
-  tendOthers({ partitions, partitionCount }: KafkaAssignment): void {
+  get contents(): Pick<KafkaClaim, 'warm' | 'local'> {
+    const warmed = [...this.#upkeep].filter(([, { isWarm }]) => isWarm);
+    return { warm: warmed.map(([partition]) => partition), local: [...this.#local] };
+  }
+
+  /** Gives each partition that is not held the upkeep that the assignment calls for. */
+  tend({ incoming, partitionCount }: KafkaAssignment, held: ReadonlyMap<number, unknown>): void {
     const { standby } = this.#settings;
-    const warmed = new Set(standby === 'all' ? Array(partitionCount).keys() : standby);
-    for (const partition of [...warmed, ...this.#untended]) {
-      if (partitions.includes(partition) || this.#upkeep.has(partition)) continue;
-      const controller = new AbortController();
-      const done = warmed.has(partition)
-        ? this.#keepWarm(partition, controller.signal)
-        : this.#deleteLater(partition, controller.signal);
-      this.#upkeep.set(partition, { controller, done });
+    const standbys = new Set(standby === 'all' ? Array(partitionCount).keys() : standby);
+    for (const partition of new Set([...incoming, ...standbys, ...this.#local, ...this.#upkeep.keys()])) {
+      const reason = incoming.includes(partition) ? 'incoming' : standbys.has(partition) ? 'standby' : 'unused';
+      if (held.has(partition) || this.#upkeep.get(partition)?.reason === reason) continue;
+      const upkeep: Upkeep = { reason, controller: new AbortController(), isWarm: false };
+      upkeep.done = this.#endUpkeep(partition).then(() =>
+        reason === 'unused' ? this.#deleteLater(partition, upkeep.controller.signal) : this.#keepWarm(partition, upkeep),
+      );
+      this.#upkeep.set(partition, upkeep);
     }
-    this.#untended = partitions;
   }
 
   /** Ends a partition's upkeep, and resolves to its directory. */
   async claim(partition: number): Promise<string> {
-    const upkeep = this.#upkeep.get(partition);
-    this.#upkeep.delete(partition);
-    upkeep?.controller.abort();
-    await upkeep?.done;
+    await this.#endUpkeep(partition);
+    this.#local.add(partition);
     return this.#dirOf(partition);
   }
 
   async close(): Promise<void> {
-    await Promise.all([...this.#upkeep.keys()].map((partition) => this.claim(partition)));
+    await Promise.all([...this.#upkeep.keys()].map((partition) => this.#endUpkeep(partition)));
     await this.#unlock();
   }
 
-  async #keepWarm(partition: number, signal: AbortSignal): Promise<void> {
+  async #endUpkeep(partition: number): Promise<void> {
+    const upkeep = this.#upkeep.get(partition);
+    this.#upkeep.delete(partition);
+    upkeep?.controller.abort();
+    await upkeep?.done;
+  }
+
+  /** Follows the partition's latest checkpoint, until the upkeep ends. */
+  async #keepWarm(partition: number, upkeep: Upkeep): Promise<void> {
     const settings = this.#settings;
+    const { topic, stores, shards, warmTimeoutMs, checkpointIntervalMs } = settings;
+    const { signal } = upkeep.controller;
+    const isIncoming = upkeep.reason === 'incoming';
     const dir = this.#dirOf(partition);
-    let warmId: number | undefined;
+    const task = { doing: isIncoming ? `warm ${topic}-${partition}` : 'keep a standby warm', where: dir };
+    const setWarm = (): void => {
+      upkeep.isWarm = true;
+      this.onWarm();
+    };
+    const giveUp = (): void => {
+      if (signal.aborted || upkeep.isWarm) return;
+      const message = `${topic}-${partition} is not warm after warmTimeoutMs, ${warmTimeoutMs} ms, and moves here all the same; check the store and the disk, or raise the limit`;
+      if (warmTimeoutMs > 0) tolerate(task, new KeyGroupsError('UNAVAILABLE', message));
+      setWarm();
+    };
+    if (isIncoming) void pause(warmTimeoutMs, signal).then(giveUp);
+
+    let [warmId, downloads, failures] = [-1, 0, 0];
     while (!signal.aborted) {
+      const startedAt = performance.now();
       try {
-        const store = await settings.stores.find(partition, signal);
+        const store = await stores.find(partition, signal);
         const { checkpoint: from } = await findCheckpoint(store, undefined, signal);
         if (from && from.id !== warmId) {
-          await warm({ store, dir, from, shards: settings.shards, signal });
+          await warm({ store, dir, from, shards, signal });
           warmId = from.id;
-          announce(
-            { settings, partition },
-            'warmed',
-            storedPosition(from, settings.topic, partition)?.offset,
-          );
+          this.#local.add(partition);
+          announce({ settings, partition }, 'warmed', storedPosition(from, topic, partition)?.offset);
         }
+        failures = 0;
+        const isShort = performance.now() - startedAt < SHORT_DOWNLOAD_MS;
+        if (!upkeep.isWarm && !isShort && ++downloads < MAX_DOWNLOADS) continue;
+        setWarm();
       } catch (error) {
-        if (!signal.aborted) tolerate({ doing: 'keep a standby warm', where: dir }, error);
+        if (signal.aborted) return;
+        tolerate(task, error);
+        failures++;
+        // Waiting will not cure any other failure. The restore gets past it, or stops this member and says why.
+        if (isIncoming && !hasCode(error, 'UNAVAILABLE', 'NOT_FOUND')) setWarm();
       }
-      await pause(settings.checkpointIntervalMs, signal);
+      const followMs = failures > 0 ? backoffMs(failures) : FOLLOW_INTERVAL_MS;
+      await pause(isIncoming ? followMs : checkpointIntervalMs, signal);
     }
   }
 
@@ -106,6 +149,7 @@ export class LocalCache {
     const dir = this.#dirOf(partition);
     await pause(this.#settings.keepLocalMs, signal);
     if (signal.aborted) return;
+    this.#local.delete(partition);
     await rm(dir, { recursive: true, force: true }).catch((error: unknown) => {
       tolerate({ doing: 'delete the files of a partition that moved away', where: dir }, error);
     });

@@ -1,12 +1,13 @@
 // One member of a consumer group, from its start to its stop.
 import { randomUUID } from 'node:crypto';
 import { onAbort, untilAborted, withLinkedAbort } from '../../base/abort.js';
+import { pause } from '../../base/backoff.js';
 import { KeyGroupsError, typed } from '../../base/errors.js';
 import { readObject } from '../../store/object-store.js';
-import type { KafkaAssignment, KafkaConnection } from '../client/types.js';
+import type { KafkaAssignment, KafkaClaim, KafkaConnection } from '../client/types.js';
 import { retrying } from '../outage.js';
 import { commonCount, InputPartitioners } from '../partitioners.js';
-import { Bell } from '../waiting.js';
+import { Bell, within } from '../waiting.js';
 import { OutputTopics } from './emit.js';
 import { LocalCache } from './local-cache.js';
 import { shareMemory } from './memory-shares.js';
@@ -18,7 +19,7 @@ import {
   checkAgainstTopic,
 } from './options.js';
 import { ownPartition } from './own-partition.js';
-import { announce, type Membership } from './ownership.js';
+import { announce, type Membership, type Ownership } from './ownership.js';
 import { Turns } from './processor.js';
 import { Directory } from './query.js';
 import { partitionCountChanged } from './source-record.js';
@@ -27,7 +28,7 @@ import { partitionCountChanged } from './source-record.js';
  * Runs one member of a consumer group, with durable state for each partition that the group gives it. Every
  * message affects state and emitted output exactly once; the handler's other effects happen at least once.
  *
- * After `signal` aborts, it resolves once the partitions are checkpointed and the group is left. However it
+ * After `signal` aborts, it resolves once the partitions are handed over and the group is left. However it
  * settles, nothing is left open.
  */
 export function runConsumer(options: ConsumerOptions): Promise<void> {
@@ -68,15 +69,27 @@ async function consume(settings: Settings, directory: Directory): Promise<void> 
 /** A random id in the first partition's store. The group admits only members that read the same one. */
 const STORE_ID = 'kafka/store-id';
 
+/** Of `stopTimeoutMs`, for the others to warm. The rest is for the last checkpoints, if the process has only that long. */
+const WARMING_SHARE = 2 / 3;
+/** The longest wait for the checkpoint before a move, and for partitions that close to give their memory back. */
+const CHECKPOINT_WAIT_MS = 5000;
+const MEMORY_WAIT_MS = 500;
+
 /** A partition that this member is restoring, processing or closing. */
 interface Held {
   readonly memoryBytes: number;
   readonly controller: AbortController;
   /** It never rejects. */
   readonly closed: Promise<void>;
+  /** It will close, if it has not begun to. */
+  isEnding: boolean;
 }
 
-/** Follows a consumer group from one assignment to the next, and opens and closes partitions to match. */
+/**
+ * Follows a consumer group from one assignment to the next, and opens and closes partitions to match. It answers a
+ * rebalance at once, whatever they are doing, so one that hangs holds up no other. See `assignPartitions` for the steps
+ * of a move.
+ */
 class Member implements Membership {
   readonly settings: Settings;
   readonly connection: KafkaConnection;
@@ -87,11 +100,12 @@ class Member implements Membership {
   readonly #cache: LocalCache;
   readonly #held = new Map<number, Held>();
   readonly #failures: unknown[] = [];
-  readonly #joined = new Bell();
+  readonly #changed = new Bell();
+  /** Abort when a stop begins, and when it has closed the last partition. */
+  readonly #stopping = new AbortController();
+  readonly #stopped = new AbortController();
   #assignment: KafkaAssignment | undefined;
   #storeId: string | undefined;
-  #joining = false;
-  #stopping = new AbortController();
 
   constructor(settings: Settings, connection: KafkaConnection, cache: LocalCache, directory: Directory) {
     this.settings = settings;
@@ -99,6 +113,7 @@ class Member implements Membership {
     this.outputs = new OutputTopics(connection);
     this.partitioners = directory.partitioners = new InputPartitioners(settings, connection);
     this.#cache = cache;
+    cache.onWarm = this.#changed.ring;
     this.directory = directory;
   }
 
@@ -110,24 +125,24 @@ class Member implements Membership {
     return this.#stopping.signal.aborted && !this.assignment.lost.aborted;
   }
 
-  async confirm(): Promise<void> {
-    while (this.#joining) await this.#joined.next();
-    await this.assignment.heartbeat();
+  confirm(): Promise<void> {
+    return this.assignment.heartbeat();
   }
 
   /** Runs until the consumer's signal aborts or something fails. Every partition is closed before it settles. */
   async run(): Promise<void> {
-    await withLinkedAbort([this.settings.signal], async (stopping) => {
-      this.#stopping = stopping;
-      try {
-        await this.#retrying(() => this.#checkTopics());
-        this.#storeId = await this.#retrying(() => this.#identifyStore());
-        for (;;) await this.#serveAssignment();
-      } catch (error) {
-        this.#fail(error);
-      }
-      await this.#close([...this.#held.keys()]);
-    });
+    const unlink = onAbort(this.settings.signal, () => this.#stop(this.#assignment?.memberCount !== 1));
+    try {
+      await this.#retrying(() => this.#checkTopics());
+      this.#storeId = await this.#retrying(() => this.#identifyStore());
+      for (;;) await this.#serveAssignment();
+    } catch (error) {
+      // A stop needs the group only to shorten the wait of its partitions.
+      if (!this.#stopping.signal.aborted) this.#failures.push(error);
+    }
+    unlink();
+    this.#stop(false);
+    await this.#closings();
     if (this.#failures.length > 0) throw this.#failures[0];
   }
 
@@ -161,60 +176,54 @@ class Member implements Membership {
 
   async #serveAssignment(): Promise<void> {
     // 1. Join. The partitions that are held go on processing, and the group gives them to nobody else.
-    this.#joining = true;
-    this.directory.assignment = undefined;
-    const { assignment, holding } = await this.#retrying(() => this.#join());
+    this.directory.rebalance();
+    const { assignment, claim } = await (this.#stopping.signal.aborted
+      ? untilAborted(this.#join(), this.#stopped.signal)
+      : this.#retrying(() => this.#join()));
     this.#check(assignment);
     this.#assignment = assignment;
-    const { partitions, partitionCount, revoked, lost } = assignment;
+    const { partitions, revoked, lost } = assignment;
     onAbort(lost, () => {
-      if (this.#assignment === assignment)
-        for (const { controller } of this.#held.values()) controller.abort();
+      if (this.#assignment === assignment) this.#closeAll();
     });
 
-    // 2. Close those that move away, and those that need another share of the memory.
-    const staying = [...this.#held].filter(
-      ([partition, { controller }]) => partitions.includes(partition) && !controller.signal.aborted,
-    );
-    const held = new Map(staying.map(([partition, { memoryBytes }]) => [partition, memoryBytes]));
-    const { memoryBytes } = this.settings;
-    const shares = shareMemory({ memoryBytes, partitionCount, assigned: partitions, held });
-    const closing = this.#close(
-      [...this.#held.keys()].filter((one) => !held.has(one) || held.get(one) !== shares.get(one)),
-    );
-    this.#joining = false;
-    this.#joined.ring();
-    await closing;
-    this.#cache.tendOthers(assignment);
+    // 2. Close, open and warm.
+    for (const [partition, held] of this.#held)
+      if (!partitions.includes(partition) && !held.isEnding) void this.#handOver(partition, held);
+    if (!lost.aborted && !this.#stopping.signal.aborted) this.#openAssigned(assignment);
+    this.#tendCache();
+    this.directory.follow(assignment, claim.holding);
 
-    // 3. Open the new ones.
-    const isOver = lost.aborted || this.#stopping.signal.aborted;
-    for (const [partition, bytes] of shares)
-      if (!isOver && !this.#held.has(partition)) this.#open(partition, partitionCount, bytes);
-
-    // 4. A partition that was closed gets its new owner only in the next rebalance, so start that at once.
-    if (holding.some((partition) => !partitions.includes(partition))) return;
-    this.directory.assignment = assignment;
-    await withLinkedAbort([revoked, this.#stopping.signal], ({ signal }) => {
-      return new Promise<void>((resolve) => onAbort(signal, resolve));
-    });
+    // 3. Wait for a reason to join again.
+    onAbort(revoked, this.#changed.ring);
+    while (!revoked.aborted && !this.#hasNews(claim)) await untilAborted(this.#changed.next(), this.#stopped.signal);
   }
 
-  async #join(): Promise<{ assignment: KafkaAssignment; holding: number[] }> {
+  async #join(): Promise<{ assignment: KafkaAssignment; claim: KafkaClaim }> {
     const { group, topic, topics, advertise } = this.settings;
-    const isEnding = ({ controller }: Held): boolean => controller.signal.aborted;
-    await this.#close([...this.#held].filter(([, held]) => isEnding(held)).map(([partition]) => partition));
-    this.#stopping.signal.throwIfAborted();
-    const holding = [...this.#held.keys()];
-    const assignment = await this.connection.join({
-      group,
-      topic,
-      topics,
-      advertise,
-      holding,
-      storeId: this.#storeId,
-    });
-    return { assignment, holding };
+    // The group no longer keeps these partitions from others, so a join would hand them over without their checkpoints.
+    if (this.#assignment?.lost.aborted) await this.#closings();
+    this.#stopped.signal.throwIfAborted();
+    const claim = {
+      ...this.#cache.contents,
+      holding: [...this.#held.keys()],
+      incoming: this.#assignment?.incoming ?? [],
+      leaving: this.#stopping.signal.aborted,
+    };
+    const request = { group, topic, topics, advertise, storeId: this.#storeId, ...claim };
+    return { assignment: await this.connection.join(request), claim };
+  }
+
+  /** Whether a move waits to hear what has changed since this claim. */
+  #hasNews(claim: KafkaClaim): boolean {
+    const { incoming, memberCount } = this.assignment;
+    const isStopping = this.#stopping.signal.aborted;
+    if (isStopping && memberCount === 1) return false;
+    if (isStopping !== claim.leaving || claim.holding.some((one) => !this.#held.has(one))) return true;
+    // All are reported together, since a download would slow the restore of the partition that stands still.
+    const unreported = incoming.filter((one) => !claim.incoming.includes(one) || !claim.warm.includes(one));
+    const { warm } = this.#cache.contents;
+    return unreported.length > 0 && unreported.every((one) => warm.includes(one));
   }
 
   #check(assignment: KafkaAssignment): void {
@@ -224,50 +233,101 @@ class Member implements Membership {
     if (before === assignment.partitionCount) return;
     if (onPartitionCountChange === 'fail')
       throw partitionCountChanged(topic, before, assignment.partitionCount);
-    for (const { controller } of this.#held.values()) controller.abort(); // Their checkpoints name the count.
+    this.#closeAll(); // Their checkpoints name the count.
   }
 
-  #open(partition: number, partitionCount: number, memoryBytes: number): void {
+  /** A partition that needs another share of the memory is opened again. */
+  #openAssigned({ partitions, incoming, partitionCount }: KafkaAssignment): void {
+    const staying = [...this.#held].filter(([, { isEnding }]) => !isEnding);
+    const shares = shareMemory({
+      memoryBytes: this.settings.memoryBytes,
+      partitionCount,
+      assigned: [...partitions, ...incoming],
+      held: new Map(staying.map(([partition, { memoryBytes }]) => [partition, memoryBytes])),
+    });
+    for (const [partition, held] of staying) if (held.memoryBytes !== shares.get(partition)) close(held);
+    const memoryFreed = this.#closings();
+    for (const partition of partitions) {
+      if (this.#held.get(partition)?.isEnding === false) continue;
+      this.#open({ partition, partitionCount, memoryBytes: shares.get(partition)! }, memoryFreed);
+    }
+  }
+
+  #open(share: Pick<Ownership, 'partition' | 'partitionCount' | 'memoryBytes'>, memoryFreed: Promise<unknown>): void {
     const { settings } = this;
+    const { partition, memoryBytes } = share;
     const controller = new AbortController();
-    const unlink = onAbort(this.#stopping.signal, () => controller.abort());
-    const own = async (): Promise<void> => {
+    const own = async (previous: Held | undefined): Promise<void> => {
+      await previous?.closed;
+      await within(MEMORY_WAIT_MS, memoryFreed);
       announce({ settings, partition }, 'assigned');
       const dir = await this.#cache.claim(partition);
-      const name = `${settings.topic}-${partition}`;
-      const owned = { settings, member: this, partition, partitionCount, name, dir, memoryBytes };
+      const owned = { ...share, settings, member: this, name: `${settings.topic}-${partition}`, dir };
       await withLinkedAbort([controller.signal], ({ signal }) => ownPartition(owned, signal));
     };
-    const closed = own()
-      .catch((error: unknown) => this.#fail(error))
+    const closed = own(this.#held.get(partition))
+      .catch((error: unknown) => {
+        this.#failures.push(error);
+        this.#stop(false);
+      })
       .finally(() => {
-        unlink();
+        if (this.#held.get(partition)?.closed === closed) this.#held.delete(partition);
         announce({ settings, partition }, 'released');
+        this.#tendCache();
+        this.#endIfStopped();
       });
-    this.#held.set(partition, { memoryBytes, controller, closed });
+    this.#held.set(partition, { memoryBytes, controller, closed, isEnding: false });
   }
 
-  async #close(partitions: readonly number[]): Promise<void> {
-    await Promise.all(
-      partitions.map(async (partition) => {
-        const { controller, closed } = this.#held.get(partition)!;
-        controller.abort();
-        await closed;
-        this.#held.delete(partition);
-      }),
-    );
+  /**
+   * What was written since the last checkpoint would be uploaded and downloaded while the partition stands still. So it
+   * goes on through one more checkpoint, and then for as long again, in which the next owner fetches that.
+   */
+  async #handOver(partition: number, held: Held): Promise<void> {
+    held.isEnding = true;
+    const live = this.directory.live(partition);
+    const startedAt = performance.now();
+    const waitMs = Math.min(CHECKPOINT_WAIT_MS, this.settings.stopTimeoutMs);
+    if (live && (await within(waitMs, Promise.race([live.checkpointer.snapshot(), held.closed]))))
+      await pause(performance.now() - startedAt, held.controller.signal);
+    close(held);
   }
 
-  #fail(error: unknown): void {
-    const { signal } = this.#stopping;
-    if (!signal.aborted || error !== signal.reason) this.#failures.push(error);
+  #tendCache(): void {
+    if (!this.#stopping.signal.aborted) this.#cache.tend(this.assignment, this.#held);
+  }
+
+  /** The member stays in the group until its last partition is closed. */
+  #stop(waitForOthers: boolean): void {
     this.#stopping.abort();
+    this.directory.isStopping = true;
+    const waitMs = WARMING_SHARE * this.settings.stopTimeoutMs;
+    if (waitForOthers) void pause(waitMs, this.#stopped.signal).then(() => this.#closeAll());
+    else this.#closeAll();
+    this.#endIfStopped();
+  }
+
+  #endIfStopped(): void {
+    if (this.#stopping.signal.aborted && this.#held.size === 0) this.#stopped.abort();
+    this.#changed.ring();
+  }
+
+  #closeAll(): void {
+    for (const held of this.#held.values()) close(held);
+  }
+
+  #closings(): Promise<unknown> {
+    return Promise.all([...this.#held.values()].filter(({ isEnding }) => isEnding).map(({ closed }) => closed));
   }
 
   #retrying<T>(attempt: () => Promise<T>): Promise<T> {
     const { group, dir, outageTimeoutMs } = this.settings;
-    const { signal } = this.#stopping;
     const task = { doing: `join the group ${group}`, where: dir, outageTimeoutMs };
-    return retrying(task, signal, () => untilAborted(attempt(), signal));
+    return retrying(task, this.#stopping.signal, () => untilAborted(attempt(), this.#stopped.signal));
   }
+}
+
+function close(held: Held): void {
+  held.isEnding = true;
+  held.controller.abort();
 }

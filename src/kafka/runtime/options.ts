@@ -71,8 +71,13 @@ export interface ConsumerOptions {
   prefetch?: ((messages: readonly KafkaMessage[], backend: Backend) => unknown) | undefined;
   /** Aborting it stops the consumer cleanly. */
   signal?: AbortSignal | undefined;
-  /** How long a stop or a revocation waits for a handler. One that overruns is not checkpointed. Default 30,000. */
+  /**
+   * How long a partition that closes waits for a handler. One that overruns is not checkpointed. Before that, a stop
+   * gives the other members two thirds of this time to warm its partitions. Default 30,000.
+   */
   stopTimeoutMs?: number | undefined;
+  /** How long this member warms a partition that is coming to it, before it takes it as it is. Default 600,000. */
+  warmTimeoutMs?: number | undefined;
   /** How others reach this member, such as a URL. Their `query` names it. */
   advertise?: string | undefined;
   /** Places what is emitted, by default as `'java'`. `query` tries it first, and follows what the keys show. */
@@ -195,6 +200,7 @@ export const CONSUMER_OPTIONS = {
   prefetch: v.optional(callback<ConsumerOptions['prefetch']>()),
   signal: Signal,
   stopTimeoutMs: v.optional(DelayMs, 30_000),
+  warmTimeoutMs: v.optional(DelayMs, 600_000),
   advertise: v.optional(v.custom<string>(isAddress, `a string of 1 to ${MAX_ADVERTISE_BYTES} bytes`)),
   partitioner: CheckedLater,
   lazy: Flag,

@@ -15,23 +15,26 @@ const QUERY_WAIT_MS = 30_000;
 
 /** Plain data, which `JSON.stringify` takes. Times are milliseconds since 1970. */
 export interface ConsumerStatus {
-  /** It is in its group, and every partition that it owns is running. */
+  /** It is in its group, is not stopping, and every partition that it owns is handling messages. */
   ready: boolean;
-  /** Those that it owns, in order. */
+  /** Those that it owns or is about to, in order. */
   partitions: PartitionStatus[];
 }
 
 /** Its counts begin anew each time that the partition is restored. */
 export interface PartitionStatus {
   partition: number;
-  /** It is `opening` while `onOpen` runs. */
-  phase: 'restoring' | 'opening' | 'running' | 'closing';
+  /**
+   * In their order. It is `warming` while another member still handles its messages, and `opening` while `onOpen` runs.
+   * When `leaving` it handles messages as ever, while its next owner warms it.
+   */
+  phase: 'warming' | 'restoring' | 'opening' | 'running' | 'leaving' | 'closing';
   /**
    * The messages of all inputs that are yet to be handled to the end, also while a handler hangs. It goes by
    * offsets, so it includes transactions' markers. It is 0 until the partition is restored.
    */
   lag: number;
-  /** When the last message was handled, or before that, when the restore began or ended. */
+  /** When the last message was handled, or before that, when the warming or the restore began or ended. */
   lastProgressAt: number;
   /** When this member last committed a checkpoint. A partition where nothing changes commits none. */
   lastCommitAt: number | undefined;
@@ -40,7 +43,7 @@ export interface PartitionStatus {
   passedOver: number;
   /** Output that is not sent yet, in batches of about 64 KiB at the most. */
   waitingOutput: number;
-  /** Of the backend, while it is opening or running. */
+  /** Of the backend, while it is opening, running or leaving. */
   stats: BackendStats | undefined;
 }
 
@@ -54,17 +57,28 @@ interface Query<T> {
 export class Directory {
   /** Set before the first assignment. */
   partitioners!: InputPartitioners;
+  isStopping = false;
   /** The partitions that are held. One that is being restored has the time when that began. */
   readonly #held = new Map<number, LivePartition | number>();
   readonly #changed = new Bell();
   #assignment: KafkaAssignment | undefined;
+  /** The partitions for which the others name this member, until the next assignment. */
+  #named = new Set<number>();
+  /** Since when each is being warmed. */
+  #incoming = new Map<number, number>();
   #isRebalancing = true;
   #closed = false;
 
-  /** Undefined during a rebalance. */
-  set assignment(assignment: KafkaAssignment | undefined) {
-    this.#isRebalancing = !assignment;
-    this.#assignment = assignment ?? this.#assignment;
+  rebalance(): void {
+    this.#isRebalancing = true;
+  }
+
+  /** `holding` is what the member held when it joined. */
+  follow(assignment: KafkaAssignment, holding: readonly number[]): void {
+    this.#assignment = assignment;
+    this.#named = new Set([...assignment.partitions, ...holding]);
+    this.#incoming = new Map(assignment.incoming.map((one) => [one, this.#incoming.get(one) ?? Date.now()]));
+    this.#isRebalancing = assignment.revoked.aborted;
     this.#changed.ring();
   }
 
@@ -86,13 +100,20 @@ export class Directory {
   }
 
   status(): ConsumerStatus {
-    const partitions = [...this.#held].sort(([a], [b]) => a - b).map(([at, held]) => statusOf(at, held));
     const assignment = this.#assignment;
-    const isInGroup = !this.#closed && assignment !== undefined && !assignment.lost.aborted;
+    if (!assignment || this.#closed) return { ready: false, partitions: [] };
+    const staying = assignment.partitions.filter((one) => !assignment.outgoing.includes(one));
+    const partitions = [
+      ...[...this.#held].map(([at, held]) =>
+        typeof held === 'number' ? notOpen(at, 'restoring', held) : statusOf(at, held, staying.includes(at)),
+      ),
+      ...[...this.#incoming].filter(() => !this.isStopping).map(([at, since]) => notOpen(at, 'warming', since)),
+    ].sort((a, b) => a.partition - b.partition);
+    const working = partitions.filter(({ phase }) => phase === 'running' || phase === 'leaving');
     const ready =
-      isInGroup &&
-      partitions.every(({ phase }) => phase === 'running') &&
-      (this.#isRebalancing || assignment.partitions.every((partition) => this.#held.has(partition)));
+      !this.isStopping &&
+      !assignment.lost.aborted &&
+      assignment.partitions.every((one) => working.some(({ partition }) => partition === one));
     return { ready, partitions };
   }
 
@@ -118,7 +139,7 @@ export class Directory {
         .partitionOf(key, this.#assignment.partitionCount)
         .catch((error: unknown) => Promise.reject(typed(error, "find the key's partition")));
       const live = this.live(partition);
-      const { partitions, owners } = this.#assignment;
+      const { owners } = this.#assignment;
       if (live) {
         try {
           // Otherwise `read` would block the thread while the store is asked. It meets any failure itself.
@@ -127,20 +148,22 @@ export class Directory {
         } catch (error) {
           if (!live.signal.aborted || error !== live.signal.reason) throw error;
         }
-      } else if (this.#isRebalancing || partitions.includes(partition)) await changed;
+      } else if (this.#isRebalancing || this.#named.has(partition)) await changed;
+      else if (this.isStopping && owners[partition] === undefined) break; // All may be stopping, and nobody own it.
       else throw notOwner(partition, owners[partition]);
     }
     throw new KeyGroupsError('CLOSED', 'The consumer has stopped; ask another member');
   }
 }
 
-function statusOf(partition: number, held: LivePartition | number): PartitionStatus {
-  if (typeof held === 'number') {
-    const nothing = { lag: 0, lastCommitAt: undefined, handled: 0, passedOver: 0, waitingOutput: 0 };
-    return { partition, phase: 'restoring', lastProgressAt: held, ...nothing, stats: undefined };
-  }
-  const { backend, processor, checkpointer, outbox, signal } = held;
-  const phase = processor.isOpening ? 'opening' : 'running';
+function notOpen(partition: number, phase: 'warming' | 'restoring', since: number): PartitionStatus {
+  const nothing = { lag: 0, lastCommitAt: undefined, handled: 0, passedOver: 0, waitingOutput: 0 };
+  return { partition, phase, lastProgressAt: since, ...nothing, stats: undefined };
+}
+
+function statusOf(partition: number, live: LivePartition, isStaying: boolean): PartitionStatus {
+  const { backend, processor, checkpointer, outbox, signal } = live;
+  const phase = processor.isOpening ? 'opening' : isStaying ? 'running' : 'leaving';
   return {
     partition,
     phase: signal.aborted ? 'closing' : phase,
