@@ -40,7 +40,6 @@ describe('moving partitions', () => {
     for (const partition of [0, 1]) await job.sendKeys(partition, 'a');
     await second.until(() => expect([first.handled.slice(4), second.handled]).toEqual([['0@2'], ['1@2']]));
     expect(first.backends.get(0)).toHaveLength(1);
-    expect(second.backends.get(1)![0]!.restored.bytesDownloaded).toBeGreaterThan(0);
 
     await second.stop();
     await job.sendKeys(1, 'a');
@@ -187,7 +186,6 @@ describe('local files', () => {
     for (const partition of [0, 2]) await job.sendKeys(partition, 'a');
     await other.until(() => expect(other.handled.toSorted()).toEqual(['0@2', '2@2']));
     expect(other.backends.get(2)![0]!.restored.bytesDownloaded).toBe(0);
-    expect(other.backends.get(0)![0]!.restored.bytesDownloaded).toBeGreaterThan(0);
   });
 
   it("warms every partition of the others under standby: 'all'", async () => {

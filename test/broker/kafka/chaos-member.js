@@ -2,7 +2,7 @@
 import { subscribe } from 'node:diagnostics_channel';
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import kafkajs from 'kafkajs';
-import { kafkajsClient, runConsumer } from 'keygroups/kafka';
+import { kafkajsClient, startConsumer } from 'keygroups/kafka';
 
 const kafka = new kafkajs.Kafka({
   brokers: [process.env.KEYGROUPS_TEST_KAFKA],
@@ -13,10 +13,16 @@ const stopping = new AbortController();
 process.once('SIGTERM', () => stopping.abort());
 process.once('disconnect', () => process.exit(1));
 process.channel.unref();
-subscribe('keygroups:partition', ({ event, partition }) => process.send({ event, partition }));
 
-const options = JSON.parse(process.argv[2]);
-await runConsumer({
+// A signal from the parent would come too late for the short phases of a move.
+let { dieWhile, ...options } = JSON.parse(process.argv[2]);
+process.on('message', (message) => ({ dieWhile } = message));
+subscribe('keygroups:partition', ({ event, partition }) => {
+  if (consumer.status().partitions.some(({ phase }) => phase === dieWhile)) process.kill(process.pid, 'SIGKILL');
+  process.send({ event, partition });
+});
+
+const consumer = startConsumer({
   ...options,
   client: kafkajsClient(kafka, { sessionTimeoutMs: 4000, heartbeatIntervalMs: 200 }),
   checkpointIntervalMs: 700,
@@ -31,3 +37,4 @@ await runConsumer({
     return offset % 7n === 0n ? nextTurn() : undefined;
   },
 });
+await consumer.finished;

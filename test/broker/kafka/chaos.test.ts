@@ -1,6 +1,7 @@
 import { type ChildProcess, fork } from 'node:child_process';
 import { once } from 'node:events';
 import { setTimeout as sleep } from 'node:timers/promises';
+import type { PartitionStatus } from 'keygroups/kafka';
 import { expect, it, onTestFinished, vi } from 'vitest';
 import { freshJob, type TestJob } from '../../support/kafka-consumer.js';
 import { eventually } from '../../support/kafka.js';
@@ -9,6 +10,8 @@ import { tempDir } from '../../support/temp-dir.js';
 import { clusterTopic, readTopic } from '../../support/test-cluster.js';
 
 const PARTITIONS = Array.from({ length: 12 }, (_, partition) => partition);
+
+type Phase = PartitionStatus['phase'];
 
 interface Member {
   readonly child: ChildProcess;
@@ -21,10 +24,9 @@ interface Member {
 
 function spawnMember(
   { topic, group, store, output }: TestJob & { output: string },
-  dir = tempDir(),
-  standby?: 'all',
+  { dir = tempDir(), ...more }: { dir?: string; standby?: 'all'; dieWhile?: Phase } = {},
 ): Member {
-  const options = JSON.stringify({ topic, group, store, dir, standby, outputTopics: [output] });
+  const options = JSON.stringify({ topic, group, store, dir, ...more, outputTopics: [output] });
   const child = fork(new URL('chaos-member.js', import.meta.url), [options], { silent: true, execArgv: [] });
   const member: Member = {
     child,
@@ -64,13 +66,17 @@ async function leave(member: Member): Promise<void> {
   expect({ exit: await member.exited, output: member.output }).toEqual({ exit: [0, null], output: '' });
 }
 
-async function kill(member: Member): Promise<void> {
-  member.child.kill('SIGKILL');
-  await member.exited;
+function killWhile(dieWhile: Phase, member: Member): Promise<void> {
+  member.child.send({ dieWhile });
+  return died(member);
+}
+
+async function died(member: Member): Promise<void> {
+  expect({ exit: await member.exited, output: member.output }).toEqual({ exit: [null, 'SIGKILL'], output: '' });
 }
 
 it(
-  'counts and emits exactly while members join, leave, are killed and are paused',
+  'counts and emits exactly while members join, leave, are paused, and are killed in the middle of a handover',
   { timeout: 400_000 },
   async () => {
     for (const [name, value] of Object.entries(minioEnv())) vi.stubEnv(name, value);
@@ -91,13 +97,21 @@ it(
 
     let a = spawnMember(job);
     await settled(a);
-    let b = spawnMember(job, tempDir(), 'all');
-    let c = spawnMember(job);
-    await settled(a, b, c);
+    let b = spawnMember(job, { standby: 'all' });
+    await settled(a, b);
 
-    await kill(a);
+    // The next owner dies as it warms, and then as it restores.
+    let c = spawnMember(job, { dieWhile: 'warming' });
+    await died(c);
+    c = spawnMember(job, { dir: c.dir, dieWhile: 'restoring' });
+    await died(c);
+    await settled(a, b);
+
+    // The owner dies while the next one warms.
+    c = spawnMember(job, { dir: c.dir });
+    await killWhile('leaving', a);
     await settled(b, c);
-    a = spawnMember(job, a.dir); // Its files hold writes that no checkpoint has.
+    a = spawnMember(job, { dir: a.dir }); // Its files hold writes that no checkpoint has.
     await settled(a, b, c);
 
     c.child.kill('SIGSTOP');
@@ -108,14 +122,13 @@ it(
     await leave(b);
     await settled(a, c);
 
-    // All at once: one is killed and one paused in the middle of the rebalance that a third sets off.
-    b = spawnMember(job, b.dir, 'all');
-    await expect.poll(() => c.working.size).toBeLessThan(6);
+    // All at once: one owner dies as it closes a partition for a newcomer, and the other is paused.
+    b = spawnMember(job, { dir: b.dir, standby: 'all' });
+    await killWhile('closing', c);
     a.child.kill('SIGSTOP');
-    await kill(c);
     await settled(b);
     a.child.kill('SIGCONT');
-    c = spawnMember(job, c.dir);
+    c = spawnMember(job, { dir: c.dir });
     await settled(a, b, c);
 
     producing.abort();
