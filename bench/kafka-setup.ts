@@ -17,7 +17,7 @@ export interface KafkaBench {
   readonly client: 'platformatic' | 'kafkajs';
   readonly messages: number;
   readonly keys: number;
-  readonly stateKeys: number;
+  readonly stateMb: number;
   readonly runs: number;
   readonly store: string;
   readonly dir: string;

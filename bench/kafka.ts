@@ -23,7 +23,7 @@ interface Flags extends Omit<KafkaBench, 'store'> {
 
 interface PeerReport {
   readonly throughput?: Record<'atLeastOnce' | 'exactlyOnceWithOutput', { perSecond: number }>;
-  readonly takeover?: { ms: number };
+  readonly takeover?: Takeovers;
 }
 
 async function createBucket(): Promise<string> {
@@ -39,9 +39,9 @@ async function createBucket(): Promise<string> {
   return `s3://${bucket}`;
 }
 
-function runPeer({ messages, keys, stateKeys, runs, dir }: KafkaBench, only: string): Promise<PeerReport> {
+function runPeer({ messages, keys, stateMb, runs, dir }: KafkaBench, only: string): Promise<PeerReport> {
   progress(`Kafka Streams, ${only}`);
-  const flags = { only, messages, keys, 'state-keys': stateKeys, runs, dir };
+  const flags = { only, messages, keys, 'state-mb': stateMb, runs, dir };
   return runForJson(
     PEER,
     Object.entries(flags).flatMap(([flag, value]) => [`--${flag}`, String(value)]),
@@ -67,15 +67,18 @@ function throughputRows(ours: Throughput, theirs: PeerReport['throughput']): Row
   ];
 }
 
-function takeoverRows(ours: Takeovers, theirs: PeerReport['takeover']): Row[] {
-  return Object.entries(ours).map(([kind, { ms, bytesDownloaded }]) =>
-    row(
-      `Takeover, ${kind} (${(bytesDownloaded / 1e6).toFixed(1)} MB downloaded), ms`,
-      ms,
-      kind === 'local' || kind === 'standby' ? undefined : theirs?.ms,
-      kind === 'lazy' ? '≤ 0.15' : undefined,
-    ),
-  );
+function takeoverRows(ours: Takeovers, theirs: Takeovers | undefined, stateMb: number): Row[] {
+  const wait = (what: string, change: keyof Takeovers, of: 'movedMs' | 'stayedMs', targetMs: number): Row => ({
+    ...row(`Wait of ${what}, ${stateMb} MB of state, ms`, ours[change][of], theirs?.[change][of]),
+    target: `≤ ${targetMs} ms`,
+    met: ours[change][of] <= targetMs ? 'yes' : 'no',
+  });
+  return [
+    wait('a partition that moves on a join', 'join', 'movedMs', 1000),
+    wait('a partition that stays on a join', 'join', 'stayedMs', 400),
+    wait('a partition that moves on a clean stop', 'stop', 'movedMs', 1000),
+    wait('a partition that stays on a clean stop', 'stop', 'stayedMs', 400),
+  ];
 }
 
 async function run(flags: Flags): Promise<void> {
@@ -90,7 +93,7 @@ async function run(flags: Flags): Promise<void> {
     add(...throughputRows(await measureThroughput(bench), (await peer('throughput')).throughput));
   }
   if (flags.only.includes('takeover')) {
-    add(...takeoverRows(await measureTakeovers(bench), (await peer('takeover')).takeover));
+    add(...takeoverRows(await measureTakeovers(bench), (await peer('takeover')).takeover, flags.stateMb));
   }
   const latencies = flags.only.includes('latency') ? await measureLatencies(bench) : [];
   if (flags.json)
@@ -111,8 +114,8 @@ await runProgram(
     .option('--client <name>', 'platformatic or kafkajs', oneOf('platformatic', 'kafkajs'), 'platformatic')
     .option('--messages <n>', 'throughput: size of the backlog', count, 1_000_000)
     .option('--keys <n>', 'throughput: number of keys', count, 100_000)
-    .option('--state-keys <n>', 'takeover: number of keys', count, 1_000_000)
-    .option('--runs <n>', 'timed runs, after an untimed one', count, 3)
+    .option('--state-mb <n>', 'takeover: size of the state, such as 2000', count, 200)
+    .option('--runs <n>', 'timed runs; Kafka Streams has one of the takeover', count, 3)
     .option('--no-peer', 'leave Kafka Streams out')
     .option('--dir <path>', 'parent of the scratch folder', tmpdir())
     .option('--json', 'print JSON instead of tables')
