@@ -47,7 +47,12 @@ const keysPerPartition = ({ stateMb }: KafkaBench): number =>
   Math.ceil((stateMb * 1e6) / VALUE_BYTES / PARTITIONS.length);
 
 export async function measureTakeovers(bench: KafkaBench): Promise<Takeovers> {
-  const job = { bench, group: randomUUID(), topic: await createTopic(PARTITIONS.length), output: await createTopic(1) };
+  const job = {
+    bench,
+    group: randomUUID(),
+    topic: await createTopic(PARTITIONS.length),
+    output: await createTopic(1),
+  };
   progress(`Takeover, writing ${bench.stateMb} MB of state`);
   for (const partition of PARTITIONS) await seed(job, partition);
 
@@ -100,7 +105,9 @@ function waitsIn(steps: readonly Step[], change: string, from: number, to: numbe
       if (next.member === last.member) continue;
       hasMoved = true;
       const timeline = own.slice(own.indexOf(last) + 1, own.indexOf(next) + 1);
-      progress(`  ${change}, partition ${partition}: ${timeline.map(({ event, at }) => `${event} ${at - last.at}`).join(', ')} ms`);
+      progress(
+        `  ${change}, partition ${partition}: ${timeline.map(({ event, at }) => `${event} ${at - last.at}`).join(', ')} ms`,
+      );
     }
     const kind = hasMoved ? 'movedMs' : 'stayedMs';
     waits[kind] = Math.max(waits[kind], longestMs);
@@ -147,7 +154,12 @@ async function keepSending({ bench, topic }: Job): Promise<() => Promise<void>> 
 function spawnMember(job: Job) {
   const dir = join(job.bench.dir, randomUUID());
   const runner = fileURLToPath(new URL('child.js', import.meta.url));
-  const child = start(process.execPath, [runner, import.meta.url, 'runMember', JSON.stringify({ ...job, dir })]);
+  const child = start(process.execPath, [
+    runner,
+    import.meta.url,
+    'runMember',
+    JSON.stringify({ ...job, dir }),
+  ]);
   const lines: string[] = [];
   createInterface(child.stdout).on('line', (line) => lines.push(line));
   const exited = once(child, 'close').then(([status]) => assert.equal(status, 0, 'a member failed'));
@@ -166,7 +178,13 @@ function spawnMember(job: Job) {
 }
 
 /** In a process of its own, until SIGTERM. It prints a line at the first message of each partition. */
-export async function runMember({ bench, group, topic, output, dir }: Job & { dir: string }): Promise<Step[]> {
+export async function runMember({
+  bench,
+  group,
+  topic,
+  output,
+  dir,
+}: Job & { dir: string }): Promise<Step[]> {
   const steps: Step[] = [];
   const begun = new Set<number>();
   subscribe('keygroups:partition', (message) => {
@@ -186,7 +204,13 @@ export async function runMember({ bench, group, topic, output, dir }: Job & { di
       const count = users.get(String(key))!.count + 1;
       users.set(String(key), { count, last: value! });
       emit({ topic: output, key, value: String(count) });
-      steps.push({ at: Date.now(), member: process.pid, partition, event: 'message', offset: Number(offset) });
+      steps.push({
+        at: Date.now(),
+        member: process.pid,
+        partition,
+        event: 'message',
+        offset: Number(offset),
+      });
       if (!begun.has(partition)) console.log(partition);
       begun.add(partition);
     },

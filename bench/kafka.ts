@@ -68,7 +68,12 @@ function throughputRows(ours: Throughput, theirs: PeerReport['throughput']): Row
 }
 
 function takeoverRows(ours: Takeovers, theirs: Takeovers | undefined, stateMb: number): Row[] {
-  const wait = (what: string, change: keyof Takeovers, of: 'movedMs' | 'stayedMs', targetMs: number): Row => ({
+  const wait = (
+    what: string,
+    change: keyof Takeovers,
+    of: 'movedMs' | 'stayedMs',
+    targetMs: number,
+  ): Row => ({
     ...row(`Wait of ${what}, ${stateMb} MB of state, ms`, ours[change][of], theirs?.[change][of]),
     target: `≤ ${targetMs} ms`,
     met: ours[change][of] <= targetMs ? 'yes' : 'no',

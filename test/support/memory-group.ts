@@ -58,7 +58,15 @@ class GroupMember {
   request!: KafkaJoin;
   /** Set while it waits for a rebalance to end. */
   joining: { resolve(assignment: KafkaAssignment): void; reject(error: unknown): void } | undefined;
-  current: { partitionCount: number; generationId: number; owned: number[]; revoked: AbortController; lost: AbortController } | undefined;
+  current:
+    | {
+        partitionCount: number;
+        generationId: number;
+        owned: number[];
+        revoked: AbortController;
+        lost: AbortController;
+      }
+    | undefined;
   heartbeat: NodeJS.Timeout | undefined;
 
   constructor(options: MemberOptions) {
@@ -147,7 +155,8 @@ class Group {
     });
     const shares = assignPartitions(claims, partitionCount);
     const owners = Array.from({ length: partitionCount }, (_, partition) => {
-      return claims.find(({ holding }, at) => [...holding, ...shares[at]!.partitions].includes(partition))?.advertise;
+      return claims.find(({ holding }, at) => [...holding, ...shares[at]!.partitions].includes(partition))
+        ?.advertise;
     });
     const generationId = ++this.#generationId;
     for (const [at, member] of members.entries()) {

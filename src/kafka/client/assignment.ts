@@ -48,7 +48,10 @@ export function protocolName(topics: readonly string[], storeId: string | undefi
 }
 
 export function encodeSubscription(topics: readonly string[], subscription: Subscription): Buffer {
-  const lists = Object.entries(subscription).map(([name, one]) => [name, Array.isArray(one) ? runsOf(one) : one]);
+  const lists = Object.entries(subscription).map(([name, one]) => [
+    name,
+    Array.isArray(one) ? runsOf(one) : one,
+  ]);
   const json = JSON.stringify(Object.fromEntries(lists));
   const writer = new WireWriter().int16(0);
   return writer
@@ -156,7 +159,9 @@ export function assignPartitions(members: readonly Member[], partitionCount: num
  */
 function balance(members: readonly Member[], partitionCount: number): (Member | undefined)[] {
   const targets = Array.from<Member | undefined>({ length: partitionCount });
-  const staying = members.filter(({ leaving }) => !leaving).sort((a, b) => (a.memberId < b.memberId ? -1 : 1));
+  const staying = members
+    .filter(({ leaving }) => !leaving)
+    .sort((a, b) => (a.memberId < b.memberId ? -1 : 1));
   if (staying.length === 0) return targets;
   const homeOf = (partition: number): Member => staying[partition % staying.length]!;
   const owners = claimants(members, ({ owned }) => owned.filter((one) => one < partitionCount));
@@ -168,10 +173,15 @@ function balance(members: readonly Member[], partitionCount: number): (Member | 
   const fills = (member: Member, more: readonly number[]): number =>
     Number(ownedBy(member).length + more.length > least);
   const fullness = new Map(
-    staying.map((one) => [one, 4 * fills(one, []) + 2 * fills(one, one.incoming) + fills(one, one.local.filter(isFree))]),
+    staying.map((one) => [
+      one,
+      4 * fills(one, []) + 2 * fills(one, one.incoming) + fills(one, one.local.filter(isFree)),
+    ]),
   );
   const fullestFirst = staying.toSorted((a, b) => fullness.get(b)! - fullness.get(a)!);
-  const room = new Map(fullestFirst.map((one, at) => [one, least + Number(at < partitionCount % staying.length)]));
+  const room = new Map(
+    fullestFirst.map((one, at) => [one, least + Number(at < partitionCount % staying.length)]),
+  );
   const offer = (member: Member, partitions: Iterable<number>): void => {
     for (const partition of partitions) {
       if (room.get(member) === 0) return;
@@ -186,13 +196,18 @@ function balance(members: readonly Member[], partitionCount: number): (Member | 
   const prepared = PREPARED.map((list) => new Set(takers.flatMap((member) => member[list])));
   for (const member of staying) {
     const readiness = (partition: number): number =>
-      prepared.reduce((rank, set) => 2 * rank + Number(set.has(partition)), 0) * 2 + Number(homeOf(partition) !== member);
-    offer(member, ownedBy(member).sort((a, b) => readiness(a) - readiness(b)));
+      prepared.reduce((rank, set) => 2 * rank + Number(set.has(partition)), 0) * 2 +
+      Number(homeOf(partition) !== member);
+    offer(
+      member,
+      ownedBy(member).sort((a, b) => readiness(a) - readiness(b)),
+    );
   }
 
   // 3. The rest go where they are prepared for, to members with little choice first. Or home, or wherever there is room.
   for (const list of PREPARED)
-    for (const member of takers.toSorted((a, b) => a[list].length - b[list].length)) offer(member, member[list]);
+    for (const member of takers.toSorted((a, b) => a[list].length - b[list].length))
+      offer(member, member[list]);
   for (const partition of targets.keys()) offer(homeOf(partition), [partition]);
   for (const member of takers) offer(member, targets.keys());
   return targets;
@@ -202,7 +217,10 @@ function balance(members: readonly Member[], partitionCount: number): (Member | 
 const PREPARED = ['incoming', 'warm', 'local'] as const;
 
 /** By partition, the member with the latest claim to it. */
-function claimants(members: readonly Member[], listOf: (member: Member) => readonly number[]): Map<number, Member> {
+function claimants(
+  members: readonly Member[],
+  listOf: (member: Member) => readonly number[],
+): Map<number, Member> {
   const oldestFirst = members.toSorted((a, b) => a.generationId - b.generationId);
   return new Map(oldestFirst.flatMap((member) => listOf(member).map((partition) => [partition, member])));
 }

@@ -37,7 +37,11 @@ export interface Timing {
  * A member hears of a rebalance only by a heartbeat, and a rebalance needs every member. So all send them more often
  * during a move, and most often while a partition stands still.
  */
-const MAX_HEARTBEAT_INTERVAL_MS: Record<Assignment['moves'], number> = { none: Infinity, warming: 500, closing: 50 };
+const MAX_HEARTBEAT_INTERVAL_MS: Record<Assignment['moves'], number> = {
+  none: Infinity,
+  warming: 500,
+  closing: 50,
+};
 
 /** Runs a call of the public interface, so that its failure is typed. `doing` completes "Could not …". */
 export type Call = <T>(doing: string, work: () => Promise<T>) => Promise<T>;
@@ -113,7 +117,9 @@ export class GroupMember {
     await this.#throwIfLeft();
     if (generationId === undefined) return undefined;
     const generation = { group, generationId, memberId };
-    const { anyAdvertises, moves, ...share } = decodeAssignment(await this.#sync(generation, topics, members));
+    const { anyAdvertises, moves, ...share } = decodeAssignment(
+      await this.#sync(generation, topics, members),
+    );
     const { partitionCount } = share;
     this.#last = { generationId, owned: [...share.partitions] };
     const advertised = anyAdvertises ? await this.#advertised() : new Map<number, string>();

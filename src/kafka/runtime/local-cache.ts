@@ -15,7 +15,7 @@ import { storedPosition } from './source-record.js';
 const FOLLOW_INTERVAL_MS = 200;
 /** The owner goes on writing during a long download. It is caught up with after a short one, or after so many. */
 const SHORT_DOWNLOAD_MS = 500;
-const MAX_DOWNLOADS = 5;
+const MAX_DOWNLOADS = 3;
 
 interface Upkeep {
   readonly reason: 'incoming' | 'standby' | 'unused';
@@ -68,11 +68,17 @@ export class LocalCache {
     const { standby } = this.#settings;
     const standbys = new Set(standby === 'all' ? Array(partitionCount).keys() : standby);
     for (const partition of new Set([...incoming, ...standbys, ...this.#local, ...this.#upkeep.keys()])) {
-      const reason = incoming.includes(partition) ? 'incoming' : standbys.has(partition) ? 'standby' : 'unused';
+      const reason = incoming.includes(partition)
+        ? 'incoming'
+        : standbys.has(partition)
+          ? 'standby'
+          : 'unused';
       if (held.has(partition) || this.#upkeep.get(partition)?.reason === reason) continue;
       const upkeep: Upkeep = { reason, controller: new AbortController(), isWarm: false };
       upkeep.done = this.#endUpkeep(partition).then(() =>
-        reason === 'unused' ? this.#deleteLater(partition, upkeep.controller.signal) : this.#keepWarm(partition, upkeep),
+        reason === 'unused'
+          ? this.#deleteLater(partition, upkeep.controller.signal)
+          : this.#keepWarm(partition, upkeep),
       );
       this.#upkeep.set(partition, upkeep);
     }

@@ -196,7 +196,8 @@ class Member implements Membership {
 
     // 3. Wait for a reason to join again.
     onAbort(revoked, this.#changed.ring);
-    while (!revoked.aborted && !this.#hasNews(claim)) await untilAborted(this.#changed.next(), this.#stopped.signal);
+    while (!revoked.aborted && !this.#hasNews(claim))
+      await untilAborted(this.#changed.next(), this.#stopped.signal);
   }
 
   async #join(): Promise<{ assignment: KafkaAssignment; claim: KafkaClaim }> {
@@ -253,7 +254,10 @@ class Member implements Membership {
     }
   }
 
-  #open(share: Pick<Ownership, 'partition' | 'partitionCount' | 'memoryBytes'>, memoryFreed: Promise<unknown>): void {
+  #open(
+    share: Pick<Ownership, 'partition' | 'partitionCount' | 'memoryBytes'>,
+    memoryFreed: Promise<unknown>,
+  ): void {
     const { settings } = this;
     const { partition, memoryBytes } = share;
     const controller = new AbortController();
@@ -317,7 +321,9 @@ class Member implements Membership {
   }
 
   #closings(): Promise<unknown> {
-    return Promise.all([...this.#held.values()].filter(({ isEnding }) => isEnding).map(({ closed }) => closed));
+    return Promise.all(
+      [...this.#held.values()].filter(({ isEnding }) => isEnding).map(({ closed }) => closed),
+    );
   }
 
   #retrying<T>(attempt: () => Promise<T>): Promise<T> {

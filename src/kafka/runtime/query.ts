@@ -107,7 +107,9 @@ export class Directory {
       ...[...this.#held].map(([at, held]) =>
         typeof held === 'number' ? notOpen(at, 'restoring', held) : statusOf(at, held, staying.includes(at)),
       ),
-      ...[...this.#incoming].filter(() => !this.isStopping).map(([at, since]) => notOpen(at, 'warming', since)),
+      ...[...this.#incoming]
+        .filter(() => !this.isStopping)
+        .map(([at, since]) => notOpen(at, 'warming', since)),
     ].sort((a, b) => a.partition - b.partition);
     const working = partitions.filter(({ phase }) => phase === 'running' || phase === 'leaving');
     const ready =
@@ -149,7 +151,8 @@ export class Directory {
           if (!live.signal.aborted || error !== live.signal.reason) throw error;
         }
       } else if (this.#isRebalancing || this.#named.has(partition)) await changed;
-      else if (this.isStopping && owners[partition] === undefined) break; // All may be stopping, and nobody own it.
+      else if (this.isStopping && owners[partition] === undefined)
+        break; // All may be stopping, and nobody own it.
       else throw notOwner(partition, owners[partition]);
     }
     throw new KeyGroupsError('CLOSED', 'The consumer has stopped; ask another member');

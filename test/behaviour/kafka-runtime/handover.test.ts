@@ -3,7 +3,14 @@ import { KeyGroupsError } from 'keygroups';
 import type { ConsumerOptions } from 'keygroups/kafka';
 import { describe, expect, it } from 'vitest';
 import { coded } from '../../support/coded.js';
-import { count, freshJob, gate, listenTo, type TestJob, type TestMember } from '../../support/kafka-consumer.js';
+import {
+  count,
+  freshJob,
+  gate,
+  listenTo,
+  type TestJob,
+  type TestMember,
+} from '../../support/kafka-consumer.js';
 import { clusterClient } from '../../support/test-cluster.js';
 
 /** Partitions are dealt out in the order of client ids. A key is its partition's number. */
@@ -12,7 +19,8 @@ const named = (clientId: string): Partial<ConsumerOptions> => ({
   advertise: clientId,
   partitioner: (key) => Number(String(key)),
 });
-const phases = (member: TestMember) => member.status().partitions.map((one) => `${one.partition} ${one.phase}`);
+const phases = (member: TestMember) =>
+  member.status().partitions.map((one) => `${one.partition} ${one.phase}`);
 const send = (job: TestJob, ...partitions: number[]) =>
   job.send(partitions.map((partition) => ({ partition, key: String(partition) })));
 const countOn = (member: TestMember, key: string) =>
@@ -46,7 +54,10 @@ async function midMove(options: Partial<ConsumerOptions> = {}) {
 async function pair(options: Partial<ConsumerOptions> = {}) {
   const { job, a } = await runningJob(2, options);
   const download = gate();
-  const b = job.start({ ...named('b'), store: downloads(job, (partition) => partition === 0 && download.passed) });
+  const b = job.start({
+    ...named('b'),
+    store: downloads(job, (partition) => partition === 0 && download.passed),
+  });
   await b.until(() => expect([phases(a), phases(b)]).toEqual([['0 running'], ['1 running']]));
   return { job, a, b, download };
 }
@@ -82,7 +93,9 @@ describe('when a member joins', () => {
     await c.until(() => expect(answers).toContain('c names a'));
     download.open();
     await Promise.all(asking);
-    expect([1, 'a names b', 'b names a', 'c names a', 'c names b']).toEqual(expect.arrayContaining([...answers]));
+    expect([1, 'a names b', 'b names a', 'c names a', 'c names b']).toEqual(
+      expect.arrayContaining([...answers]),
+    );
   });
 
   it('the owner keeps the partition open if the newcomer goes away', async () => {
@@ -108,7 +121,9 @@ describe('when a member joins', () => {
     let isDown = true;
     const store = downloads(job, () => isDown && Promise.reject(new KeyGroupsError('UNAVAILABLE', 'down')));
     const b = job.start({ ...named('b'), store });
-    await b.until(() => expect(errors.filter(({ task }) => task.startsWith('warm')).length).toBeGreaterThan(1));
+    await b.until(() =>
+      expect(errors.filter(({ task }) => task.startsWith('warm')).length).toBeGreaterThan(1),
+    );
     expect(a.open()).toEqual([0, 1]);
     isDown = false;
     await b.until(() => expect(b.open()).toEqual([1]));
@@ -182,7 +197,15 @@ describe('when a member stops', () => {
     const { job, a } = await runningJob(6);
     const members = [a, job.start(named('b')), job.start(named('c'))];
     const all = [...members];
-    const even = () => expect(members.map((one) => phases(one).join().match(/running/g)?.length)).toEqual([2, 2, 2]);
+    const even = () =>
+      expect(
+        members.map(
+          (one) =>
+            phases(one)
+              .join()
+              .match(/running/g)?.length,
+        ),
+      ).toEqual([2, 2, 2]);
     await a.until(even);
     for (const [at, member] of [...members].entries()) {
       await send(job, 0, 1, 2, 3, 4, 5);

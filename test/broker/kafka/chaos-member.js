@@ -18,7 +18,8 @@ process.channel.unref();
 let { dieWhile, ...options } = JSON.parse(process.argv[2]);
 process.on('message', (message) => ({ dieWhile } = message));
 subscribe('keygroups:partition', ({ event, partition }) => {
-  if (consumer.status().partitions.some(({ phase }) => phase === dieWhile)) process.kill(process.pid, 'SIGKILL');
+  if (consumer.status().partitions.some(({ phase }) => phase === dieWhile))
+    process.kill(process.pid, 'SIGKILL');
   process.send({ event, partition });
 });
 

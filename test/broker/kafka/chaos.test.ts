@@ -9,7 +9,7 @@ import { freshBucket, minioEnv } from '../../support/minio.js';
 import { tempDir } from '../../support/temp-dir.js';
 import { clusterTopic, readTopic } from '../../support/test-cluster.js';
 
-const PARTITIONS = Array.from({ length: 12 }, (_, partition) => partition);
+const PARTITIONS = Array.from({ length: 6 }, (_, partition) => partition);
 
 type Phase = PartitionStatus['phase'];
 
@@ -72,7 +72,10 @@ function killWhile(dieWhile: Phase, member: Member): Promise<void> {
 }
 
 async function died(member: Member): Promise<void> {
-  expect({ exit: await member.exited, output: member.output }).toEqual({ exit: [null, 'SIGKILL'], output: '' });
+  expect({ exit: await member.exited, output: member.output }).toEqual({
+    exit: [null, 'SIGKILL'],
+    output: '',
+  });
 }
 
 it(

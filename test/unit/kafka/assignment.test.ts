@@ -76,7 +76,9 @@ it('gives the partitions of a dead member to those with their files, a standby f
     [0, 3],
     [1, 2],
   ]);
-  expect(partitionsOf([a, { ...b, local: [2, 3], warm: [2, 3] }], 4).map(({ length }) => length)).toEqual([2, 2]);
+  expect(partitionsOf([a, { ...b, local: [2, 3], warm: [2, 3] }], 4).map(({ length }) => length)).toEqual([
+    2, 2,
+  ]);
 });
 
 it('has every partition closed at once when all members leave', () => {
@@ -110,7 +112,9 @@ it('is even after three rebalances, with the fewest moves', () => {
 });
 
 it('ends every move, whoever came, died, left or was slow in the middle of it', () => {
-  const history = fc.array(fc.record({ present: ids, slow: ids, leaving: fc.subarray(['b', 'c']) }), { minLength: 1 });
+  const history = fc.array(fc.record({ present: ids, slow: ids, leaving: fc.subarray(['b', 'c']) }), {
+    minLength: 1,
+  });
   const property = fc.property(fc.integer({ min: 1, max: 20 }), history, (count, steps) => {
     let members: Member[] = [];
     for (const { present, slow, leaving } of steps) {
