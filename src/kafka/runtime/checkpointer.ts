@@ -72,8 +72,7 @@ export class Checkpointer {
     while (this.#saving) await this.#saving;
     this.#snapshotAt = -Infinity;
     this.request();
-    await new Promise<void>((resolve) => this.#parts.processor.between(resolve));
-    await this.#saving;
+    await new Promise<void>((resolve) => this.#parts.processor.between(() => resolve(this.#saving)));
   }
 
   /** Takes a snapshot now, if the processor has stopped between two messages, and ends the intervals. */
