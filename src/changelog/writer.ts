@@ -74,12 +74,12 @@ export class ChangelogWriter {
 
   /**
    * Call before the shards hold more key groups. It moves past what their last owner committed to the partitions that
-   * it shares with them, since afterwards it would take those records for a stranger's.
+   * it shares with them, since afterwards it would take those records for a stranger's. A gap that it meets on the
+   * way is repaired by the next barrier, so no handle with the gained key groups tells a replay to skip it.
    */
   async willGain(ranges: readonly KeyGroupRange[], signal: AbortSignal | undefined): Promise<void> {
     const shared = [...this.#partitionsOf(ranges)].flatMap((partition) => this.#writers.get(partition) ?? []);
-    const positions = await untilAborted(Promise.all(shared.map((writer) => writer.barrier(true))), signal);
-    if (positions.some(({ skip }) => skip.length > 0)) this.complete = false; // A replay would skip their records too.
+    await untilAborted(Promise.all(shared.map((writer) => writer.barrier(true))), signal);
   }
 
   /** Starts to write to more partitions, each from an offset below which it need not look. */
