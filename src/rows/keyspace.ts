@@ -213,6 +213,7 @@ export class Keyspace {
 
   /** Call before the backend stops owning these key groups. A scan that has begun on them can then pass over them. */
   willLose(ranges: readonly KeyGroupRange[]): void {
+    if (ranges.length === 0) return; // A failed rescale must be able to take groups back after a write has failed.
     this.flush();
     for (const { range, scans } of this.#cells)
       if (intersectAll([range], ranges).length > 0) for (const scan of scans) scan.pin();

@@ -2,6 +2,7 @@
 import { describe, expect, it } from 'vitest';
 import { type Backend, fileChangelog, rangeOf, type Ranges } from 'keygroups';
 import { HeldArrival } from '../../support/background.js';
+import { interceptRocksDB } from '../../support/intercepted-calls.js';
 import { hold } from '../../support/intercepted-store.js';
 import { contentsOf, failure, Rig, rows, set } from '../../support/rig.js';
 import { even, Fleet, keyIn, KEYS } from './support.js';
@@ -98,6 +99,21 @@ describe('a rescale', () => {
       [5, 1],
       [2999, 0],
     ]);
+  });
+
+  it('takes its key groups back when it fails after a write has, so that a checkpoint names the real cause', async () => {
+    const fleet = await Fleet.of(even(1, 1));
+    const [backend] = fleet.backends;
+    const reason = new Error('no');
+    const moving = backend!.rescale({ range: rangeOf(0, 2), from: Promise.reject(reason) });
+    interceptRocksDB('batch_write', () => {
+      throw new Error('IO error: No space left on device');
+    });
+    expect(() => backend!.value('v').set(keyIn(0), 'x'.repeat(2 ** 20))).toThrow('No space');
+    await expect(moving).rejects.toBe(reason);
+    await expect(fleet.running.checkpoint(fleet.backends)).rejects.toMatchObject(
+      failure('UNAVAILABLE', 'No space'),
+    );
   });
 
   it('puts new items of a gained list after those of an owner that had pushed more', async () => {

@@ -57,10 +57,12 @@ it.each(Array.from({ length: SEEDS }, (_, index) => index + 1))(
       const answers: (() => void)[] = [];
       const moves = run.backends.map(async (backend, at) => {
         const move = (options: object): Promise<unknown> =>
-          backend.rescale({ range: rangesOf(at, next), from, ...options }).catch((error: { code: string }) => {
-            expect(error.code).toBe('UNAVAILABLE');
-            return move({});
-          });
+          backend
+            .rescale({ range: rangesOf(at, next), from, ...options })
+            .catch((error: { code: string }) => {
+              expect(error.code).toBe('UNAVAILABLE');
+              return move({});
+            });
         await move({ from: new Promise((resolve) => answers.push(() => resolve(from))) });
       });
       for (const [at, answer] of answers.entries()) {
