@@ -5,10 +5,11 @@ import { connectWriter } from '../changelog/open.js';
 import { claimDirectory, type LocalDirectory } from '../files/local-directory.js';
 import { groupsIn } from '../format/key-groups.js';
 import { Layout } from '../shards/layout.js';
+import { prefetch } from '../shards/move.js';
 import { prepareForLazy } from '../shards/remote/lazy-restore.js';
 import { Meter } from '../shards/report.js';
 import { LocalBackend } from './backend.js';
-import { prefetchTarget, publishRestore, restoreTarget } from './restore.js';
+import { publishRestore, restoreTarget, withStoredPieces } from './restore.js';
 import { checkOptions } from './settings.js';
 import { findTarget, followingLatest, type Target } from './target.js';
 import type { Backend, BackendOptions } from './types.js';
@@ -72,8 +73,10 @@ export async function warm(options: BackendOptions): Promise<void> {
   try {
     await followingLatest(
       () => findTarget(options, settings),
-      async (target) =>
-        prefetchTarget((local ??= await claim(target, cleanup)).cache, target, new Meter(onProgress, dir)),
+      async (target) => {
+        const { cache } = (local ??= await claim(target, cleanup));
+        await withStoredPieces(target, new Meter(onProgress, dir), (pieces) => prefetch(cache, pieces));
+      },
     ).finally(() => cleanup.run());
   } catch (error) {
     throw typed(error, `warm ${dir}`, signal);

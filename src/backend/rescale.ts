@@ -29,11 +29,12 @@ import {
 import { nonce } from '../format/objects.js';
 import type { Checkpoint } from '../format/types.js';
 import type { Keyspace } from '../rows/keyspace.js';
-import type { Fetch } from '../shards/fetch.js';
+import { prepare } from '../shards/move.js';
+import type { Prepared } from '../shards/prepared.js';
 import { obstacleToLazy } from '../shards/remote/lazy-restore.js';
 import { Meter, type RestoreReport } from '../shards/report.js';
 import type { StateRegistry } from '../state/registry.js';
-import { prefetchTarget, publishRestore, restoreTarget } from './restore.js';
+import { publishRestore, restoreTarget, withStoredPieces } from './restore.js';
 import { followingLatest, type Target, targetIn } from './target.js';
 import type { PrepareOptions, RescaleOptions } from './types.js';
 
@@ -64,8 +65,8 @@ export class Rescaler {
   readonly #inTurn = pLimit(1);
   readonly #calls = new InFlight();
   readonly #stop = new AbortController();
-  /** Its files stay in the cache until the next `prepare`, or until a rescale has succeeded. */
-  #prepared: { readonly ranges: readonly KeyGroupRange[]; readonly fetch: Fetch } | undefined;
+  /** It stays until the next `prepare`, or until a rescale has succeeded. */
+  #prepared: { readonly ranges: readonly KeyGroupRange[]; readonly shards: Prepared } | undefined;
   #isRescaling = false;
 
   constructor(backend: Rescaled) {
@@ -89,17 +90,20 @@ export class Rescaler {
     const { signal, onProgress } = parseOptions('options', options, OPTIONS);
     const wanted = checkRanges(options.range, keyGroups);
     const from = options.from === undefined ? undefined : this.#check(options.from);
-    const prepare = async (signal: AbortSignal): Promise<void> => {
+    const catchUp = async (signal: AbortSignal): Promise<void> => {
       const ranges = subtract(wanted, keyspace.shards.ranges);
       const find = async (): Promise<Target> =>
         this.#targetIn(from ?? (await findCheckpoint(store, undefined, signal)).checkpoint, ranges, signal);
-      const fetch = await followingLatest(find, (target) =>
-        prefetchTarget(keyspace.shards.local.cache, target, new Meter(onProgress, dir)),
+      const how = { groups: groupsIn(wanted), earlier: this.#prepared?.shards };
+      const shards = await followingLatest(find, (target) =>
+        withStoredPieces(target, new Meter(onProgress, dir), (pieces) =>
+          prepare(keyspace.shards, pieces, how),
+        ),
       );
       await this.#unprepare();
-      this.#prepared = { ranges, fetch };
+      this.#prepared = { ranges, shards };
     };
-    await this.#call('prepare', signal, (linked) => inTurnOf(this.#inTurn, linked, () => prepare(linked)));
+    await this.#call('prepare', signal, (linked) => inTurnOf(this.#inTurn, linked, () => catchUp(linked)));
   }
 
   /** Everything before the first `await` happens at the barrier. */
@@ -134,7 +138,7 @@ export class Rescaler {
       const { report, catalogs } = await inTurnOf(this.#inTurn, signal, () => {
         const lazy = target.lazy && subtract(gained, this.#prepared?.ranges ?? []).length > 0;
         layout.plannedGroups = groupsIn(after) || groupsIn(before);
-        return restoreTarget(layout, writer, { ...target, lazy }, meter);
+        return restoreTarget(layout, writer, { ...target, lazy }, meter, this.#prepared?.shards);
       });
 
       // 4. Own them. This is the point of no return.
@@ -169,6 +173,7 @@ export class Rescaler {
   async stop(): Promise<void> {
     this.#stop.abort(backendClosed(this.#backend.opened.dir));
     await this.#calls.settled();
+    await this.#prepared?.shards.close();
   }
 
   /** Lets go of all that the backend holds beyond these key groups. */
@@ -183,7 +188,7 @@ export class Rescaler {
   async #unprepare(): Promise<void> {
     const earlier = this.#prepared;
     this.#prepared = undefined;
-    await earlier?.fetch.close();
+    await earlier?.shards.close();
     void this.#backend.keyspace.shards.local.cache.prune();
   }
 

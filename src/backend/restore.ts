@@ -1,15 +1,14 @@
-// Brings a target's key groups into a backend's directory, or into its layout. Opening and rescaling both do this.
+// Brings a target's key groups into a backend's layout. Opening and rescaling both do this.
 import { publish } from '../base/diagnostics.js';
 import { restoreWithChangelog } from '../changelog/open.js';
 import type { ChangelogWriter } from '../changelog/writer.js';
-import type { FileCache } from '../files/cache.js';
 import type { CheckpointRecord } from '../format/checkpoint.js';
 import { findCheckpoint, whileRetained } from '../format/head.js';
 import { subtract } from '../format/key-groups.js';
-import type { Fetch } from '../shards/fetch.js';
 import type { Layout } from '../shards/layout.js';
-import { prefetch, restore, type StoredPieces } from '../shards/move.js';
+import { restore, type StoredPieces } from '../shards/move.js';
 import { makePlan } from '../shards/plan.js';
+import type { Prepared } from '../shards/prepared.js';
 import type { Meter, RestoreReport } from '../shards/report.js';
 import type { StateCatalog } from '../state/catalog.js';
 import type { Target } from './target.js';
@@ -26,6 +25,7 @@ export async function restoreTarget(
   writer: ChangelogWriter | undefined,
   target: Target,
   meter: Meter,
+  prepared?: Prepared,
 ): Promise<Restored> {
   const { checkpoint, changelogs, sources, workers, ranges, keyGroups } = target;
   const open = (snapshot: CheckpointRecord | undefined): Promise<RestoreReport> =>
@@ -34,6 +34,7 @@ export async function restoreTarget(
       const lazy = await restore(layout, {
         ...pieces,
         workers,
+        prepared,
         lazy: target.lazy ? target.lazyOptions : undefined,
       });
       const noShard =
@@ -52,12 +53,16 @@ export async function restoreTarget(
   return { report: Object.assign(shards, { changelog: report }), catalogs: catalog ? [catalog] : sources };
 }
 
-/** Downloads what `restoreTarget` would. A light checkpoint has no files, so these are its snapshot's. */
-export async function prefetchTarget(cache: FileCache, target: Target, meter: Meter): Promise<Fetch> {
+/** Calls `use` with the pieces that `restoreTarget` would fetch. A light checkpoint has none, so they are its snapshot's. */
+export async function withStoredPieces<T>(
+  target: Target,
+  meter: Meter,
+  use: (pieces: StoredPieces) => Promise<T>,
+): Promise<T> {
   const { source, signal } = target;
   const snapshotId = target.checkpoint?.snapshotId;
   const { checkpoint } = snapshotId === undefined ? target : await findCheckpoint(source, snapshotId, signal);
-  return withPieces(target, checkpoint, meter, (pieces) => prefetch(cache, pieces));
+  return withPieces(target, checkpoint, meter, use);
 }
 
 /** If `use` misses an object because the snapshot has expired, that is NOT_FOUND, not CORRUPT. */

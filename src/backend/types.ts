@@ -108,7 +108,7 @@ export interface Backend extends AsyncDisposable {
   snapshot(options: SnapshotOptions): Promise<Handle>;
   /** Says a checkpoint was committed, so older local copies can go sooner. Optional. */
   confirm(checkpointId: number): void;
-  /** Downloads what it will need to own `range`, while it goes on working. Repeat it to catch up. */
+  /** Downloads and opens what it will need to own `range`, while it goes on working. Repeat it to catch up. */
   prepare(options: PrepareOptions): Promise<void>;
   /**
    * Owns `range` from now on. Key groups that it keeps never pause, those that it loses stop at the call, and those

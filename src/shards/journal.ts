@@ -1,11 +1,13 @@
 import { rmSync } from 'node:fs';
 import { join } from 'node:path';
+import { readKeyGroup } from '../format/key-encoding.js';
+import type { KeyGroupRange } from '../format/key-groups.js';
 import { nonce } from '../format/objects.js';
 import { LogFile, WriteCursor } from '../rocksdb/write-log.js';
 import type { Bounds, Engine } from './engine.js';
 
 /** A slice takes about 10 ms to apply. */
-const SLICE_BYTES = 256 * 1024;
+export const SLICE_BYTES = 256 * 1024;
 
 /**
  * The writes that shards take while their successor is being built, in a log that has a record for each slice.
@@ -66,19 +68,24 @@ export class Journal {
   #applySlice(): void {
     const engine = this.#successor;
     if (!engine || this.#ends.length === 0) return;
-    const record = this.#log.read(this.#applied, (this.#applied = this.#ends.shift()!));
-    const cursor = new WriteCursor(record);
-    const offsets: number[] = [];
-    cursor.listInto(offsets, 0, record.length);
-    for (const offset of offsets) {
-      const { kind, keyAt, keyEnd, valueAt, end } = cursor.moveTo(offset);
-      const [first, second] = [record.subarray(keyAt, keyEnd), record.subarray(valueAt, end)];
-      if (kind !== 'deleteRange') engine.add(first, kind === 'put' ? second : undefined);
-      else {
-        engine.write();
-        engine.deleteRange({ gte: first, lt: second });
-      }
-    }
-    engine.write();
+    applyRecord(this.#log.read(this.#applied, (this.#applied = this.#ends.shift()!)), engine);
   }
+}
+
+/** Makes the writes of a log's record. With a `range`, it leaves out the puts and deletes of other key groups. */
+export function applyRecord(record: Buffer, engine: Engine, range?: KeyGroupRange): void {
+  const cursor = new WriteCursor(record);
+  const offsets: number[] = [];
+  cursor.listInto(offsets, 0, record.length);
+  for (const offset of offsets) {
+    const { kind, keyAt, keyEnd, valueAt, end } = cursor.moveTo(offset);
+    const [first, second] = [record.subarray(keyAt, keyEnd), record.subarray(valueAt, end)];
+    if (kind === 'deleteRange') {
+      engine.write();
+      engine.deleteRange({ gte: first, lt: second });
+    } else if (!range || (range.start <= readKeyGroup(first) && readKeyGroup(first) < range.end)) {
+      engine.add(first, kind === 'put' ? second : undefined);
+    }
+  }
+  engine.write();
 }

@@ -155,9 +155,9 @@ export class Layout {
     return (keyGroup === undefined ? this.#all : [this.of(keyGroup)]).every(({ engine }) => engine.isLocal);
   }
 
-  /** The memory that is due to a shard of this range. */
-  budgetOf(range: KeyGroupRange): DatabaseBudget {
-    const shareBytes = (this.#memoryBytes * widthOf(range)) / this.plannedGroups;
+  /** The memory that is due to a shard of this range, in a backend of so many key groups. */
+  budgetOf(range: KeyGroupRange, groups: number = this.plannedGroups): DatabaseBudget {
+    const shareBytes = (this.#memoryBytes * widthOf(range)) / groups;
     return shardBudget(shareBytes, range, this.#holders.length);
   }
 

@@ -5,8 +5,8 @@
 //   build     opens the best piece of each new shard, clips its strays and merges the rest in (`Builder`, below)
 //   install   puts the new shards into the layout, in one turn of the event loop (layout.ts)
 //
-// `restore` takes its pieces from a checkpoint, and `prefetch` is its first two steps. `replace` takes them from
-// shards that are in use. Until the install nothing relies on what was built, so a failure or a crash loses nothing.
+// `restore` takes its pieces from a checkpoint, `prefetch` is its first two steps, and `prepare` also opens the
+// best pieces. `replace` takes them from shards that are in use. Until the install nothing relies on what was built, so a failure or a crash loses nothing.
 import assert from 'node:assert';
 import { setImmediate } from 'node:timers/promises';
 import pLimit, { type LimitFunction } from 'p-limit';
@@ -18,13 +18,14 @@ import { type Cut, emptyCut, fileIdsOf, filesIn } from '../files/cut.js';
 import type { CheckpointRecord } from '../format/checkpoint.js';
 import { boundsOf } from '../format/key-encoding.js';
 import { type KeyGroupRange, widthOf } from '../format/key-groups.js';
-import { SMALL_BUDGET } from '../rocksdb/tuning.js';
+import { type DatabaseBudget, SMALL_BUDGET } from '../rocksdb/tuning.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { Fetch } from './fetch.js';
 import { Journal } from './journal.js';
 import { type Layout, Shard } from './layout.js';
 import { CONCURRENT_OPENS, LocalEngine } from './local-engine.js';
 import { filesToFetch, planJoin, type Recipe, recipeFor } from './plan.js';
+import { Prepared } from './prepared.js';
 import { canBeRemote, type LazyOptions, LazyRestore } from './remote/lazy-restore.js';
 import { Meter, type RestorePlan } from './report.js';
 import { backgroundWorkers, type Workers, workersOf } from './workers.js';
@@ -41,6 +42,7 @@ export interface StoredPieces {
 
 export interface RestoreRequest extends StoredPieces {
   readonly workers: number;
+  readonly prepared: Prepared | undefined;
   /** If it is there, most shards serve before they have their files. */
   readonly lazy: LazyOptions | undefined;
 }
@@ -50,7 +52,7 @@ export interface RestoreRequest extends StoredPieces {
  * any of them is remote.
  */
 export async function restore(layout: Layout, request: RestoreRequest): Promise<boolean> {
-  const { checkpoint, plan, store, meter } = request;
+  const { checkpoint, plan, store, prepared, meter } = request;
   if (plan.shards.length === 0) return false; // The cache keeps what it has, for key groups that are yet to come.
   const { cache } = layout.local;
   const undo = new Cleanup();
@@ -75,7 +77,7 @@ export async function restore(layout: Layout, request: RestoreRequest): Promise<
     const opened = meter.progress('open', recipes.length);
     const arrived = (piece: Cut): Promise<void> => meter.time('fetch', () => fetch.arrived(fileIdsOf(piece)));
     const shards = await inTaskGroup(request.signal, (group) => {
-      const builder = new Builder(layout, recipes, { clip, workers, arrived, meter, group, undo });
+      const builder = new Builder(layout, recipes, { clip, workers, arrived, prepared, meter, group, undo });
       const shardOf = async (recipe: Recipe): Promise<Shard> => {
         const engine =
           lazy && canBeRemote(recipe) ? lazy.engineFor(recipe.open!) : await builder.build(recipe);
@@ -121,6 +123,41 @@ export async function prefetch(cache: FileCache, request: StoredPieces): Promise
   }
 }
 
+/** Gets ready for a `restore` after which the layout has so many `groups`. It takes over what it can of `earlier`. */
+export async function prepare(
+  layout: Layout,
+  request: StoredPieces,
+  { groups, earlier }: { groups: number; earlier: Prepared | undefined },
+): Promise<Prepared> {
+  const { checkpoint, plan, meter, signal } = request;
+  const prepared = new Prepared(layout.local.cache, await prefetch(layout.local.cache, request));
+  // What is merged in could not be brought up to date afterwards.
+  const recipes = plan.shards.map((shard) => ({ ...recipeFor(checkpoint, shard), merge: [] }));
+  const undo = new Cleanup();
+  undo.defer(() => prepared.close());
+  try {
+    await inTaskGroup(signal, async (group) => {
+      const builder = new Builder(layout, recipes, {
+        clip: 'later',
+        groups,
+        prepared: earlier,
+        meter,
+        group,
+        undo,
+      });
+      for (const recipe of recipes)
+        // One at a time, since the job is running.
+        if (recipe.open)
+          prepared.engines.set(await builder.build(recipe), { ...recipe.open, range: recipe.range });
+    });
+    return prepared;
+  } catch (error) {
+    await undo.run();
+    if (hasCode(error, 'CORRUPT')) layout.local.cache.distrust();
+    throw error;
+  }
+}
+
 export interface ReplaceRequest {
   /** Whether to leave nothing in the files but live rows. That rewrites them all. */
   readonly compact?: boolean;
@@ -152,17 +189,9 @@ export function replace(layout: Layout, shards: readonly Shard[], request: Repla
 
       // 3. Build, beside the engines in use. A compaction drops range tombstones and all that they cover.
       const clip = request.compact ? 'range' : 'later';
-      let engine = await inTaskGroup(signal, (group) => {
-        const how = {
-          clip,
-          workers: backgroundWorkers,
-          arrived: async () => {},
-          meter: new Meter(undefined),
-          group,
-          undo,
-        } as const;
-        return new Builder(layout, [recipe], how).build(recipe);
-      });
+      let engine = await inTaskGroup(signal, (group) =>
+        new Builder(layout, [recipe], { clip, meter: new Meter(undefined), group, undo }).build(recipe),
+      );
       if (request.compact) {
         pinned.push(engine.cutLiveFiles());
         await undo.run();
@@ -190,9 +219,13 @@ export function replace(layout: Layout, shards: readonly Shard[], request: Repla
 interface BuildOptions {
   /** How strays are removed: by point deletes, by range tombstones, or by point deletes in the background. */
   readonly clip: 'point' | 'range' | 'later';
-  readonly workers: Workers;
-  /** Resolves when the piece's files are in the cache. */
-  readonly arrived: (piece: Cut) => Promise<void>;
+  /** Default: those of background work. */
+  readonly workers?: Workers;
+  /** Resolves when the piece's files are in the cache. By default they are. */
+  readonly arrived?: (piece: Cut) => Promise<void>;
+  readonly prepared?: Prepared | undefined;
+  /** How many key groups are to share the memory, if not as many as the layout has planned. */
+  readonly groups?: number;
   readonly meter: Meter;
   readonly group: TaskGroup;
   /** Gets a step that closes each engine, for when the move fails. */
@@ -202,30 +235,30 @@ interface BuildOptions {
 /** Makes the engines of one move. `build` is the whole algorithm, and the rest gives it its limits. */
 class Builder {
   readonly #layout: Layout;
-  readonly #options: BuildOptions;
+  readonly #options: BuildOptions & { readonly workers: Workers };
   readonly #opens = pLimit(CONCURRENT_OPENS);
   readonly #merges: LimitFunction;
   readonly #groupsMerged: (keyGroups: number) => void;
 
   constructor(layout: Layout, recipes: readonly Recipe[], options: BuildOptions) {
     this.#layout = layout;
-    this.#options = options;
-    this.#merges = pLimit(options.workers.perLoop + 1); // So that a piece is open when a worker is free.
+    this.#options = { workers: backgroundWorkers, ...options };
+    this.#merges = pLimit(this.#options.workers.perLoop + 1); // So that a piece is open when a worker is free.
     const groups = recipes.flatMap(({ merge }) => merge).reduce((sum, { range }) => sum + widthOf(range), 0);
     this.#groupsMerged = options.meter.progress('merge', groups);
   }
 
   async build(recipe: Recipe): Promise<LocalEngine> {
-    const { clip, group, arrived } = this.#options;
+    const { clip, group, arrived, prepared, groups } = this.#options;
     // 1. Score. The plan gave each piece the fraction of its key groups that are wanted here, and chose the best.
     const { range, open: best = emptyCut(range), clip: strays, merge: rest } = recipe;
     const [bestArrived, ...restArrived] = [best, ...rest].map((piece) =>
-      group.run(() => untilAborted(arrived(piece), group.signal)),
+      group.run(() => untilAborted(arrived?.(piece), group.signal)),
     );
 
     // 2. Open the best directly, on its own files. No key is read.
     await bestArrived;
-    const engine = await this.#open({ ...best, range });
+    const engine = await this.#open({ ...best, range }, this.#layout.budgetOf(range, groups), prepared);
 
     // 3. Clip its strays.
     const clips = clip === 'later' ? [] : strays.map((range) => group.run(() => this.#clip(engine, range)));
@@ -245,11 +278,13 @@ class Builder {
     return engine;
   }
 
-  #open(cut: Cut, budget = this.#layout.budgetOf(cut.range)): Promise<LocalEngine> {
+  #open(cut: Cut, budget: DatabaseBudget, prepared?: Prepared): Promise<LocalEngine> {
     const { meter, group, undo } = this.#options;
+    const open = async (): Promise<LocalEngine> =>
+      (await prepared?.take(cut, group.signal)) ?? LocalEngine.open(this.#layout.local, cut, budget);
     return this.#opens(async () => {
       group.signal.throwIfAborted();
-      const engine = await meter.time('open', () => LocalEngine.open(this.#layout.local, cut, budget));
+      const engine = await meter.time('open', open);
       undo.defer(() => engine.close());
       return engine;
     });

@@ -10,7 +10,7 @@ import {
   readCheckpoint,
 } from 'keygroups';
 import { failing, hold, passThrough } from '../../support/intercepted-store.js';
-import { interceptRocksDB } from '../../support/intercepted-calls.js';
+import { countRocksDB, interceptRocksDB } from '../../support/intercepted-calls.js';
 import { bytesUnder, contentsOf, failure, Rig, rows, set } from '../../support/rig.js';
 import { even, Fleet, keyIn, KEYS, owns } from './support.js';
 
@@ -124,6 +124,41 @@ describe('a rescale', () => {
     const [, report] = await fleet.rescale(even(2, 2));
     expect(report!.bytesDownloaded).toBeLessThan(0.05 * report!.plan.bytes);
     expect(contentsOf(...fleet.backends)).toEqual(contents);
+  });
+
+  it('opens no database once it is prepared, and has every kind of write that was made since', async () => {
+    const fleet = await Fleet.of(even(1, 2), () => ({ memoryBytes: 2 ** 26, shards: 3 }));
+    const [old, fresh] = fleet.backends;
+    const key = keyIn(70, 80);
+    old!.list('long').pushAll(key, Array(9000).fill('cleared'));
+    for (const round of [1, 2]) {
+      fleet.change(round);
+      await fleet.running.checkpoint(fleet.backends);
+      await fresh!.prepare({ range: rangeOf(1, 2) });
+    }
+    fleet.change(3);
+    old!.list('long').clear(key);
+    old!.list('long').push(key, 'kept');
+    const opens = countRocksDB('db_open');
+    await fleet.rescale(even(2, 2));
+    expect(opens.calls).toBe(0);
+    for (const restart of [false, true]) {
+      if (restart) await fleet.running.checkpoint(fleet.backends).then(() => fleet.open(even(1, 1)));
+      fleet.expectRight();
+      expect([...fleet.ownerOf(key)!.list('long').values(key)]).toEqual(['kept']);
+    }
+  });
+
+  it('opens a prepared shard anew if its owner has rewritten it since', async () => {
+    const fleet = await Fleet.of(even(1, 2));
+    fleet.change(1);
+    await fleet.running.checkpoint(fleet.backends);
+    await fleet.backends[1]!.prepare({ range: rangeOf(1, 2) });
+    fleet.change(2);
+    await fleet.backends[0]!.compact();
+    fleet.change(3);
+    await fleet.rescale(even(2, 2));
+    fleet.expectRight();
   });
 
   it('refuses to lose a key group that was written after the barrier', async () => {
