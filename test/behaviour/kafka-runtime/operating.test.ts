@@ -1,4 +1,5 @@
 import { once } from 'node:events';
+import { readFileSync } from 'node:fs';
 import type { AddressInfo } from 'node:net';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Backend } from 'keygroups';
@@ -197,8 +198,8 @@ describe('status', () => {
     expect(member.status()).toEqual({ ready: false, partitions: [] });
   });
 
-  it("gives the orders example's probes and metrics", async () => {
-    const job = await freshJob(1);
+  it("gives the orders example's probes, and metrics that tell a stuck partition from an idle one", async () => {
+    const job = await freshJob(2);
     await job.sendKeys(0, 'ab');
     const member = job.start({ handler: hang, stopTimeoutMs: 0 });
     const server = serveStatus(member, 0);
@@ -206,7 +207,12 @@ describe('status', () => {
     await once(server, 'listening');
     const get = (path: string) => fetch(`http://127.0.0.1:${(server.address() as AddressInfo).port}${path}`);
     await member.until(() => expect(member.handled).toHaveLength(1));
-    expect(await (await get('/metrics')).text()).toContain('keygroups_partition_lag{partition="0"} 2\n');
+    await member.until(() => expect(member.status().ready).toBe(true));
+    const metrics = await (await get('/metrics')).text();
+    expect(metrics).toContain('keygroups_partition_lag{partition="0"} 2\n');
+    expect(metrics).toContain('keygroups_partition_lag{partition="1"} 0\n');
+    const alerts = readFileSync(new URL('../../../examples/orders/alerts.yml', import.meta.url), 'utf8');
+    for (const name of alerts.match(/keygroups_\w+/g)!) expect(metrics).toMatch(new RegExp(`^${name}\\b.* [\\d.]+$`, 'm'));
     expect((await get('/ready')).status).toBe(200);
     await member.stop();
     expect([(await get('/ready')).status, (await get('/live')).status]).toEqual([503, 200]);
