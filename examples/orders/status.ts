@@ -21,7 +21,9 @@ function metricsOf({ ready, partitions }: ConsumerStatus): string {
     owned.map((one) => `keygroups_partition_${name}{partition="${one.partition}"} ${valueOf(one)}`),
   );
   const warming = partitions.length - owned.length;
-  return [`keygroups_ready ${Number(ready)}`, `keygroups_warming_partitions ${warming}`, ...lines, ''].join('\n');
+  return [`keygroups_ready ${Number(ready)}`, `keygroups_warming_partitions ${warming}`, ...lines, ''].join(
+    '\n',
+  );
 }
 
 export function serveStatus(consumer: Pick<Consumer, 'status'>, port: number): Server {
@@ -29,6 +31,8 @@ export function serveStatus(consumer: Pick<Consumer, 'status'>, port: number): S
     if (url === '/live') return void response.end();
     if (url === '/ready') return void response.writeHead(consumer.status().ready ? 200 : 503).end();
     if (url !== '/metrics') return void response.writeHead(404).end();
-    response.writeHead(200, { 'content-type': 'text/plain; version=0.0.4' }).end(metricsOf(consumer.status()));
+    response
+      .writeHead(200, { 'content-type': 'text/plain; version=0.0.4' })
+      .end(metricsOf(consumer.status()));
   }).listen(port, process.env.LISTEN_ON ?? '127.0.0.1');
 }

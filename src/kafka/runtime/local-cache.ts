@@ -63,8 +63,8 @@ export class LocalCache {
     return { warm: warmed.map(([partition]) => partition), local: [...this.#local] };
   }
 
-  /** Gives each partition that is not held the upkeep that the assignment calls for. */
-  tend({ incoming, partitionCount }: KafkaAssignment, held: ReadonlyMap<number, unknown>): void {
+  /** Gives each partition that is neither assigned nor held the upkeep that it needs. */
+  tend({ partitions, incoming, partitionCount }: KafkaAssignment, held: ReadonlyMap<number, unknown>): void {
     const { standby } = this.#settings;
     const standbys = new Set(standby === 'all' ? Array(partitionCount).keys() : standby);
     for (const partition of new Set([...incoming, ...standbys, ...this.#local, ...this.#upkeep.keys()])) {
@@ -73,7 +73,8 @@ export class LocalCache {
         : standbys.has(partition)
           ? 'standby'
           : 'unused';
-      if (held.has(partition) || this.#upkeep.get(partition)?.reason === reason) continue;
+      if (held.has(partition) || partitions.includes(partition)) continue;
+      if (this.#upkeep.get(partition)?.reason === reason) continue;
       const upkeep: Upkeep = { reason, controller: new AbortController(), isWarm: false };
       upkeep.done = this.#endUpkeep(partition).then(() =>
         reason === 'unused'
@@ -89,6 +90,11 @@ export class LocalCache {
     await this.#endUpkeep(partition);
     this.#local.add(partition);
     return this.#dirOf(partition);
+  }
+
+  /** For a member that is stopping, whose downloads would only slow its last checkpoints. */
+  stopTending(): void {
+    for (const { controller } of this.#upkeep.values()) controller.abort();
   }
 
   async close(): Promise<void> {

@@ -304,6 +304,7 @@ class Member implements Membership {
   /** The member stays in the group until its last partition is closed. */
   #stop(waitForOthers: boolean): void {
     this.#stopping.abort();
+    this.#cache.stopTending();
     this.directory.isStopping = true;
     const waitMs = WARMING_SHARE * this.settings.stopTimeoutMs;
     if (waitForOthers) void pause(waitMs, this.#stopped.signal).then(() => this.#closeAll());

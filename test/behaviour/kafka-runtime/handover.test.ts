@@ -161,6 +161,22 @@ describe('when a member joins', () => {
   });
 });
 
+it('gives the partition of a member that fails to the one that has it as a standby', async () => {
+  const { job, a } = await runningJob(1, {
+    handler(message) {
+      if (message.offset === 1n) throw new Error('broken');
+    },
+  });
+  const standby = job.start({ ...named('c'), standby: [0] });
+  await standby.until(() => expect(standby.seen('warmed')).toContain(0));
+  const spare = job.start(named('b')); // It would be first in a round robin.
+  await spare.until(() => expect(spare.status().ready).toBe(true));
+
+  await send(job, 0);
+  await expect(a.done).rejects.toThrow(coded('HANDLER'));
+  await standby.until(() => expect(standby.handled).toEqual(['0@1']));
+});
+
 describe('when a member stops', () => {
   it('it goes on handling messages until the others are warm', async () => {
     const { job, a, b, download } = await pair({ stopTimeoutMs: 3_600_000 });

@@ -212,7 +212,8 @@ describe('status', () => {
     expect(metrics).toContain('keygroups_partition_lag{partition="0"} 2\n');
     expect(metrics).toContain('keygroups_partition_lag{partition="1"} 0\n');
     const alerts = readFileSync(new URL('../../../examples/orders/alerts.yml', import.meta.url), 'utf8');
-    for (const name of alerts.match(/keygroups_\w+/g)!) expect(metrics).toMatch(new RegExp(`^${name}\\b.* [\\d.]+$`, 'm'));
+    for (const name of alerts.match(/keygroups_\w+/g)!)
+      expect(metrics).toMatch(new RegExp(`^${name}\\b.* [\\d.]+$`, 'm'));
     expect((await get('/ready')).status).toBe(200);
     await member.stop();
     expect([(await get('/ready')).status, (await get('/live')).status]).toEqual([503, 200]);
