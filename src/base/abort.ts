@@ -34,12 +34,16 @@ export function untilAborted<T>(work: T | PromiseLike<T>, signal: AbortSignal | 
 }
 
 /** The signal ends the wait for a turn at once. Once `work` has begun, it is up to `work` to stop. */
-export function inTurnOf<T>(limit: LimitFunction, signal: AbortSignal, work: () => Promise<T>): Promise<T> {
+export function inTurnOf<T>(
+  limit: LimitFunction,
+  signal: AbortSignal | undefined,
+  work: () => Promise<T>,
+): Promise<T> {
   return new Promise((resolve, reject) => {
-    const stopWaiting = onAbort(signal, () => reject(signal.reason));
+    const stopWaiting = onAbort(signal, () => reject(signal?.reason));
     limit(async () => {
       stopWaiting();
-      if (!signal.aborted) resolve(await work());
+      if (!signal?.aborted) resolve(await work());
     }).catch(reject);
   });
 }

@@ -69,7 +69,7 @@ export function describe(value: unknown): string {
   return String(value as number | boolean | symbol | null | undefined);
 }
 
-const WRONG_PATH = ['EACCES', 'EPERM', 'EROFS', 'ENOTDIR', 'EISDIR', 'EEXIST', 'ENAMETOOLONG', 'ELOOP'];
+const WRONG_PATH = ['EACCES', 'EPERM', 'EROFS', 'EISDIR', 'EEXIST', 'ENAMETOOLONG', 'ELOOP'];
 const BUGS = ['AssertionError', 'TypeError', 'RangeError', 'ReferenceError'];
 const REPORT_IT = 'this is a bug in keygroups, so please report it';
 
@@ -100,7 +100,22 @@ export function typed(error: unknown, doing: string, signal?: AbortSignal): unkn
   return new KeyGroupsError(code, `Could not ${doing}: ${messageOf(error)}; ${remedy}`, { cause: error });
 }
 
+/** Runs `work` unless `signal` is aborted, and fails as `typed` says. */
+export async function withTypedErrors<T>(
+  doing: string,
+  signal: AbortSignal | undefined,
+  work: () => Promise<T>,
+): Promise<T> {
+  try {
+    signal?.throwIfAborted();
+    return await work();
+  } catch (error) {
+    throw typed(error, doing, signal);
+  }
+}
+
 function classify(error: unknown): [ErrorCode, remedy: string] {
+  if (hasCode(error, 'ENOTDIR')) return ['INVALID', 'check the path: a file is where a directory should be'];
   if (hasCode(error, ...WRONG_PATH, 'ERR_INVALID_ARG_VALUE'))
     return ['INVALID', 'check the path and its permissions'];
   const remedy = shortageRemedy(error);

@@ -9,7 +9,7 @@ import { integer, parseOptions } from '../base/options.js';
 import { CHANGELOG_ID, KeyGroups } from '../format/handle.js';
 import { MAX_KEY_GROUPS } from '../format/key-groups.js';
 import { checkFormat, encodeRecord, FORMAT, readRecord } from '../format/objects.js';
-import { directoryStore, type DurableFolder, durableFolder } from '../store/directory-store.js';
+import { directoryStore, DurableFolder } from '../store/directory-store.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { builtIn } from './connection.js';
 import { decodeRecords, encodeRecords } from './records.js';
@@ -87,7 +87,7 @@ class FilePartition {
     this.#partition = partition;
     this.#batches = `batches-${partition}`;
     this.#starts = `start-${partition}`;
-    this.#folder = durableFolder(this.#pathOf(this.#batches));
+    this.#folder = new DurableFolder(this.#pathOf(this.#batches));
   }
 
   async bounds(): Promise<OffsetSpan> {

@@ -4,10 +4,10 @@ import { onAbort, untilAborted } from '../base/abort.js';
 import { describe, invalid } from '../base/errors.js';
 import type { PutOptions } from './object-store.js';
 
-/** Something open that yields bytes, such as a file or a response. */
-export interface ChunkSource {
+/** Something open that yields bytes, such as a file or a response, or else the entries of a listing. */
+export interface ChunkSource<Chunk = Uint8Array> {
   /** Resolves to undefined at the end. */
-  read(): Promise<Uint8Array | undefined>;
+  read(): Promise<Chunk | undefined>;
   /** Called once. A failure to close is ignored, since the source was only read. */
   release(): void | Promise<void>;
 }
@@ -16,11 +16,11 @@ export interface ChunkSource {
  * Iterates a source and releases it at the end, on failure, on abort or on `return`. A generator would
  * not do: it skips its `finally` when it is returned before it has started.
  */
-export function chunksOf(
-  source: ChunkSource,
+export function chunksOf<Chunk>(
+  source: ChunkSource<Chunk>,
   signal: AbortSignal | undefined,
   explain: (error: unknown) => unknown,
-): AsyncIterableIterator<Uint8Array> {
+): AsyncIterableIterator<Chunk> {
   let released: Promise<void> | undefined;
   const release = (): Promise<void> => (released ??= (async () => source.release())().catch(() => {}));
   const stopWatching = onAbort(signal, () => void release());
@@ -31,7 +31,7 @@ export function chunksOf(
     return { done: true, value: undefined };
   }
 
-  const chunks: AsyncIterableIterator<Uint8Array> = {
+  const chunks: AsyncIterableIterator<Chunk> = {
     [Symbol.asyncIterator]: () => chunks,
     return: finish,
     async next() {
@@ -54,6 +54,30 @@ export function abandon(iterator: AsyncIterator<unknown>): void {
   (async () => iterator.return?.())().catch(() => {});
 }
 
+export function isAsyncIterable(value: unknown): boolean {
+  return typeof (value as AsyncIterable<unknown> | undefined)?.[Symbol.asyncIterator] === 'function';
+}
+
+/** Reads a user's iterable, which may be a stream and may hang. `check` returns a chunk, or throws. */
+export function sourceOf<Chunk>(
+  chunks: AsyncIterable<Chunk>,
+  signal: AbortSignal | undefined,
+  check: (chunk: Chunk) => Chunk,
+): ChunkSource<Chunk> {
+  if (chunks instanceof Readable) chunks.on('error', () => {}); // Its iterator reports the error as well.
+  const iterator = chunks[Symbol.asyncIterator]();
+  return {
+    async read() {
+      const next = await untilAborted(iterator.next(), signal);
+      return next.done ? undefined : check(next.value);
+    },
+    release() {
+      abandon(iterator);
+      if (chunks instanceof Readable) chunks.destroy();
+    },
+  };
+}
+
 /**
  * Calls `write` with the chunks of a `put`'s body, which throw unless they add up to `size`. The body is
  * always closed afterwards. Call it before any `await`, because a stream that fails with no error listener
@@ -67,22 +91,19 @@ export async function withBody(
 ): Promise<void> {
   const size = options?.size;
   const signal = options?.signal;
-  if (typeof body?.[Symbol.asyncIterator] !== 'function') {
+  if (!isAsyncIterable(body))
     throw invalid(`The body of ${name} is ${describe(body)}; pass an async iterable of bytes`);
-  }
-  if (body instanceof Readable) body.on('error', () => {}); // Its iterator reports the error as well.
-  const iterator = body[Symbol.asyncIterator]();
+  const source = sourceOf(body, signal, (chunk) => {
+    if (chunk instanceof Uint8Array) return chunk;
+    throw invalid(`The body of ${name} yields ${describe(chunk)}; yield only bytes`);
+  });
 
   async function* checked(): AsyncGenerator<Uint8Array, void> {
     let seenBytes = 0;
-    while (seenBytes <= size) {
-      const next = await untilAborted(iterator.next(), signal);
-      if (next.done) break;
-      if (!(next.value instanceof Uint8Array)) {
-        throw invalid(`The body of ${name} yields ${describe(next.value)}; yield only bytes`);
-      }
-      seenBytes += next.value.length;
-      if (seenBytes <= size) yield next.value;
+    for (let chunk = await source.read(); chunk; chunk = await source.read()) {
+      seenBytes += chunk.length;
+      if (seenBytes > size) break;
+      yield chunk;
     }
     if (seenBytes === size) return;
     const actual = seenBytes > size ? 'more' : seenBytes;
@@ -96,7 +117,6 @@ export async function withBody(
     signal?.throwIfAborted();
     await write(checked());
   } finally {
-    abandon(iterator);
-    if (body instanceof Readable) body.destroy();
+    await source.release();
   }
 }

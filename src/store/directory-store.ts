@@ -1,14 +1,13 @@
 // A store in a local directory: its calls, then the temporary files and the syncs that make a write atomic and durable.
 import { randomUUID } from 'node:crypto';
 import { link, open, readdir, rename, stat, unlink, type FileHandle, mkdir } from 'node:fs/promises';
-import { join, resolve, dirname } from 'node:path';
-import { describe, hasCode, invalid, typed } from '../base/errors.js';
-import { chunksOf, type ChunkSource, withBody } from './bodies.js';
+import { dirname, join, resolve } from 'node:path';
+import { describe, hasCode, invalid, typed, withTypedErrors } from '../base/errors.js';
+import { chunksOf, withBody } from './bodies.js';
 import {
   markBuiltIn,
   checkFolderName,
   checkObjectName,
-  folderOf,
   isSegment,
   type ByteRange,
   type GetOptions,
@@ -21,9 +20,15 @@ import {
 const TEMP_FOLDER = '.keygroups~tmp';
 /** A temporary file that nobody has written to for this long is taken for a crashed writer's. */
 const ABANDONED_AFTER_MS = 3_600_000;
+const TEMP_FILE = /^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\.tmp$/;
+/** Each store clears recent files only once, so only a crowd of new stores makes a writer start again. */
+const MAX_WRITES = 100;
 const CHUNK_BYTES = 2 ** 20;
+const WHOLE_FILE = { start: 0, end: Infinity };
 /** Files handled at once by `list` and `delete`, which leaves room in libuv's queue for transfers. */
 const BATCH_FILES = 32;
+
+type Chunks = AsyncIterable<Uint8Array> | Iterable<Uint8Array>;
 
 /**
  * A store in a directory, which is made by the first write. It copies bytes, never hard-links them, and
@@ -38,40 +43,80 @@ export function directoryStore(path: string): ObjectStore {
   const folders = new Map<string, DurableFolder>();
   let tempCleared: Promise<void> | undefined;
 
-  function folderFor(name: string): DurableFolder {
-    const key = folderOf(name);
-    const folder = folders.get(key) ?? durableFolder(join(root, key));
-    folders.set(key, folder);
-    return folder;
-  }
+  const run = <T>(action: string, signal: AbortSignal | undefined, work: () => Promise<T>): Promise<T> =>
+    withTypedErrors(`${action} in ${root}`, signal, work);
 
   function pathOf(name: string): string {
     checkObjectName(name);
     return join(root, name);
   }
 
-  function explain(error: unknown, action: string, signal: AbortSignal | undefined): unknown {
-    if (signal?.aborted || !hasCode(error, 'ENOTDIR')) return typed(error, `${action} in ${root}`, signal);
-    return typed(error, `${action} in ${root}, because a file is where a directory should be`);
+  function folderOf(target: string): DurableFolder {
+    const path = dirname(target);
+    const folder = folders.get(path) ?? new DurableFolder(path);
+    folders.set(path, folder);
+    return folder;
   }
 
-  async function run<T>(action: string, signal: AbortSignal | undefined, work: () => Promise<T>): Promise<T> {
+  /**
+   * Writes and syncs a temporary file, which `publish` gives the object's name once it is whole. Any store may take
+   * that file for a crashed writer's and remove it, so a writer that finds it gone writes it again.
+   */
+  async function write<T>(
+    target: string,
+    chunks: Chunks,
+    signal: AbortSignal | undefined,
+    publish: (temp: string, target: string) => Promise<T>,
+  ): Promise<T> {
+    const folder = folderOf(target);
+    // The chunks can be read only once, but a file that was removed can still be read while it is open.
+    let first: FileHandle | undefined;
     try {
-      signal?.throwIfAborted();
-      return await work();
-    } catch (error) {
-      throw explain(error, action, signal);
+      for (let writes = 1; ; writes++) {
+        await folder.make();
+        await mkdir(tempFolder, { recursive: true });
+        const temp = join(tempFolder, `${randomUUID()}.tmp`);
+        const file = await open(temp, 'wx+');
+        const source = first ? contentsOf(first, WHOLE_FILE) : chunks;
+        first ??= file;
+        let isWritten = false;
+        try {
+          await writeAndSync(file, source);
+          isWritten = true;
+          signal?.throwIfAborted();
+          return await publish(temp, target);
+        } catch (error) {
+          if (!isWritten || !hasCode(error, 'ENOENT') || writes === MAX_WRITES) throw error;
+          folder.forgetMade(); // It may be the folder that is gone.
+        } finally {
+          await unlink(temp).catch(() => {});
+          if (file !== first) await file.close();
+        }
+      }
+    } finally {
+      await first?.close();
     }
   }
 
   function read(
     name: string,
-    range: ByteRange | undefined,
+    range: ByteRange,
     { buffer, signal }: GetOptions = {},
   ): Promise<AsyncIterable<Uint8Array> | undefined> {
     return run(`read ${name}`, signal, async () => {
-      const source = await openSource(pathOf(name), range, buffer);
-      return source && chunksOf(source, signal, (error) => explain(error, `read ${name}`, signal));
+      const file = await open(pathOf(name), 'r').catch(ifMissing);
+      if (!file) return undefined;
+      const stats = await file.stat().catch(async (error: unknown) => {
+        await file.close();
+        throw error;
+      });
+      if (!stats.isFile()) {
+        await file.close();
+        return undefined;
+      }
+      const contents = contentsOf(file, { start: range.start, end: Math.min(range.end, stats.size) }, buffer);
+      const source = { read: async () => (await contents.next()).value, release: () => file.close() };
+      return chunksOf(source, signal, (error) => typed(error, `read ${name} in ${root}`, signal));
     });
   }
 
@@ -81,29 +126,23 @@ export function directoryStore(path: string): ObjectStore {
     create: (name, bytes, options) =>
       run(`create ${name}`, options?.signal, async () => {
         const target = pathOf(name);
-        const folder = folderFor(name);
         await (tempCleared ??= clearTempFiles(tempFolder));
-        const created = await folder.add(() =>
-          viaTempFile(tempFolder, [bytes], options?.signal, (temp) => linkUnlessTaken(temp, target)),
-        );
-        await folder.sync(); // Also if the name was taken: our caller relies on an object that may not be synced yet.
+        const created = await write(target, [bytes], options?.signal, linkUnlessTaken);
+        // Also if the name was taken: our caller relies on an object that may not be synced yet.
+        await folderOf(target).sync();
         return created;
       }),
 
     put: (name, body, options) =>
       withBody(name, body, options, async (chunks) => {
         const target = pathOf(name);
-        const folder = folderFor(name);
-        await folder.make();
-        await viaTempFile(tempFolder, chunks, options.signal, (temp) =>
-          folder.add(() => rename(temp, target)),
-        );
-        await folder.sync();
+        await write(target, chunks, options.signal, rename);
+        await folderOf(target).sync();
       }).catch((error: unknown) => {
-        throw explain(error, `write ${name}`, options?.signal);
+        throw typed(error, `write ${name} in ${root}`, options?.signal);
       }),
 
-    get: (name, options) => read(name, undefined, options),
+    get: (name, options) => read(name, WHOLE_FILE, options),
 
     getRange: read,
 
@@ -123,11 +162,12 @@ export function directoryStore(path: string): ObjectStore {
 
     delete: (names, options) =>
       run('delete objects', options?.signal, async () => {
-        for (const batch of batchesOf(names.map(pathOf))) {
+        const targets = names.map(pathOf);
+        for (const batch of batchesOf(targets)) {
           options?.signal?.throwIfAborted();
           await Promise.all(batch.map((target) => unlink(target).catch(ifMissing)));
         }
-        for (const folder of new Set(names.map(folderFor))) await folder.sync().catch(ifMissing);
+        for (const folder of new Set(targets.map(folderOf))) await folder.sync().catch(ifMissing);
         await clearTempFiles(tempFolder, Date.now() - ABANDONED_AFTER_MS);
       }),
   });
@@ -144,33 +184,18 @@ async function linkUnlessTaken(temp: string, target: string): Promise<boolean> {
   }
 }
 
-async function openSource(
-  path: string,
-  range: ByteRange | undefined,
-  buffer: Uint8Array | undefined,
-): Promise<ChunkSource | undefined> {
-  const file = await open(path, 'r').catch(ifMissing);
-  if (!file) return undefined;
-  const stats = await file.stat().catch(async (error: unknown) => {
-    await file.close();
-    throw error;
-  });
-  if (!stats.isFile()) {
-    await file.close();
-    return undefined;
+async function* contentsOf(
+  file: FileHandle,
+  { start, end }: ByteRange,
+  buffer?: Uint8Array,
+): AsyncGenerator<Uint8Array, undefined> {
+  for (let position = start; position < end;) {
+    const into = buffer?.length ? buffer : Buffer.allocUnsafe(Math.min(end - position, CHUNK_BYTES));
+    const { bytesRead } = await file.read(into, 0, Math.min(into.length, end - position), position);
+    if (bytesRead === 0) return;
+    position += bytesRead;
+    yield into.subarray(0, bytesRead);
   }
-  let position = range?.start ?? 0;
-  const end = Math.min(stats.size, range?.end ?? Infinity);
-  return {
-    async read() {
-      if (position >= end) return undefined;
-      const into = buffer?.length ? buffer : Buffer.allocUnsafe(Math.min(end - position, CHUNK_BYTES));
-      const { bytesRead } = await file.read(into, 0, Math.min(into.length, end - position), position);
-      position += bytesRead;
-      return bytesRead === 0 ? undefined : into.subarray(0, bytesRead);
-    },
-    release: () => file.close(),
-  };
 }
 
 /** Undefined for a folder, which belongs to another store nested in this one. */
@@ -187,50 +212,6 @@ function* batchesOf(items: readonly string[]): Generator<string[]> {
 function ifMissing(error: unknown): undefined {
   if (hasCode(error, 'ENOENT')) return undefined;
   throw error;
-}
-
-// An object is written to a temporary file and gets its name once it is whole. Any store may take that file
-// for a crashed writer's and remove it, so a writer that finds it gone writes it again.
-
-const TEMP_FILE = /^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\.tmp$/;
-/** Each store clears recent files only once, so only a crowd of new stores makes a writer start again. */
-const MAX_WRITES = 100;
-const COPY_BYTES = 2 ** 20;
-
-type Chunks = AsyncIterable<Uint8Array> | Iterable<Uint8Array>;
-
-/** Writes and syncs a file in `folder`, and has `publish` link or rename it. No temporary file stays. */
-async function viaTempFile<T>(
-  folder: string,
-  chunks: Chunks,
-  signal: AbortSignal | undefined,
-  publish: (temp: string) => Promise<T>,
-): Promise<T> {
-  // The chunks can be read only once, but a file that was removed can still be read while it is open.
-  let first: FileHandle | undefined;
-  try {
-    for (let writes = 1; ; writes++) {
-      const temp = join(folder, `${randomUUID()}.tmp`);
-      await mkdir(folder, { recursive: true });
-      const file = await open(temp, 'wx+');
-      const source = first ? contentsOf(first) : chunks;
-      first ??= file;
-      let isWritten = false;
-      try {
-        await writeAndSync(file, source);
-        isWritten = true;
-        signal?.throwIfAborted();
-        return await publish(temp);
-      } catch (error) {
-        if (!isWritten || !hasCode(error, 'ENOENT') || writes === MAX_WRITES) throw error;
-      } finally {
-        await unlink(temp).catch(() => {});
-        if (file !== first) await file.close();
-      }
-    }
-  } finally {
-    await first?.close();
-  }
 }
 
 /** Removes what crashed writers left. It is only tidying, so a failure is left for the next call. */
@@ -251,59 +232,38 @@ async function writeAndSync(file: FileHandle, chunks: Chunks): Promise<void> {
   await file.datasync();
 }
 
-async function* contentsOf(file: FileHandle): AsyncGenerator<Uint8Array> {
-  const buffer = Buffer.allocUnsafe(COPY_BYTES);
-  for (let position = 0; ;) {
-    const { bytesRead } = await file.read(buffer, 0, buffer.length, position);
-    if (bytesRead === 0) return;
-    position += bytesRead;
-    yield buffer.subarray(0, bytesRead);
-  }
-}
-
 /** A folder whose entries can be made to survive power loss. */
-export interface DurableFolder {
+export class DurableFolder {
+  readonly #path: string;
+  #made: Promise<void> | undefined;
+  #runningSync: Promise<void> = Promise.resolve();
+  #nextSync: Promise<void> | undefined;
+
+  constructor(path: string) {
+    this.#path = path;
+  }
+
   /** Makes the folder and the path to it, durably, unless that was done. */
-  make(): Promise<void>;
-  /** Runs `addEntry` once the folder and the path to it are on disk, making them if they are missing. */
-  add<T>(addEntry: () => Promise<T>): Promise<T>;
-  /** Makes every change to the folder's entries before this call durable. */
-  sync(): Promise<void>;
-}
-
-export function durableFolder(path: string): DurableFolder {
-  let made: Promise<void> | undefined;
-  let running: Promise<void> = Promise.resolve();
-  let queued: Promise<void> | undefined;
-
-  function make(): Promise<void> {
-    return (made ??= makeDurably(path).catch((error: unknown) => {
-      made = undefined;
+  make(): Promise<void> {
+    return (this.#made ??= makeDurably(this.#path).catch((error: unknown) => {
+      this.forgetMade();
       throw error;
     }));
   }
 
-  function startSync(): Promise<void> {
-    queued = undefined;
-    return (running = syncFolder(path));
+  forgetMade(): void {
+    this.#made = undefined;
   }
 
-  return {
-    make,
-    async add(addEntry) {
-      await make();
-      try {
-        return await addEntry();
-      } catch (error) {
-        if (!hasCode(error, 'ENOENT')) throw error;
-        made = undefined;
-        await make();
-        return addEntry();
-      }
-    },
+  /** Makes every change to the folder's entries before this call durable. */
+  sync(): Promise<void> {
+    const start = (): Promise<void> => {
+      this.#nextSync = undefined;
+      return (this.#runningSync = syncFolder(this.#path));
+    };
     // A sync that is already running may have missed the caller's change, so callers share the next one.
-    sync: () => (queued ??= running.then(startSync, startSync)),
-  };
+    return (this.#nextSync ??= this.#runningSync.then(start, start));
+  }
 }
 
 /** Syncs every ancestor, new or not: another writer may have made one and not yet synced it. */

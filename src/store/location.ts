@@ -1,18 +1,18 @@
 // Turns what a user gives as `store` into an ObjectStore: a built-in one for text, and a guarded one for an object.
 import { homedir } from 'node:os';
 import { join } from 'node:path';
-import { Readable } from 'node:stream';
 import { fileURLToPath } from 'node:url';
-import { untilAborted } from '../base/abort.js';
 import { describe, invalid, KeyGroupsError, messageOf, foreign, typed } from '../base/errors.js';
 import { callUser, ignoreRejection } from '../base/user-code.js';
-import { abandon, chunksOf } from './bodies.js';
+import { chunksOf, isAsyncIterable, sourceOf } from './bodies.js';
 import { directoryStore } from './directory-store.js';
-import { isBuiltIn, type ObjectStore, type StoreLocation, type StoredObject } from './object-store.js';
+import { isBuiltIn, type ObjectStore, type StoreLocation } from './object-store.js';
 import { s3Store } from './s3/s3-store.js';
 
 const METHODS = ['create', 'put', 'get', 'list', 'delete'] as const;
 const REMEDY = 'use a path, file:///path or s3://bucket/prefix';
+
+const guards = new WeakMap<ObjectStore, ObjectStore>();
 
 /** The store at a location. It does no I/O, and whatever it returns fails only with typed errors. */
 export function resolveStore(location: StoreLocation): ObjectStore {
@@ -28,7 +28,10 @@ export function resolveStore(location: StoreLocation): ObjectStore {
       `The store is an object that lacks ${missing.join(', ')}; ${REMEDY}, or pass an ObjectStore`,
     );
   }
-  return guarded(location);
+  if (isBuiltIn(location)) return location;
+  const guard = guards.get(location) ?? guarded(location);
+  guards.set(location, guard).set(guard, guard);
+  return guard;
 }
 
 function storeAt(location: string): ObjectStore {
@@ -67,17 +70,8 @@ function pathOfFileUrl(url: string): string {
   }
 }
 
-const guards = new WeakMap<ObjectStore, ObjectStore>();
-
 /** Makes a user's store fail only with typed errors, and stop on abort even if it ignores the signal. */
 function guarded(store: ObjectStore): ObjectStore {
-  if (isBuiltIn(store)) return store;
-  const guard = guards.get(store) ?? newGuard(store);
-  guards.set(store, guard).set(guard, guard);
-  return guard;
-}
-
-function newGuard(store: ObjectStore): ObjectStore {
   const location = typeof store.location === 'string' ? store.location : 'the custom store';
 
   const run = <T>(action: string, signal: AbortSignal | undefined, call: () => T): Promise<Awaited<T>> =>
@@ -88,29 +82,14 @@ function newGuard(store: ObjectStore): ObjectStore {
     return invalid(`${call} of ${location} gave ${describe(result)}; make it give ${expected}`);
   }
 
-  function guardChunks(
-    name: string,
-    body: AsyncIterable<Uint8Array>,
+  function guardEach<T>(
+    action: string,
     signal: AbortSignal | undefined,
-  ): AsyncIterable<Uint8Array> {
-    if (typeof body?.[Symbol.asyncIterator] !== 'function') {
-      throw wrongResult('get', body, 'an async iterable of bytes, or undefined');
-    }
-    const iterator = body[Symbol.asyncIterator]();
-    async function read(): Promise<Uint8Array | undefined> {
-      const next = await untilAborted(iterator.next(), signal);
-      if (next.done) return undefined;
-      if (next.value instanceof Uint8Array) return next.value;
-      throw wrongResult('get', next.value, 'chunks of bytes');
-    }
-    function release(): void {
-      abandon(iterator);
-      if (body instanceof Readable) body.destroy();
-    }
-    if (body instanceof Readable) body.on('error', () => {}); // Its iterator reports the error as well.
-    return chunksOf({ read, release }, signal, (error) =>
-      typed(foreign(error), `read ${name} in ${location}`, signal),
-    );
+    items: AsyncIterable<T>,
+    check: (item: T) => T,
+  ): AsyncIterable<T> {
+    const explain = (error: unknown): unknown => typed(foreign(error), `${action} in ${location}`, signal);
+    return chunksOf(sourceOf(items, signal, check), signal, explain);
   }
 
   return {
@@ -129,29 +108,27 @@ function newGuard(store: ObjectStore): ObjectStore {
     get: (name, options) =>
       run(`read ${name}`, options?.signal, async () => {
         const body = await store.get(name, options);
-        return body === undefined ? undefined : guardChunks(name, body, options?.signal);
+        if (body === undefined) return undefined;
+        if (!isAsyncIterable(body))
+          throw wrongResult('get', body, 'an async iterable of bytes, or undefined');
+        return guardEach(`read ${name}`, options?.signal, body, (chunk) => {
+          if (chunk instanceof Uint8Array) return chunk;
+          throw wrongResult('get', chunk, 'chunks of bytes');
+        });
       }),
 
     async *list(folder, options) {
-      const step = <T>(call: () => T): Promise<Awaited<T>> => run(`list ${folder}`, options?.signal, call);
-      const iterator = await step(() => {
+      yield* await run(`list ${folder}`, options?.signal, () => {
         const objects = store.list(folder, options);
-        if (typeof objects?.[Symbol.asyncIterator] === 'function') return objects[Symbol.asyncIterator]();
-        throw wrongResult('list', objects, 'an async iterable, and not a promise of one');
+        if (!isAsyncIterable(objects))
+          throw wrongResult('list', objects, 'an async iterable, and not a promise of one');
+        return guardEach(`list ${folder}`, options?.signal, objects, (object) => {
+          const { name, size } = object ?? {};
+          if (typeof name === 'string' && name.startsWith(`${folder}/`) && typeof size === 'number')
+            return { name, size };
+          throw wrongResult('list', name ?? object, `{ name, size } with names like "${folder}/…"`);
+        });
       });
-      try {
-        for (;;) {
-          const next = await step(() => iterator.next());
-          if (next.done) return;
-          const { name, size }: Partial<StoredObject> = next.value ?? {};
-          if (typeof name !== 'string' || !name.startsWith(`${folder}/`) || typeof size !== 'number') {
-            throw wrongResult('list', name ?? next.value, `{ name, size } with names like "${folder}/…"`);
-          }
-          yield { name, size };
-        }
-      } finally {
-        abandon(iterator);
-      }
     },
 
     delete: (names, options) => run('delete objects', options?.signal, () => store.delete(names, options)),

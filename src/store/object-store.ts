@@ -1,6 +1,6 @@
 // What a store is, the names that it takes, and the few ways in which it is commonly read.
 import { describe, invalid, KeyGroupsError } from '../base/errors.js';
-import type { S3StoreOptions } from './s3/client.js';
+import type { S3Settings } from './s3/client.js';
 
 /**
  * Object storage under one prefix. Implement it for another provider, or wrap one to add tracing.
@@ -107,10 +107,6 @@ export function checkFolderName(folder: string): void {
   throw invalid(`${describe(folder)} is not a folder name; use letters, digits, ".", "-" and "_"`);
 }
 
-export function folderOf(name: string): string {
-  return name.slice(0, name.indexOf('/'));
-}
-
 /** CORRUPT, for one object. `fault` completes a sentence that starts with the object's name. */
 export class DamagedObject extends KeyGroupsError {
   readonly fault: string;
@@ -158,7 +154,7 @@ export async function listAll(
 export type StoreRecipe =
   | { readonly directory: string }
   | {
-      readonly s3: Omit<S3StoreOptions, 'client'> & { stallTimeoutMs: number };
+      readonly s3: Omit<S3Settings, 'client'>;
       /** The variables that the store's client is configured from. */
       readonly env: Record<string, string>;
     };

@@ -7,21 +7,17 @@ import { checkInteger, MAX_INT32 } from '../../base/arguments.js';
 import { describe, invalid } from '../../base/errors.js';
 import { CheckedLater, checkFields, integer, Name, parseOptions, type Schemas } from '../../base/options.js';
 
-/** What a client is made from, as plain data. The environment fills in the rest. */
-export interface S3ClientSettings {
+export interface S3StoreOptions {
+  bucket: string;
+  /** The folder in the bucket, such as `jobs/clicks`. Default: the top of the bucket. */
+  prefix?: string | undefined;
   /** Such as `http://127.0.0.1:9000`. Default: `AWS_ENDPOINT_URL`, else AWS. */
   endpoint?: string | undefined;
   /** Default: `AWS_REGION` or the profile's, else `us-east-1`. */
   region?: string | undefined;
   /** Default: wherever the SDK finds them, which also refreshes those that expire. */
   credentials?: { accessKeyId: string; secretAccessKey: string; sessionToken?: string } | undefined;
-}
-
-export interface S3StoreOptions extends S3ClientSettings {
-  bucket: string;
-  /** The folder in the bucket, such as `jobs/clicks`. Default: the top of the bucket. */
-  prefix?: string | undefined;
-  /** Instead of the settings above. It is neither changed nor destroyed, and it makes every restore eager. */
+  /** Instead of the three settings above. It is neither changed nor destroyed, and makes every restore eager. */
   client?: S3Client | undefined;
   /**
    * How often a request is sent before its call fails with `UNAVAILABLE`. It takes the place of the
@@ -32,15 +28,16 @@ export interface S3StoreOptions extends S3ClientSettings {
   stallTimeoutMs?: number | undefined;
 }
 
-interface S3Settings {
-  bucket: string;
+/** The options, checked and with their defaults. */
+export interface S3Settings extends S3StoreOptions {
   /** Has no empty segment, and no slash at either end. */
   prefix: string;
-  client: S3Client | undefined;
-  settings: S3ClientSettings;
   maxAttempts: number;
   stallTimeoutMs: number;
 }
+
+/** What a client is made from, as plain data. The environment fills in the rest. */
+type ClientSettings = Pick<S3StoreOptions, 'endpoint' | 'region' | 'credentials'>;
 
 const S3_OPTIONS = {
   bucket: CheckedLater,
@@ -48,12 +45,7 @@ const S3_OPTIONS = {
   endpoint: v.optional(v.custom<string>(isEndpoint, 'a URL like http://127.0.0.1:9000')),
   region: v.optional(Name),
   credentials: CheckedLater,
-  client: v.optional(
-    v.custom<S3Client>(
-      (client) => typeof (client as S3Client | null)?.send === 'function',
-      'an S3Client from @aws-sdk/client-s3',
-    ),
-  ),
+  client: v.optional(v.custom<S3Client>(isClient, 'an S3Client from @aws-sdk/client-s3')),
   maxAttempts: v.optional(integer(1, MAX_INT32)),
   stallTimeoutMs: v.optional(integer(1, MAX_INT32), 30_000),
 } satisfies Schemas<S3StoreOptions>;
@@ -63,50 +55,43 @@ const SDK_CREDENTIAL_FIELDS = ['expiration', 'credentialScope', 'accountId', '$s
 
 export function checkS3Options(options: S3StoreOptions): S3Settings {
   const given = parseOptions('The options of s3Store', options, S3_OPTIONS);
-  const { client, stallTimeoutMs } = given;
-  const { bucket, prefix = '' } = options;
+  const { bucket, prefix = '', endpoint, region, credentials, client } = options;
   if (typeof bucket !== 'string' || !/^([a-z\d][\w.-]*|arn:\S+)$/i.test(bucket)) {
     throw invalid(
       `${describe(bucket)} is not a bucket name; give the name alone, and any folders as the prefix`,
     );
   }
+  if (client && (endpoint ?? region ?? credentials) !== undefined)
+    throw invalid('s3Store was given a client and settings for one; leave out either');
   return {
+    ...given,
     bucket,
     prefix: normalisePrefix(prefix),
-    client,
-    settings: checkClientSettings(options),
+    credentials: credentials === undefined ? undefined : checkCredentials(credentials),
     maxAttempts:
       given.maxAttempts ??
       checkInteger('AWS_MAX_ATTEMPTS', Number(process.env.AWS_MAX_ATTEMPTS || 8), 1, MAX_INT32),
-    stallTimeoutMs,
   };
 }
 
-function checkClientSettings({ endpoint, region, credentials, client }: S3StoreOptions): S3ClientSettings {
-  if (client && (endpoint ?? region ?? credentials) !== undefined)
-    throw invalid('s3Store was given a client and settings for one; leave out either');
-  if (credentials === undefined) return { endpoint, region };
-  // The message leaves the values out, because they are secrets.
+/** The messages leave the values out, because they are secrets. */
+function checkCredentials(credentials: S3StoreOptions['credentials']): S3StoreOptions['credentials'] {
   const { accessKeyId, secretAccessKey, sessionToken } = credentials ?? {};
-  if (
-    ![accessKeyId, secretAccessKey, sessionToken ?? 'none'].every(
-      (text) => typeof text === 'string' && text !== '',
-    )
-  )
+  if (!isText(accessKeyId) || !isText(secretAccessKey) || !isText(sessionToken ?? 'none'))
     throw invalid(
       'credentials must be { accessKeyId, secretAccessKey }, as text; for a provider, pass a client',
     );
-  checkFields(
-    'credentials',
-    credentials,
-    { accessKeyId, secretAccessKey, sessionToken },
-    SDK_CREDENTIAL_FIELDS,
-  );
-  return {
-    endpoint,
-    region,
-    credentials: { accessKeyId, secretAccessKey, ...(sessionToken && { sessionToken }) },
-  };
+  const fields = { accessKeyId, secretAccessKey, sessionToken };
+  checkFields('credentials', credentials, fields, SDK_CREDENTIAL_FIELDS);
+  return { accessKeyId, secretAccessKey, ...(sessionToken && { sessionToken }) };
+}
+
+function isText(value: unknown): value is string {
+  return typeof value === 'string' && value !== '';
+}
+
+function isClient(value: unknown): boolean {
+  return typeof (value as S3Client | null)?.send === 'function';
 }
 
 function isEndpoint(value: unknown): boolean {
@@ -134,7 +119,7 @@ const VERSION_WARNING_SWITCH = 'AWS_SDK_JS_NODE_VERSION_SUPPORT_WARNING_DISABLED
 const MAX_CLIENTS = 16;
 
 let loaded: Sdk | undefined;
-const clients = new Map<string, Promise<S3.S3Client>>();
+const clients = new Map<string, Promise<S3Client>>();
 
 /** Loading takes 100 to 250 ms, so it waits for the first request. `import` would take half as long again. */
 export async function loadSdk(): Promise<Sdk> {
@@ -148,8 +133,8 @@ export function awsEnvironment(): Record<string, string> {
 }
 
 /** The client for these settings in the present environment. Stores share it, and with it their connections. */
-export function environmentClient(sdk: Sdk, settings: S3ClientSettings = {}): Promise<S3.S3Client> {
-  const key = JSON.stringify([awsEnvironment(), settings]);
+export function environmentClient(sdk: Sdk, settings: ClientSettings = {}): Promise<S3Client> {
+  const key = JSON.stringify([awsEnvironment(), settings.endpoint, settings.region, settings.credentials]);
   let client = clients.get(key);
   if (!client) {
     client = configure(sdk, settings);
@@ -160,7 +145,7 @@ export function environmentClient(sdk: Sdk, settings: S3ClientSettings = {}): Pr
   return client;
 }
 
-async function configure(sdk: Sdk, settings: S3ClientSettings): Promise<S3.S3Client> {
+async function configure(sdk: Sdk, settings: ClientSettings): Promise<S3Client> {
   // Only a client can say what the SDK makes of the environment and the shared configuration files.
   const { config } = quietClient(sdk, {});
   const [region, endpoint] = await Promise.all([
@@ -184,7 +169,7 @@ async function configure(sdk: Sdk, settings: S3ClientSettings): Promise<S3.S3Cli
 }
 
 /** A client that prints nothing. The SDK reads the variable that silences it only in this constructor. */
-function quietClient(sdk: Sdk, config: S3.S3ClientConfig): S3.S3Client {
+function quietClient(sdk: Sdk, config: S3.S3ClientConfig): S3Client {
   const ignore = (): void => {};
   const isSwitchSet = VERSION_WARNING_SWITCH in process.env;
   if (!isSwitchSet) process.env[VERSION_WARNING_SWITCH] = 'true';

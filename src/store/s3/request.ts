@@ -1,26 +1,18 @@
 // Sends one request to S3: watches it for stalls, tries it again, and says what a failure means.
+import type { IncomingMessage } from 'node:http';
 import { Readable } from 'node:stream';
-import type {
-  $Command,
-  S3Client,
-  S3ClientResolvedConfig,
-  ServiceInputTypes,
-  ServiceOutputTypes,
-} from '@aws-sdk/client-s3';
+import type * as S3 from '@aws-sdk/client-s3';
 import { onAbort, untilAborted } from '../../base/abort.js';
 import { backoffMs, retry } from '../../base/backoff.js';
 import { publish } from '../../base/diagnostics.js';
 import { foreign, isBug, typed, KeyGroupsError, messageOf, type ErrorCode } from '../../base/errors.js';
-import type { Sdk } from './client.js';
+import type { S3Settings, Sdk } from './client.js';
 
 /** What one call on a store needs to send its requests. */
-export interface S3Call {
+export interface S3Call extends Pick<S3Settings, 'bucket' | 'maxAttempts' | 'stallTimeoutMs'> {
   readonly sdk: Sdk;
-  readonly client: S3Client;
-  readonly bucket: string;
+  readonly client: S3.S3Client;
   readonly location: string;
-  readonly maxAttempts: number;
-  readonly stallTimeoutMs: number;
   /** By key, a ranged read that was signed lately and can be sent again. None are kept for a user's client. */
   readonly signedReads: Map<string, HttpRequest> | undefined;
   /** Completes "Could not …". */
@@ -40,12 +32,14 @@ export interface HttpResponse {
   readonly body: unknown;
 }
 
-type Command<Input extends ServiceInputTypes, Output extends ServiceOutputTypes> = $Command<
+type Inputs = S3.ServiceInputTypes;
+type Outputs = S3.ServiceOutputTypes;
+type Command<Input extends Inputs, Output extends Outputs> = S3.$Command<
   Input,
   Output,
-  S3ClientResolvedConfig,
-  ServiceInputTypes,
-  ServiceOutputTypes
+  S3.S3ClientResolvedConfig,
+  Inputs,
+  Outputs
 >;
 
 /** A request body goes out in slices of this size, and each one that the socket takes is progress. */
@@ -55,7 +49,7 @@ const SLICE_BYTES = 256 * 1024;
 export const NOT_FROM_S3 = "the reply is not S3's, and may be a gateway's page";
 
 /** Sends a command once, for a reply without a streamed body. `proof` is a field that shows it to be S3's. */
-export async function sendOnce<Input extends ServiceInputTypes, Output extends ServiceOutputTypes>(
+export async function sendOnce<Input extends Inputs, Output extends Outputs>(
   call: S3Call,
   command: Command<Input, Output>,
   proof?: keyof Output,
@@ -72,7 +66,7 @@ export async function sendOnce<Input extends ServiceInputTypes, Output extends S
 
 /** One request and its reply, which fail if the call is aborted or if they stop making progress. */
 export class Exchange {
-  readonly #client: S3Client;
+  readonly #client: S3.S3Client;
   readonly #controller = new AbortController();
   readonly #timer: NodeJS.Timeout;
   readonly #stopWatching: () => void;
@@ -88,9 +82,7 @@ export class Exchange {
     this.#stopWatching = onAbort(signal, () => this.#fail(signal?.reason));
   }
 
-  send<Input extends ServiceInputTypes, Output extends ServiceOutputTypes>(
-    command: Command<Input, Output>,
-  ): Promise<Output> {
+  send<Input extends Inputs, Output extends Outputs>(command: Command<Input, Output>): Promise<Output> {
     const stack = command.middlewareStack;
     // Replaces the SDK's retries for this command alone. They would multiply ours, and hide a lost reply.
     stack.add((next) => next, {
@@ -110,7 +102,12 @@ export class Exchange {
         if (request.body instanceof Uint8Array && request.body.length > SLICE_BYTES) {
           request.body = Readable.from(this.#slices(request.body), { highWaterMark: 1 });
         }
-        return this.#adoptBody(await next(args));
+        const result = this.#adoptBody(await next(args));
+        // MinIO closes the socket after a 412 without saying so, and the next request on it would fail.
+        // So it is ended before the body is read, which would free it for reuse.
+        const { statusCode, body } = result.response as HttpResponse;
+        if (statusCode === 412) (body as Partial<IncomingMessage> | undefined)?.socket?.end();
+        return result;
       },
       { step: 'deserialize', priority: 'low' },
     );
@@ -189,8 +186,8 @@ function waitMsAfter({ location, action, maxAttempts }: S3Call, error: unknown, 
   const doing = `${action} in ${location}`;
   if (error instanceof KeyGroupsError || isBug(error)) throw typed(error, doing);
   const isLast = attempt >= maxAttempts;
-  const verdict = verdictOn((error ?? {}) as SdkError);
-  if (verdict && (isLast || !mayPass(error))) throw failure(verdict[0], doing, error, verdict[1]);
+  const refusal = refusalIn((error ?? {}) as SdkError);
+  if (refusal && (isLast || !refusal.mayPass)) throw failure(refusal.code, doing, error, refusal.remedy);
   if (isLast) {
     const attempts = attempt === 1 ? '1 attempt' : `${attempt} attempts`;
     throw failure('UNAVAILABLE', doing, error, `${attempts} failed; check the endpoint, or retry later`);
@@ -214,6 +211,8 @@ const CREDENTIAL_NAMES = /^(InvalidAccessKeyId|SignatureDoesNotMatch|InvalidToke
 const EXPIRED_NAMES = /^(ExpiredToken(Exception)?|TokenRefreshRequired)$/;
 const REGION_NAMES = /^(PermanentRedirect|AuthorizationHeaderMalformed|IllegalLocationConstraintException)$/;
 const ENDPOINT_CODES = /CERT|^(ERR_INVALID_URL|ERR_INVALID_PROTOCOL|UNABLE_TO_VERIFY_LEAF_SIGNATURE)$/;
+const NO_CREDENTIALS =
+  'there are no credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or a profile';
 
 export function statusOf(error: unknown): number | undefined {
   return (error as SdkError | undefined)?.$metadata?.httpStatusCode;
@@ -223,56 +222,50 @@ export function isNamed(error: unknown, name: string): boolean {
   return (error as SdkError | undefined)?.name === name;
 }
 
-/**
- * Whether a refusal is worth retrying before the settings are blamed. A session token can expire just before
- * the SDK renews it, S3 answers 307 while a new bucket's DNS name spreads, and the SDK says that there are no
- * credentials when their provider has only timed out.
- */
-function mayPass(error: unknown): boolean {
-  const { name = '' } = (error ?? {}) as SdkError;
-  return statusOf(error) === 307 || EXPIRED_NAMES.test(name) || name === 'CredentialsProviderError';
-}
-
 export function failure(code: ErrorCode, doing: string, cause: unknown, remedy: string): KeyGroupsError {
   // Node reports a refusal on each of a host's addresses as one error that has a code but no message.
   const detail = messageOf(cause).split('\n')[0] || (cause as SdkError).code;
   return new KeyGroupsError(code, `Could not ${doing} (${detail}): ${remedy}`, { cause });
 }
 
-/** The code and the remedy for a request that was refused, or undefined for an outage. */
-function verdictOn(error: SdkError): [ErrorCode, string] | undefined {
+interface Refusal {
+  code: ErrorCode;
+  remedy: string;
+  /** It is worth retrying before the settings are blamed. */
+  mayPass?: boolean;
+}
+
+/** Undefined for an outage. */
+function refusalIn(error: SdkError): Refusal | undefined {
   const { name = '', code = '' } = error;
   const status = statusOf(error) ?? 0;
+  const wrongSetting = (remedy: string, mayPass = false): Refusal => ({ code: 'INVALID', remedy, mayPass });
   if (TRANSIENT_NAMES.test(name) || error.$metadata?.clockSkewCorrected) return undefined;
-  if (name === 'NoSuchBucket') return ['NOT_FOUND', 'the bucket is missing; check its name, or create it'];
-  if (name === 'NoSuchUpload') return ['UNAVAILABLE', 'the upload was aborted on the server; retry later'];
-  if (name === 'CredentialsProviderError') {
-    return [
-      'INVALID',
-      'there are no credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or a profile',
-    ];
-  }
-  if (EXPIRED_NAMES.test(name)) return ['INVALID', 'the credentials have expired; renew the session token'];
-  if (CREDENTIAL_NAMES.test(name)) {
-    return [
-      'INVALID',
+  if (name === 'NoSuchBucket')
+    return { code: 'NOT_FOUND', remedy: 'the bucket is missing; check its name, or create it' };
+  if (name === 'NoSuchUpload')
+    return { code: 'UNAVAILABLE', remedy: 'the upload was aborted on the server; retry later' };
+  // The SDK also says this when the provider has only timed out.
+  if (name === 'CredentialsProviderError') return wrongSetting(NO_CREDENTIALS, true);
+  // A session token can expire just before the SDK renews it.
+  if (EXPIRED_NAMES.test(name))
+    return wrongSetting('the credentials have expired; renew the session token', true);
+  if (CREDENTIAL_NAMES.test(name))
+    return wrongSetting(
       'the credentials were refused; check the access key, its secret and any session token',
-    ];
-  }
-  if (name === 'AccessDenied' || status === 401 || status === 403) {
-    return [
-      'INVALID',
+    );
+  if (name === 'AccessDenied' || status === 401 || status === 403)
+    return wrongSetting(
       'access is denied; check the credentials and their permissions, s3:ListBucket included',
-    ];
-  }
+    );
+  // S3 answers 307 while a new bucket's DNS name spreads.
   if (REGION_NAMES.test(name) || status === 307)
-    return ['INVALID', "set AWS_REGION, or the client's region, to the bucket's"];
-  if (name === 'EndpointError' || ENDPOINT_CODES.test(code) || messageOf(error) === 'Region is missing') {
-    return ['INVALID', 'check the endpoint, its certificate and the region'];
-  }
-  if (status === 501) return ['UNSUPPORTED', 'use a server that implements this, and conditional writes'];
-  if (status >= 300 && status < 500 && !TRANSIENT_STATUSES.includes(status)) {
-    return ['INVALID', `the server answered ${status}; check the endpoint, the bucket and the prefix`];
-  }
+    return wrongSetting("set AWS_REGION, or the client's region, to the bucket's", status === 307);
+  if (name === 'EndpointError' || ENDPOINT_CODES.test(code) || messageOf(error) === 'Region is missing')
+    return wrongSetting('check the endpoint, its certificate and the region');
+  if (status === 501)
+    return { code: 'UNSUPPORTED', remedy: 'use a server that implements this, and conditional writes' };
+  if (status >= 300 && status < 500 && !TRANSIENT_STATUSES.includes(status))
+    return wrongSetting(`the server answered ${status}; check the endpoint, the bucket and the prefix`);
   return undefined;
 }

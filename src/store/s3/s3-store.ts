@@ -1,12 +1,6 @@
 import { createHash, getFips } from 'node:crypto';
-import type { IncomingMessage } from 'node:http';
-import type {
-  DeleteObjectsCommand,
-  ListObjectsV2Output as Page,
-  PutObjectCommand,
-  S3Client,
-} from '@aws-sdk/client-s3';
-import { describe, invalid, typed } from '../../base/errors.js';
+import type { DeleteObjectsCommand, ListObjectsV2Output as Page } from '@aws-sdk/client-s3';
+import { describe, invalid, typed, withTypedErrors } from '../../base/errors.js';
 import { ByteBudget, upload, download } from './transfer.js';
 import {
   checkFolderName,
@@ -21,18 +15,17 @@ import { withBody } from '../bodies.js';
 import { awsEnvironment, environmentClient, loadSdk, checkS3Options, type S3StoreOptions } from './client.js';
 import { statusOf, sendOnce, type HttpRequest, type S3Call, withRetries } from './request.js';
 
-const UPLOAD_BUDGET_BYTES = 64 * 2 ** 20;
 const MAX_DELETE_KEYS = 1000;
 
 /** A store under a prefix of an S3 or MinIO bucket. Nothing is loaded or sent until its first call. */
 export function s3Store(options: S3StoreOptions): ObjectStore {
-  const { prefix, client: givenClient, settings, ...shared } = checkS3Options(options);
-  const { bucket } = shared;
+  const { client: givenClient, ...settings } = checkS3Options(options);
+  const { bucket, prefix, maxAttempts, stallTimeoutMs } = settings;
   const location = prefix ? `s3://${bucket}/${prefix}` : `s3://${bucket}`;
   const keyPrefix = prefix && `${prefix}/`;
-  const budget = new ByteBudget(UPLOAD_BUDGET_BYTES);
+  const budget = new ByteBudget();
   const signedReads = givenClient ? undefined : new Map<string, HttpRequest>();
-  let client: S3Client | undefined = givenClient;
+  let client = givenClient;
   /** What the client was made from. */
   let env: Record<string, string> | undefined;
 
@@ -41,21 +34,28 @@ export function s3Store(options: S3StoreOptions): ObjectStore {
     return keyPrefix + name;
   }
 
-  async function run<T>(
+  function run<T>(
     action: string,
     options: StoreCallOptions | undefined,
     work: (call: S3Call) => Promise<T>,
   ): Promise<T> {
     const signal = options?.signal;
-    try {
-      signal?.throwIfAborted();
+    return withTypedErrors(`${action} in ${location}`, signal, async () => {
       const sdk = await loadSdk();
       env ??= awsEnvironment();
       client ??= await environmentClient(sdk, settings);
-      return await work({ ...shared, sdk, client, location, signedReads, action, signal });
-    } catch (error) {
-      throw typed(error, `${action} in ${location}`, signal);
-    }
+      return work({
+        sdk,
+        client,
+        bucket,
+        location,
+        maxAttempts,
+        stallTimeoutMs,
+        signedReads,
+        action,
+        signal,
+      });
+    });
   }
 
   async function* pagesUnder(key: string, action: string, options?: StoreCallOptions): AsyncGenerator<Page> {
@@ -113,8 +113,7 @@ export function s3Store(options: S3StoreOptions): ObjectStore {
   });
   // A caller's client is an object of this thread, with credentials and middleware that cannot be copied.
   if (givenClient) return store;
-  const s3 = { ...shared, prefix, ...settings };
-  return markReopenable(store, () => ({ s3, env: env ?? awsEnvironment() }));
+  return markReopenable(store, () => ({ s3: settings, env: env ?? awsEnvironment() }));
 }
 
 function create(call: S3Call, key: string, bytes: Uint8Array): Promise<boolean> {
@@ -122,7 +121,7 @@ function create(call: S3Call, key: string, bytes: Uint8Array): Promise<boolean> 
   return withRetries(call, async (attempt) => {
     try {
       const input = { Bucket: call.bucket, Key: key, Body: bytes, IfNoneMatch: '*' };
-      await sendOnce(call, endingIfRefused(new call.sdk.PutObjectCommand(input)), 'ETag');
+      await sendOnce(call, new call.sdk.PutObjectCommand(input), 'ETag');
       return true;
     } catch (error) {
       if (statusOf(error) !== 412) throw error;
@@ -130,20 +129,6 @@ function create(call: S3Call, key: string, bytes: Uint8Array): Promise<boolean> 
       return attempt > 1 && (await holds(call, key, bytes));
     }
   });
-}
-
-/** MinIO closes the socket after a 412 without saying so, and the next request on it would fail. */
-function endingIfRefused(command: PutObjectCommand): PutObjectCommand {
-  command.middlewareStack.add(
-    (next) => async (args) => {
-      const result = await next(args);
-      const { statusCode, body } = result.response as { statusCode: number; body?: Partial<IncomingMessage> };
-      if (statusCode === 412) body?.socket?.end();
-      return result;
-    },
-    { step: 'deserialize', priority: 'low' }, // Before the body is read, which frees the socket for reuse.
-  );
-  return command;
 }
 
 async function holds(call: S3Call, key: string, bytes: Uint8Array): Promise<boolean> {

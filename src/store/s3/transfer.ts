@@ -1,11 +1,12 @@
 // Moves an object's bytes: downloads that resume, and then uploads in parts.
 import { randomUUID } from 'node:crypto';
 import { Readable } from 'node:stream';
-import type { CompletedPart } from '@aws-sdk/client-s3';
-import { untilAborted, onAbort } from '../../base/abort.js';
+import type { AbortMultipartUploadRequest, CompletedPart } from '@aws-sdk/client-s3';
+import pLimit from 'p-limit';
+import { inTurnOf, untilAborted } from '../../base/abort.js';
 import { publish } from '../../base/diagnostics.js';
 import { invalid, messageOf, typed } from '../../base/errors.js';
-import { inTaskGroup } from '../../base/task-group.js';
+import { inTaskGroup, type TaskGroup } from '../../base/task-group.js';
 import { chunksOf } from '../bodies.js';
 import type { ByteRange } from '../object-store.js';
 import {
@@ -202,6 +203,7 @@ async function sendAgain(
 
 const PART_BYTES = 8 * 2 ** 20;
 const MAX_PARTS = 10_000;
+const BUDGET_BYTES = 64 * 2 ** 20;
 /** How long a failed `put` waits for its parts to be discarded. A lifecycle rule removes what stays. */
 const DISCARD_TIMEOUT_MS = 2000;
 /** Object metadata that tells our completed upload from an older object of the same name. */
@@ -214,12 +216,6 @@ interface Upload {
   readonly chunks: AsyncIterator<Uint8Array>;
   /** The body can be read only once, so each part stays in memory until it is stored. */
   readonly budget: ByteBudget;
-}
-
-interface UploadTarget {
-  Bucket: string;
-  Key: string;
-  UploadId: string | undefined;
 }
 
 export async function upload(call: S3Call, source: Upload): Promise<void> {
@@ -239,74 +235,59 @@ async function uploadInParts(call: S3Call, source: Upload): Promise<void> {
   const nonce = randomUUID();
   // The SDK adds a CRC-32 to each part under this setting, and S3 wants to be told so beforehand.
   const hasChecksums = (await call.client.config.requestChecksumCalculation()) === 'WHEN_SUPPORTED';
-  const { UploadId } = await withRetries(call, () =>
-    sendOnce(
-      call,
-      new sdk.CreateMultipartUploadCommand({
-        ...object,
-        Metadata: { [NONCE_FIELD]: nonce },
-        ChecksumAlgorithm: hasChecksums ? 'CRC32' : undefined,
-      }),
-      'UploadId',
-    ),
-  );
+  const ChecksumAlgorithm = hasChecksums ? 'CRC32' : undefined;
+  const { UploadId } = await withRetries(call, () => {
+    const input = { ...object, Metadata: { [NONCE_FIELD]: nonce }, ChecksumAlgorithm } as const;
+    return sendOnce(call, new sdk.CreateMultipartUploadCommand(input), 'UploadId');
+  });
   const target = { ...object, UploadId };
+  const parts: CompletedPart[] = [];
+
+  /** Reads parts in turn and sends them side by side. The first failure stops the rest. */
+  async function sendParts(group: TaskGroup): Promise<void> {
+    const partBytes = Math.max(PART_BYTES, Math.ceil(source.size / MAX_PARTS));
+    const readPart = partReader(source);
+    const partCall = { ...call, signal: group.signal };
+    for (let start = 0, number = 1; start < source.size; start += partBytes, number++) {
+      const bytes = Math.min(partBytes, source.size - start);
+      const giveBack = await source.budget.take(bytes, group.signal);
+      const read = untilAborted(readPart(bytes), group.signal);
+      group.run(async () => sendPart(partCall, number, await read)).then(giveBack, giveBack);
+      await read;
+    }
+  }
+
+  async function sendPart(partCall: S3Call, PartNumber: number, Body: Buffer): Promise<void> {
+    const { ETag, ChecksumCRC32 } = await withRetries(partCall, () =>
+      sendOnce(partCall, new sdk.UploadPartCommand({ ...target, PartNumber, Body }), 'ETag'),
+    );
+    parts[PartNumber - 1] = { PartNumber, ETag, ...(hasChecksums && { ChecksumCRC32 }) };
+  }
+
+  async function complete(): Promise<void> {
+    try {
+      const input = { ...target, MultipartUpload: { Parts: parts } };
+      await sendOnce(call, new sdk.CompleteMultipartUploadCommand(input), 'ETag');
+    } catch (error) {
+      // After a lost reply the upload may be gone because an earlier attempt completed it.
+      if (!isNamed(error, 'NoSuchUpload')) throw error;
+      const stored = await sendOnce(call, new sdk.HeadObjectCommand(object)).catch((headError: unknown) => {
+        throw statusOf(headError) === 404 ? error : headError;
+      });
+      if (stored.Metadata?.[NONCE_FIELD] !== nonce) throw error;
+    }
+  }
+
   try {
-    const parts = await sendParts(call, target, source);
-    if (!hasChecksums) for (const part of parts) delete part.ChecksumCRC32;
-    await complete(call, target, parts, nonce);
+    await inTaskGroup(call.signal, sendParts);
+    await withRetries(call, complete);
   } catch (error) {
     await discard(call, target);
     throw error;
   }
 }
 
-/** Reads parts in turn and sends them side by side. The first failure stops the rest. */
-async function sendParts(call: S3Call, target: UploadTarget, source: Upload): Promise<CompletedPart[]> {
-  const partBytes = Math.max(PART_BYTES, Math.ceil(source.size / MAX_PARTS));
-  const readPart = partReader(source);
-  const parts: CompletedPart[] = [];
-  await inTaskGroup(call.signal, async (group) => {
-    const partCall = { ...call, signal: group.signal };
-    async function send(PartNumber: number, Body: Buffer): Promise<void> {
-      const { ETag, ChecksumCRC32 } = await withRetries(partCall, () =>
-        sendOnce(partCall, new call.sdk.UploadPartCommand({ ...target, PartNumber, Body }), 'ETag'),
-      );
-      parts[PartNumber - 1] = { PartNumber, ETag, ChecksumCRC32 };
-    }
-    for (let start = 0, number = 1; start < source.size; start += partBytes, number++) {
-      const bytes = Math.min(partBytes, source.size - start);
-      const giveBack = await source.budget.take(bytes, group.signal);
-      const read = untilAborted(readPart(bytes), group.signal);
-      group.run(async () => send(number, await read)).then(giveBack, giveBack);
-      await read;
-    }
-  });
-  return parts;
-}
-
-function complete(call: S3Call, target: UploadTarget, Parts: CompletedPart[], nonce: string): Promise<void> {
-  const { sdk } = call;
-  return withRetries(call, async () => {
-    try {
-      await sendOnce(
-        call,
-        new sdk.CompleteMultipartUploadCommand({ ...target, MultipartUpload: { Parts } }),
-        'ETag',
-      );
-    } catch (error) {
-      // After a lost reply the upload may be gone because an earlier attempt completed it.
-      if (!isNamed(error, 'NoSuchUpload')) throw error;
-      const head = new sdk.HeadObjectCommand({ Bucket: target.Bucket, Key: target.Key });
-      const stored = await sendOnce(call, head).catch((headError: unknown) => {
-        throw statusOf(headError) === 404 ? error : headError;
-      });
-      if (stored.Metadata?.[NONCE_FIELD] !== nonce) throw error;
-    }
-  });
-}
-
-async function discard(failed: S3Call, target: UploadTarget): Promise<void> {
+async function discard(failed: S3Call, target: AbortMultipartUploadRequest): Promise<void> {
   const action = `discard the parts of ${target.Key}`;
   const call = { ...failed, action, signal: AbortSignal.timeout(DISCARD_TIMEOUT_MS) };
   try {
@@ -338,41 +319,20 @@ function partReader({ chunks, size }: Upload): (bytes: number) => Promise<Buffer
 
 /** Bounds the bytes that are held at once. Requests are served in the order they came. */
 export class ByteBudget {
-  readonly #limitBytes: number;
-  readonly #waiting = new Set<{ bytes: number; grant: () => void }>();
+  readonly #queue = pLimit(1);
   #usedBytes = 0;
-
-  constructor(limitBytes: number) {
-    this.#limitBytes = limitBytes;
-  }
+  #wakeFirstInQueue = (): void => {};
 
   /** Resolves to the function that gives the bytes back. A request above the limit is served alone. */
-  take(bytes: number, signal: AbortSignal | undefined): Promise<() => void> {
-    return new Promise((resolve, reject) => {
-      const grant = (): void => {
-        stopWatching();
-        resolve(() => {
-          this.#usedBytes -= bytes;
-          this.#serve();
-        });
-      };
-      const request = { bytes, grant };
-      this.#waiting.add(request);
-      const stopWatching = onAbort(signal, () => {
-        this.#waiting.delete(request);
-        reject(signal?.reason);
-        this.#serve();
-      });
-      this.#serve();
+  async take(bytes: number, signal: AbortSignal | undefined): Promise<() => void> {
+    await inTurnOf(this.#queue, signal, async () => {
+      while (this.#usedBytes > 0 && this.#usedBytes + bytes > BUDGET_BYTES)
+        await untilAborted(new Promise<void>((resolve) => (this.#wakeFirstInQueue = resolve)), signal);
+      this.#usedBytes += bytes;
     });
-  }
-
-  #serve(): void {
-    for (const request of this.#waiting) {
-      if (this.#usedBytes > 0 && this.#usedBytes + request.bytes > this.#limitBytes) return;
-      this.#waiting.delete(request);
-      this.#usedBytes += request.bytes;
-      request.grant();
-    }
+    return () => {
+      this.#usedBytes -= bytes;
+      this.#wakeFirstInQueue();
+    };
   }
 }

@@ -3,7 +3,7 @@ import { existsSync, mkdirSync, readdirSync, readlinkSync, rmSync, utimesSync, w
 import type { FileHandle } from 'node:fs/promises';
 import { basename, dirname, join } from 'node:path';
 import { beforeEach, describe, expect, it } from 'vitest';
-import { directoryStore, durableFolder } from '../../../src/store/directory-store.js';
+import { directoryStore, DurableFolder } from '../../../src/store/directory-store.js';
 import { interceptFsPromises } from '../../support/intercepted-calls.js';
 import { tempDir } from '../../support/temp-dir.js';
 import { calls, holds, MiB, namesIn, put } from '../../support/stores.js';
@@ -69,7 +69,7 @@ describe('durability', () => {
   });
 
   it('shares the next sync of a folder, and never one that has begun', async () => {
-    const folder = durableFolder(tempDir());
+    const folder = new DurableFolder(tempDir());
     let latecomers: Promise<void>[] | undefined;
     disk.before = () => void (latecomers ??= [folder.sync(), folder.sync(), folder.sync()]);
     await folder.sync();
