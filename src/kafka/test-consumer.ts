@@ -3,24 +3,23 @@ import { mkdtemp, rm } from 'node:fs/promises';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { checkFields, type Fields } from '../base/options.js';
-import {
-  checkOptions,
-  CONSUMER_OPTIONS,
-  bytesOf,
-  checkTopics,
-  type Consumer,
-  type ConsumerOptions,
-} from './runtime/options.js';
-import { checkInteger, checkOneOf } from '../base/arguments.js';
+import { checkInteger, checkOneOf, MAX_INT32 } from '../base/arguments.js';
 import { KeyGroupsError } from '../base/errors.js';
+import { checkFields, type Fields } from '../base/options.js';
 import type { Backend } from '../index.js';
-import type { KafkaClient, KafkaMessage } from './client/types.js';
 import { memoryClient, MemoryCluster } from './client/memory.js';
-import { checkPartitioner } from './partitioners.js';
+import type { KafkaMessage } from './client/types.js';
+import { startWith } from './runtime/member.js';
+import {
+  bytesOf,
+  checkOptions,
+  type Consumer,
+  CONSUMER_OPTIONS,
+  type ConsumerOptions,
+  type Settings,
+} from './runtime/options.js';
 import type { LivePartition } from './runtime/own-partition.js';
 import { Directory } from './runtime/query.js';
-import { startWith } from './runtime/member.js';
 
 /** What decides a job's results. Its other options say where and how fast it runs. */
 const LOGIC = [
@@ -76,7 +75,6 @@ export interface TestConsumer extends AsyncDisposable {
   close(): Promise<void>;
 }
 
-const FIELDS = { ...CONSUMER_OPTIONS, partitions: true };
 const MESSAGE_FIELDS: Fields<TestMessage> = {
   topic: true,
   key: true,
@@ -84,172 +82,145 @@ const MESSAGE_FIELDS: Fields<TestMessage> = {
   timestamp: true,
   headers: true,
 };
-const NEVER_MS = 2 ** 31 - 1;
+const NO_TIMERS = { checkpointIntervalMs: MAX_INT32, tickIntervalMs: MAX_INT32 };
 const MAX_PARTITIONS = 64;
+
+/** The job, from one start to its stop. */
+interface Run {
+  readonly settings: Settings;
+  readonly consumer: Consumer;
+  readonly directory: Directory;
+  readonly stop: AbortController;
+  ended: boolean;
+}
 
 /** Runs a handler on the real runtime and real state, with a Kafka in memory and a temporary directory. */
 export async function testConsumer(options: TestConsumerOptions): Promise<TestConsumer> {
-  const { partitions = 1 } = checkFields('The options of testConsumer', options, FIELDS);
+  const fields = { ...CONSUMER_OPTIONS, partitions: true };
+  const { partitions = 1 } = checkFields('The options of testConsumer', options, fields);
   checkInteger('partitions', partitions, 1, MAX_PARTITIONS);
-  const job = new MemoryJob(options, partitions, await mkdtemp(join(tmpdir(), 'keygroups-test-')));
-  await job.restart().catch(async (error: unknown) => {
-    await job.close();
-    throw error;
-  });
-  return job;
-}
+  const root = await mkdtemp(join(tmpdir(), 'keygroups-test-'));
+  const dir = join(root, 'local');
+  const cluster = new MemoryCluster();
+  const place = { client: memoryClient(cluster), group: 'test', store: join(root, 'store'), dir };
+  const output: Awaited<ReturnType<TestConsumer['output']>> = [];
+  cluster.onSent = (records) => {
+    for (const { topic, key, value, headers = {} } of records) output.push({ topic, key, value, headers });
+  };
+  let current = options;
+  let run: Run | undefined;
 
-class MemoryJob implements TestConsumer {
-  readonly #cluster = new MemoryCluster();
-  readonly #partitions: number;
-  readonly #root: string;
-  readonly #output: Awaited<ReturnType<TestConsumer['output']>> = [];
-  #logic: Logic;
-  #running: { consumer: Consumer; directory: Directory; stop: AbortController; ended: boolean } | undefined;
-
-  constructor(logic: Logic, partitions: number, root: string) {
-    this.#logic = logic;
-    this.#partitions = partitions;
-    this.#root = root;
-  }
-
-  async send(...messages: TestMessage[]): Promise<void> {
-    const topics = checkTopics(this.#logic);
-    const partitionOf = checkPartitioner(this.#logic.partitioner);
-    const checked = messages.map((message) => {
-      checkFields('A message', message, MESSAGE_FIELDS);
-      const { topic = topics.length === 1 ? topics[0] : undefined } = message;
-      const { key = null, value, timestamp = Date.now(), headers = {} } = message;
-      const record = {
-        key: key === null ? null : bytesOf('key', key),
-        value: value === null ? null : bytesOf('value', value),
-        timestamp: checkInteger('timestamp', timestamp, 0, Number.MAX_SAFE_INTEGER),
-        headers: Object.fromEntries(Object.entries(headers).map(([name, one]) => [name, bytesOf(name, one)])),
-      };
-      const partition = record.key ? partitionOf(record.key, this.#partitions) : 0;
-      return { log: this.#cluster.log({ topic: checkOneOf('topic', topic, topics), partition }), record };
-    });
-    for (const { log, record } of checked) log.append(record);
-    await this.#handled();
-  }
-
-  async tick(): Promise<void> {
-    await this.#handled();
-    if (!this.#logic.onTick) return;
-    const before: number[] = [];
-    await this.#until(({ processor: { ticker } }, partition) => {
-      if (ticker.ticks > (before[partition] ??= ticker.ticks)) return true;
-      ticker.hurry();
-      return false;
-    });
-  }
-
-  async output(topic?: string): ReturnType<TestConsumer['output']> {
-    await this.#until(({ checkpointer, outbox }) => {
-      if (!outbox.isEmpty) checkpointer.request();
-      return outbox.isEmpty;
-    });
-    return this.#output.filter((record) => topic === undefined || record.topic === topic);
-  }
-
-  async query<T>(key: string | Uint8Array, read: (backend: Backend) => T): Promise<T> {
-    await this.#handled();
-    return this.#running!.consumer.query(key, read);
-  }
-
-  restart(changes: Partial<Logic> = {}): Promise<void> {
-    return this.#start(changes, false);
-  }
-
-  crash(changes: Partial<Logic> = {}): Promise<void> {
-    return this.#start(changes, true);
-  }
-
-  async #start(changes: Partial<Logic>, crash: boolean): Promise<void> {
+  async function start(changes: Partial<Logic> = {}, crash = false): Promise<void> {
     checkFields('The changes of restart', changes, CONSUMER_OPTIONS, ['partitions']);
     const inputs = (changes.topic ?? changes.topics) ? { topic: undefined, topics: undefined } : {};
-    const { partitions: _, ...job }: TestConsumerOptions = { ...this.#logic, ...inputs, ...changes };
-    const [directory, stop] = [new Directory(), new AbortController()];
-    const dir = join(this.#root, 'local');
-    const place = { client: this.#client(), group: 'test', store: join(this.#root, 'store'), dir };
-    const { topics, outputTopics } = checkOptions({ ...job, ...place });
+    const { partitions: _, ...job } = { ...current, ...inputs, ...changes } as TestConsumerOptions;
+    const settings = checkOptions({ ...job, ...place });
 
-    if (this.#running && !this.#running.ended) {
-      for (let partition = 0; crash && partition < this.#partitions; partition++)
-        this.#running.directory.live(partition)?.processor.abandon();
-      this.#running.stop.abort();
-      await this.#running.consumer.finished;
+    if (run && !run.ended) {
+      if (crash) for (const live of livePartitions()) live?.processor.abandon();
+      run.stop.abort();
+      await run.consumer.finished;
     }
     if (crash) await rm(dir, { recursive: true, force: true });
 
-    this.#logic = job;
-    for (const topic of [...topics, ...outputTopics]) this.#cluster.setTopic(topic, this.#partitions);
+    current = job;
+    for (const topic of [...settings.topics, ...settings.outputTopics]) cluster.setTopic(topic, partitions);
+    // With `outputTopics`, no other output topic exists. Without, each is created on first use.
+    cluster.defaultPartitionCount = job.outputTopics ? undefined : partitions;
     const logic = Object.fromEntries(LOGIC.map((name) => [name, job[name]])) as Logic;
-    const timing = { checkpointIntervalMs: NEVER_MS, tickIntervalMs: NEVER_MS, signal: stop.signal };
-    const consumer = startWith({ ...logic, ...place, ...timing }, directory);
-    const running = (this.#running = { consumer, directory, stop, ended: false as boolean });
-    void consumer.finished.catch(() => {}).then(() => (running.ended = true));
+    const [directory, stop] = [new Directory(), new AbortController()];
+    const consumer = startWith({ ...logic, ...place, ...NO_TIMERS, signal: stop.signal }, directory);
+    const started: Run = (run = { settings, consumer, directory, stop, ended: false });
+    void consumer.finished.catch(() => {}).then(() => (started.ended = true));
     // A crash must not take the job back to before its start, where `startFrom` would apply again.
-    await this.#until(({ checkpointer }) => !checkpointer.isSaving);
-    await this.#handled();
+    await until(({ checkpointer }) => !checkpointer.isSaving);
+    await handled();
   }
 
-  async close(): Promise<void> {
-    this.#running?.stop.abort();
-    await this.#running?.consumer.finished.catch(() => {}); // The call that met a failure has reported it.
-    await rm(this.#root, { recursive: true, force: true });
+  function livePartitions({ directory } = run!): (LivePartition | undefined)[] {
+    return Array.from({ length: partitions }, (_, partition) => directory.live(partition));
   }
 
-  [Symbol.asyncDispose](): Promise<void> {
-    return this.close();
+  /** Each partition is asked each time, since `isDone` may also set it to work. */
+  async function until(isDone: (live: LivePartition, partition: number) => boolean): Promise<void> {
+    const awaited = run!;
+    for (; !awaited.ended; await sleep(1)) {
+      const done = livePartitions(awaited).filter((live, partition) => live && isDone(live, partition));
+      if (done.length === partitions) return;
+    }
+    await awaited.consumer.finished;
+    throw new KeyGroupsError('CLOSED', 'The test consumer is closed; make a new one');
   }
 
-  /** With `outputTopics`, no other output topic exists. Without, each is created on first use. */
-  #client(): KafkaClient {
-    return {
-      connect: async () => {
-        const connection = await memoryClient(this.#cluster).connect();
-        return {
-          ...connection,
-          describe: ({ topic }) => {
-            if (!this.#logic.outputTopics) this.#cluster.setTopic(topic, this.#partitions);
-            return connection.describe({ topic });
-          },
-          producer: async (request) => {
-            const producer = await connection.producer(request);
-            return {
-              progress: producer.progress,
-              send: async (records, progress) => {
-                await producer.send(records, progress);
-                for (const { topic, key, value, headers = {} } of records)
-                  this.#output.push({ topic, key, value, headers });
-              },
-            };
-          },
-        };
-      },
-    };
-  }
-
-  #handled(): Promise<void> {
-    return this.#until(
+  function handled(): Promise<void> {
+    return until(
       ({ processor }, partition) =>
         processor.isBetween &&
         processor.progress.positions.every(
-          ({ topic, offset }) => offset === this.#cluster.log({ topic, partition }).bounds.highWatermark,
+          ({ topic, offset }) => offset === cluster.log({ topic, partition }).bounds.highWatermark,
         ),
     );
   }
 
-  async #until(isDone: (live: LivePartition, partition: number) => boolean): Promise<void> {
-    const running = this.#running!;
-    for (; !running.ended; await sleep(1)) {
-      const all = Array.from({ length: this.#partitions }, (_, partition) =>
-        running.directory.live(partition),
-      );
-      if (all.filter((live, partition) => live && isDone(live, partition)).length === all.length) return;
-    }
-    await running.consumer.finished;
-    throw new KeyGroupsError('CLOSED', 'The test consumer is closed; make a new one');
+  async function close(): Promise<void> {
+    run?.stop.abort();
+    await run?.consumer.finished.catch(() => {}); // The call that met a failure has reported it.
+    await rm(root, { recursive: true, force: true });
   }
+
+  await start().catch(async (error: unknown) => {
+    await close();
+    throw error;
+  });
+  return {
+    async send(...messages) {
+      const checked = messages.map((message) => checkMessage(message, run!.settings, partitions));
+      for (const record of checked) cluster.log(record).append(record);
+      await handled();
+    },
+    async tick() {
+      await handled();
+      if (!current.onTick) return;
+      const before: number[] = [];
+      await until(({ processor: { ticker } }, partition) => {
+        if (ticker.ticks > (before[partition] ??= ticker.ticks)) return true;
+        ticker.hurry();
+        return false;
+      });
+    },
+    async output(topic) {
+      await until(({ checkpointer, outbox }) => {
+        if (!outbox.isEmpty) checkpointer.request();
+        return outbox.isEmpty;
+      });
+      return output.filter((record) => topic === undefined || record.topic === topic);
+    },
+    async query(key, read) {
+      await handled();
+      return run!.consumer.query(key, read);
+    },
+    restart: (changes) => start(changes),
+    crash: (changes) => start(changes, true),
+    close,
+    [Symbol.asyncDispose]: close,
+  };
+}
+
+function checkMessage(
+  message: TestMessage,
+  { topics, partitionOf }: Settings,
+  partitions: number,
+): Omit<KafkaMessage, 'offset'> {
+  checkFields('A message', message, MESSAGE_FIELDS);
+  const { topic = topics.length === 1 ? topics[0] : undefined } = message;
+  const { key = null, value, timestamp = Date.now(), headers = {} } = message;
+  const keyBytes = key === null ? null : bytesOf('key', key);
+  return {
+    topic: checkOneOf('topic', topic, topics),
+    partition: keyBytes ? partitionOf(keyBytes, partitions) : 0,
+    key: keyBytes,
+    value: value === null ? null : bytesOf('value', value),
+    timestamp: checkInteger('timestamp', timestamp, 0, Number.MAX_SAFE_INTEGER),
+    headers: Object.fromEntries(Object.entries(headers).map(([name, one]) => [name, bytesOf(name, one)])),
+  };
 }

@@ -9,7 +9,7 @@
 // 3. Metadata that is older than what is known counts as no answer, as in Java's client (KIP-320).
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import pLimit from 'p-limit';
-import { untilAborted } from '../../base/abort.js';
+import { onAbort, untilAborted } from '../../base/abort.js';
 import { backoffMs, pause, retry } from '../../base/backoff.js';
 import { KeyGroupsError } from '../../base/errors.js';
 import { within } from '../waiting.js';
@@ -35,8 +35,8 @@ import { WireReader, WireWriter } from './wire.js';
 export interface Driver {
   /** The brokers to start from. */
   seeds(): Promise<Address[]>;
-  /** Connects and logs in. If `signal` aborts first, it leaves nothing open. */
-  dial(address: Address, signal: AbortSignal): Promise<Link>;
+  /** It is not connected yet. */
+  linkTo(address: Address): Promise<Link>;
   /** Repeats the first contact with the brokers as often as the user's settings say, while it is UNAVAILABLE. */
   retryFirstContact(attempt: () => Promise<unknown>): Promise<unknown>;
   readonly decompress: Decompress;
@@ -44,6 +44,8 @@ export interface Driver {
 
 /** One socket to one broker, which gets one request at a time. */
 export interface Link {
+  /** Also logs in. */
+  connect(): Promise<unknown>;
   isOpen(): boolean;
   /** At once, whatever is in progress. */
   close(): void;
@@ -324,28 +326,24 @@ class Broker {
   async ask<T>(wanted: Request<T>): Promise<T> {
     const { signal } = this.#closed;
     const traffic = wanted.traffic ?? 'other';
-    const { request, reply } = await new Promise<{ request: Request<T>; reply: WireReader }>(
-      (resolve, reject) => {
-        this.#limits
-          [traffic](async () => {
-            signal.throwIfAborted();
-            const link = this.#takeIdle(traffic) ?? (await untilAborted(this.#dial(signal), signal));
-            try {
-              const request = this.#supported(wanted);
-              const { reply, throttleMs } = await untilAborted(exchange(link, request), signal);
-              resolve({ request, reply });
-              if (throttleMs > 0) await pause(throttleMs, signal);
-              signal.throwIfAborted();
-              this.#idle[traffic].push(link);
-            } catch (error) {
-              link.close();
-              throw error;
-            }
-          })
-          .catch(reject);
-      },
-    );
-    return request.read(reply);
+    const useSocket = async (onReply: (read: () => T) => void): Promise<void> => {
+      signal.throwIfAborted();
+      const link = this.#takeIdle(traffic) ?? (await untilAborted(this.#dial(signal), signal));
+      try {
+        const { read, throttleMs } = await untilAborted(exchange(link, this.#supported(wanted)), signal);
+        onReply(read);
+        if (throttleMs > 0) await pause(throttleMs, signal);
+        signal.throwIfAborted();
+        this.#idle[traffic].push(link);
+      } catch (error) {
+        link.close();
+        throw error;
+      }
+    };
+    const read = await new Promise<() => T>((resolve, reject) => {
+      this.#limits[traffic](useSocket, resolve).catch(reject);
+    });
+    return read();
   }
 
   /** The requests in progress reject with `reason`. */
@@ -356,14 +354,19 @@ class Broker {
 
   /** A broker that comes back may be of another release, so each socket asks for its versions. */
   async #dial(signal: AbortSignal): Promise<Link> {
-    const link = await this.#driver.dial(this.#address, signal);
+    const link = await this.#driver.linkTo(this.#address);
+    const cancel = onAbort(signal, () => link.close());
     try {
-      this.#versions = apiVersions.read((await untilAborted(exchange(link, apiVersions), signal)).reply);
+      signal.throwIfAborted();
+      await link.connect();
+      this.#versions = (await untilAborted(exchange(link, apiVersions), signal)).read();
       signal.throwIfAborted();
       return link;
     } catch (error) {
       link.close();
       throw error;
+    } finally {
+      cancel();
     }
   }
 
@@ -385,14 +388,13 @@ class Broker {
   }
 }
 
-async function exchange(
-  link: Link,
-  request: Request<unknown>,
-): Promise<{ reply: WireReader; throttleMs: number }> {
+/** `read` is a step of its own, since an error code in the reply is no reason to close the socket. */
+async function exchange<T>(link: Link, request: Request<T>): Promise<{ read: () => T; throttleMs: number }> {
   const body = new WireWriter(request.flexible).noTags(); // Those of the header.
   request.write(body);
   const bytes = await link.send(request.api, body.noTags().finish(), request.heldMs ?? 0);
   const reply = new WireReader(bytes, request.flexible);
   reply.skipTags();
-  return { reply, throttleMs: request.throttleLast ? bytes.readInt32BE(bytes.length - 4) : reply.int32() };
+  const throttleMs = request.throttleLast ? bytes.readInt32BE(bytes.length - 4) : reply.int32();
+  return { read: () => request.read(reply), throttleMs };
 }

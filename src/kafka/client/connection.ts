@@ -11,7 +11,7 @@ import { TopicReader } from './reader.js';
 import { encodeBatch } from './record-batches.js';
 import { type Answer, answered, describeGroup, produce, topicConfig } from './requests.js';
 import { OutputLimits, Transactions } from './transactions.js';
-import type { KafkaConnection } from './types.js';
+import type { KafkaClient, KafkaConnection } from './types.js';
 
 export interface ClientOptions {
   /** How long a silent member keeps its partitions. Default 30,000. */
@@ -24,11 +24,6 @@ export interface ClientOptions {
   maxBytesPerPartition?: number | undefined;
 }
 
-export interface ClientSettings {
-  readonly timing: Timing;
-  readonly maxBytesPerPartition: number;
-}
-
 const CLIENT_OPTIONS = {
   sessionTimeoutMs: v.optional(integer(2, MAX_INT32), 30_000),
   heartbeatIntervalMs: CheckedLater,
@@ -36,26 +31,25 @@ const CLIENT_OPTIONS = {
   maxBytesPerPartition: v.optional(integer(1, MAX_INT32), 256 * 1024),
 } satisfies Schemas<ClientOptions>;
 
-/** `client` is the name of the function that takes the options. */
-export function checkClientOptions(client: string, options: ClientOptions): ClientSettings {
-  const { maxBytesPerPartition, ...timing } = parseOptions(
-    `The options of ${client}`,
-    options,
-    CLIENT_OPTIONS,
-  );
-  const { sessionTimeoutMs, heartbeatIntervalMs: asked = Math.ceil(sessionTimeoutMs / 10) } = timing;
+/** `name` is that of the function that takes the options. `load` runs for each connection. */
+export function clientOn(name: string, options: ClientOptions, load: () => Promise<Driver>): KafkaClient {
+  const { maxBytesPerPartition, ...given } = parseOptions(`The options of ${name}`, options, CLIENT_OPTIONS);
+  const { sessionTimeoutMs, heartbeatIntervalMs: asked = Math.ceil(sessionTimeoutMs / 10) } = given;
   const heartbeatIntervalMs = checkInteger('heartbeatIntervalMs', asked, 1, sessionTimeoutMs - 1);
-  return { timing: { ...timing, heartbeatIntervalMs }, maxBytesPerPartition };
+  const timing = { ...given, heartbeatIntervalMs };
+  return { connect: async () => connect(await load(), timing, maxBytesPerPartition) };
+}
+
+/** For the failure to import a library. */
+export function notInstalled(name: string, cause: unknown): never {
+  throw new KeyGroupsError('UNSUPPORTED', `Could not load ${name}; run npm install ${name}`, { cause });
 }
 
 /** How long `close` waits for the broker to take the member's leave, and then for other calls. */
 const LEAVE_TIMEOUT_MS = 5000;
 const DRAIN_TIMEOUT_MS = 1000;
 
-export async function connectThrough(
-  driver: Driver,
-  { timing, maxBytesPerPartition }: ClientSettings,
-): Promise<KafkaConnection> {
+async function connect(driver: Driver, timing: Timing, maxReadBytes: number): Promise<KafkaConnection> {
   const cluster = new Cluster(driver);
   const calls = new InFlight();
   let closed: Promise<void> | undefined;
@@ -67,7 +61,7 @@ export async function connectThrough(
       throw typedFailure(error, doing);
     }
   };
-  const reader = new TopicReader(cluster, maxBytesPerPartition, driver.decompress);
+  const reader = new TopicReader(cluster, maxReadBytes, driver.decompress);
   const member = new GroupMember(cluster, timing, call);
   const limits = new OutputLimits(cluster.closed);
 

@@ -3,10 +3,9 @@
 //
 // No exported type here mentions kafkajs, so the declarations check for a user who has not installed it.
 import type { Cluster, CompressionCodecs, Kafka, Logger } from 'kafkajs';
-import { onAbort } from '../../base/abort.js';
 import { describe, foreign, hasCode, invalid, KeyGroupsError, messageOf } from '../../base/errors.js';
 import { type Driver, type Link, nameOf } from './cluster.js';
-import { checkClientOptions, type ClientOptions, connectThrough } from './connection.js';
+import { type ClientOptions, clientOn, notInstalled } from './connection.js';
 import { type Address, BrokerError } from './requests.js';
 import type { KafkaClient } from './types.js';
 
@@ -18,22 +17,10 @@ export function kafkajsClient(
   if (typeof kafka?.consumer !== 'function') {
     throw invalid(`kafkajsClient takes a kafkajs Kafka, not ${describe(kafka)}; pass new Kafka({ brokers })`);
   }
-  const settings = checkClientOptions('kafkajsClient', options);
-  return {
-    async connect() {
-      const kafkajs = await loadKafkajs();
-      const internals = internalsOf(kafka as Kafka);
-      return connectThrough(kafkajsDriver(internals, kafkajs.CompressionCodecs), settings);
-    },
-  };
-}
-
-async function loadKafkajs() {
-  try {
-    return (await import('kafkajs')).default;
-  } catch (cause) {
-    throw new KeyGroupsError('UNSUPPORTED', 'Could not load kafkajs; run npm install kafkajs', { cause });
-  }
+  return clientOn('kafkajsClient', options, async () => {
+    const kafkajs = await import('kafkajs').catch((cause: unknown) => notInstalled('kafkajs', cause));
+    return kafkajsDriver(internalsOf(kafka as Kafka), kafkajs.default.CompressionCodecs);
+  });
 }
 
 /** The parts of kafkajs 2.2 that its declarations leave out. They are why the peer dependency is held to that version. */
@@ -89,7 +76,7 @@ function kafkajsDriver(internals: Internals, codecs: typeof CompressionCodecs): 
       }
       return [...seeds.values()];
     },
-    dial: (address, signal) => dial(internals, address, signal),
+    linkTo: (address) => linkTo(internals, address),
     async retryFirstContact(attempt) {
       let failure: unknown;
       await cluster
@@ -106,34 +93,19 @@ function kafkajsDriver(internals: Internals, codecs: typeof CompressionCodecs): 
   };
 }
 
-async function dial(
-  { cluster, logger }: Internals,
-  { host, port }: Address,
-  signal: AbortSignal,
-): Promise<Link> {
+async function linkTo({ cluster, logger }: Internals, { host, port }: Address): Promise<Link> {
   const connectionPool = await cluster.connectionPoolBuilder.build({ host, port });
   const [socket] = connectionPool.pool;
   connectionPool.getConnectionByRequest = () => socket; // One socket, which never reconnects by itself.
   stopIdlePolling(socket);
   const translate = translatingFailures(socket);
-  const close = (): void => {
-    socket.rejectRequests(new Error('the connection was closed'));
-    void socket.disconnect().then(() => socket.socket?.destroy());
-  };
-  const broker = cluster.brokerPool.createBroker({ connectionPool, logger });
-  signal.throwIfAborted();
-  const cancel = onAbort(signal, close);
-  try {
-    await translate(broker.connect());
-  } catch (error) {
-    close();
-    throw error;
-  } finally {
-    cancel();
-  }
   return {
+    connect: () => translate(cluster.brokerPool.createBroker({ connectionPool, logger }).connect()),
     isOpen: () => socket.isConnected(),
-    close,
+    close() {
+      socket.rejectRequests(new Error('the connection was closed'));
+      void socket.disconnect().then(() => socket.socket?.destroy());
+    },
     send([apiName, apiKey, apiVersion], body, heldMs) {
       // The two fields are all that kafkajs wants of an `Encoder`.
       const request = { apiName, apiKey, apiVersion, encode: () => ({ buf: body, buffer: body }) };

@@ -11,6 +11,7 @@ import type {
   KafkaConnection,
   KafkaJoin,
   KafkaMessage,
+  KafkaOutput,
   KafkaPartition,
   KafkaProducer,
   KafkaRead,
@@ -76,14 +77,13 @@ function assignAll(
   const partitionCount = cluster.commonCount(topics);
   const partitions = Array.from({ length: partitionCount }, (_, partition) => partition);
   const { signal: never } = new AbortController();
-  const owners = partitions.map(() => advertise);
   return {
     partitions,
     outgoing: [],
     incoming: [],
     partitionCount,
     memberCount: 1,
-    owners,
+    owners: partitions.map(() => advertise),
     revoked: never,
     lost: never,
     async heartbeat() {},
@@ -106,6 +106,10 @@ export interface MemoryTransaction {
 
 /** Kafka's topics and transactions. */
 export class MemoryCluster {
+  /** If it is set, a topic that is missing is created on first use, with this many partitions. */
+  defaultPartitionCount: number | undefined;
+  /** Hears of each transaction that a producer commits. */
+  onSent: ((records: readonly KafkaOutput[]) => void) | undefined;
   readonly #topics = new Map<string, Topic>();
   readonly #producers = new Map<string, { generation: number; progress?: string }>();
 
@@ -179,6 +183,7 @@ export class MemoryCluster {
             throw invalid(`${topic} has no partition ${partition}; give it more partitions`);
           return { topic, partition, record };
         });
+        this.onSent?.(records);
         const transaction = this.transaction();
         for (const { record, ...at } of placed) transaction.append(at, record);
         transaction.end('committed');
@@ -188,18 +193,16 @@ export class MemoryCluster {
   }
 
   #topic(name: string): Topic {
+    if (this.defaultPartitionCount) this.setTopic(name, this.defaultPartitionCount);
     const known = this.#topics.get(name);
     if (known) return known;
     throw new KeyGroupsError('NOT_FOUND', `There is no topic ${name}; create it`);
   }
 }
 
-export type MemoryRecord = Pick<KafkaMessage, 'key' | 'value'> & {
-  readonly headers?: KafkaMessage['headers'] | undefined;
-  readonly timestamp?: number | undefined;
-};
+type MemoryRecord = Omit<KafkaOutput, 'topic' | 'partition'>;
 
-export interface TransactionState {
+interface TransactionState {
   outcome: 'open' | 'committed' | 'aborted';
 }
 

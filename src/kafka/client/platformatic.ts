@@ -4,13 +4,13 @@
 // No exported type here mentions the library, so the declarations check for a user who has not installed it.
 import { promisify } from 'node:util';
 import type * as Platformatic from '@platformatic/kafka';
-import { onAbort } from '../../base/abort.js';
+import * as v from 'valibot';
 import { checkInteger, MAX_INT32 } from '../../base/arguments.js';
 import { retry } from '../../base/backoff.js';
 import { foreign, hasCode, invalid, KeyGroupsError, messageOf } from '../../base/errors.js';
-import { checkFields, type Fields } from '../../base/options.js';
-import type { Driver, Link } from './cluster.js';
-import { checkClientOptions, type ClientOptions, connectThrough } from './connection.js';
+import { CheckedLater, integer, parseOptions, type Schemas } from '../../base/options.js';
+import type { Link } from './cluster.js';
+import { type ClientOptions, clientOn, notInstalled } from './connection.js';
 import { type Address, BrokerError } from './requests.js';
 import type { KafkaClient } from './types.js';
 
@@ -36,18 +36,21 @@ export interface PlatformaticConnection {
   retryDelay?: number | undefined;
 }
 
-const FIELDS: Fields<PlatformaticConnection> = {
-  bootstrapBrokers: true,
-  clientId: true,
-  tls: true,
-  tlsServerName: true,
-  sasl: true,
-  keepAlive: true,
-  connectTimeout: true,
-  requestTimeout: true,
-  retries: true,
-  retryDelay: true,
-};
+const CONNECTION_OPTIONS = {
+  bootstrapBrokers: v.custom<PlatformaticConnection['bootstrapBrokers']>(
+    (brokers) => Array.isArray(brokers) && brokers.length > 0 && brokers.every(isBroker),
+    "an array of one or more brokers, such as ['kafka:9092']",
+  ),
+  clientId: v.optional(v.string('a string'), 'keygroups'),
+  tls: CheckedLater,
+  tlsServerName: CheckedLater,
+  sasl: CheckedLater,
+  keepAlive: CheckedLater,
+  connectTimeout: CheckedLater,
+  requestTimeout: v.optional(integer(1, MAX_INT32), 30_000),
+  retries: v.optional(CheckedLater, 3),
+  retryDelay: v.optional(integer(0, MAX_INT32), 1000),
+} satisfies Schemas<PlatformaticConnection>;
 const OTHER_SOCKET_FIELDS = [
   'ssl',
   'maxInflights',
@@ -59,32 +62,30 @@ const OTHER_SOCKET_FIELDS = [
 
 /** A client on @platformatic/kafka 2, which needs Node 22.22 or 24.6. */
 export function platformaticClient(client: PlatformaticConnection, options: ClientOptions = {}): KafkaClient {
-  const {
-    bootstrapBrokers,
-    clientId = 'keygroups',
-    requestTimeout = 30_000,
-    retries = 3,
-    retryDelay = 1000,
-    ...socket
-  } = checkFields('The connection options of platformaticClient', client, FIELDS, OTHER_SOCKET_FIELDS);
-  if (
-    !Array.isArray(bootstrapBrokers) ||
-    bootstrapBrokers.length === 0 ||
-    !bootstrapBrokers.every(isBroker)
-  ) {
-    throw invalid("bootstrapBrokers must be an array of one or more brokers, such as ['kafka:9092']");
-  }
-  if (typeof clientId !== 'string') throw invalid('clientId must be a string');
-  const connection = {
-    bootstrapBrokers: [...bootstrapBrokers],
-    clientId,
-    socket,
-    requestTimeoutMs: checkInteger('requestTimeout', requestTimeout, 1, MAX_INT32),
-    retries: retries === true ? Infinity : checkInteger('retries', retries || 0, 0, MAX_INT32),
-    retryDelayMs: checkInteger('retryDelay', retryDelay, 0, MAX_INT32),
-  };
-  const settings = checkClientOptions('platformaticClient', options);
-  return { connect: async () => connectThrough(platformaticDriver(await load(), connection), settings) };
+  const what = 'The connection options of platformaticClient';
+  const given = parseOptions(what, client, CONNECTION_OPTIONS, OTHER_SOCKET_FIELDS);
+  const brokers = [...given.bootstrapBrokers];
+  const retries =
+    given.retries === true ? Infinity : checkInteger('retries', given.retries || 0, 0, MAX_INT32);
+  // The library picks out the options of a socket. It has one timeout for all requests, but a join may take minutes.
+  const socket: object = { ...client, requestTimeout: MAX_INT32 };
+  return clientOn('platformaticClient', options, async () => {
+    const library = await load();
+    const seeds = brokers.map((broker) => library.parseBroker(broker));
+    const unusable = seeds.find(({ port }) => !Number.isInteger(port) || port < 1 || port > 65_535);
+    if (unusable) throw invalid(`The broker ${unusable.host} has no valid port; write it as host:port`);
+    return {
+      seeds: async () => seeds,
+      linkTo: async (address) =>
+        linkOn(library, new library.Connection(given.clientId, socket), address, given.requestTimeout),
+      retryFirstContact: (attempt) =>
+        retry(attempt, (error, failures) => {
+          if (failures > retries || !hasCode(error, 'UNAVAILABLE')) throw error;
+          return given.retryDelay;
+        }),
+      decompress: (codec, bytes) => library.compressionsAlgorithmsByBitmask[codec]!.decompressSync(bytes),
+    };
+  });
 }
 
 function isBroker(broker: unknown): boolean {
@@ -93,54 +94,21 @@ function isBroker(broker: unknown): boolean {
   return typeof host === 'string' && host !== '' && Number.isInteger(port);
 }
 
-async function load() {
+function load(): Promise<Library> {
   // It would load on Node 20, and fail only at its first request.
   if (Number.parseInt(process.versions.node) < 22) {
     const message = `@platformatic/kafka does not run on Node ${process.versions.node}; use Node 22.22, 24.6 or later, or kafkajsClient`;
     throw new KeyGroupsError('UNSUPPORTED', message);
   }
-  try {
-    return await import('@platformatic/kafka');
-  } catch (cause) {
-    const message = 'Could not load @platformatic/kafka; run npm install @platformatic/kafka';
-    throw new KeyGroupsError('UNSUPPORTED', message, { cause });
-  }
+  return import('@platformatic/kafka').catch((cause: unknown) => notInstalled('@platformatic/kafka', cause));
 }
 
-interface ConnectionSettings {
-  readonly bootstrapBrokers: readonly (string | Address)[];
-  readonly clientId: string;
-  /** The options of the library's `Connection`. */
-  readonly socket: object;
-  readonly requestTimeoutMs: number;
-  readonly retries: number;
-  readonly retryDelayMs: number;
-}
-
-function platformaticDriver(library: Library, settings: ConnectionSettings): Driver {
-  const seeds = settings.bootstrapBrokers.map((broker) => library.parseBroker(broker));
-  const unusable = seeds.find(({ port }) => !Number.isInteger(port) || port < 1 || port > 65_535);
-  if (unusable) throw invalid(`The broker ${unusable.host} has no valid port; write it as host:port`);
-  return {
-    seeds: async () => seeds,
-    dial: (address, signal) => dial(library, settings, address, signal),
-    retryFirstContact: (attempt) =>
-      retry(attempt, (error, failures) => {
-        if (failures > settings.retries || !hasCode(error, 'UNAVAILABLE')) throw error;
-        return settings.retryDelayMs;
-      }),
-    decompress: (codec, bytes) => library.compressionsAlgorithmsByBitmask[codec]!.decompressSync(bytes),
-  };
-}
-
-async function dial(
+function linkOn(
   library: Library,
-  { clientId, socket, requestTimeoutMs }: ConnectionSettings,
+  connection: Platformatic.Connection,
   { host, port }: Address,
-  signal: AbortSignal,
-): Promise<Link> {
-  // The library has one timeout for all requests, but a join may take as long as a rebalance.
-  const connection = new library.Connection(clientId, { ...socket, requestTimeout: MAX_INT32 });
+  requestTimeoutMs: number,
+): Link {
   const close = (): void => {
     connection.close(() => {});
     connection.socket?.destroy();
@@ -165,31 +133,16 @@ async function dial(
       clearTimeout(timer);
     }
   };
-
-  const cancel = onAbort(signal, close);
-  try {
-    await inTime(async () => connection.connect(host, port));
-  } catch (error) {
-    close();
-    throw error;
-  } finally {
-    cancel();
-  }
   return {
+    connect: () => inTime(async () => connection.connect(host, port)),
     isOpen: () => connection.isConnected(),
     close,
     send([, key, version], body, heldMs) {
       const write = (): Platformatic.Writer => library.Writer.create().append(body);
+      const bytesOf = (_id: number, _key: number, _version: number, reply: Platformatic.Reader): Buffer =>
+        reply.buffer.buffer;
       const send = promisify<Buffer | undefined>((done) =>
-        connection.send(
-          key,
-          version,
-          write,
-          (_id, _key, _version, reply) => reply.buffer.buffer,
-          false,
-          false,
-          done,
-        ),
+        connection.send(key, version, write, bytesOf, false, false, done),
       );
       return inTime(send, heldMs) as Promise<Buffer>;
     },

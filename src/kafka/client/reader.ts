@@ -41,7 +41,7 @@ export class TopicReader {
   readonly #maxBytes: number;
   readonly #decompress: Decompress;
   /** By address. A broker has an entry while its loop runs. */
-  readonly #queues = new Map<string, Read[]>();
+  readonly #queues = new Map<string, Set<Read>>();
   #busyUntil = 0;
 
   constructor(cluster: Cluster, maxBytesPerPartition: number, decompress: Decompress) {
@@ -106,37 +106,30 @@ export class TopicReader {
     return end < request.offset ? end : undefined;
   }
 
-  async #fetch(
-    leader: Address,
-    { topic, partition, offset }: KafkaRead,
-  ): Promise<FetchedPartition | undefined> {
-    const at = { topic, partition };
+  async #fetch(leader: Address, request: KafkaRead): Promise<FetchedPartition | undefined> {
     try {
       const fetched = await new Promise<FetchedPartition | undefined>((resolve, reject) => {
-        this.#enqueue(leader, { topic, partition, offset, resolve, reject });
+        const queue = this.#queues.get(nameOf(leader));
+        if (queue) queue.add({ ...request, resolve, reject });
+        else void this.#serve(leader, { ...request, resolve, reject });
       });
       const code = fetched?.errorCode ?? 0;
-      if (code === CODES.CORRUPT_MESSAGE) throw damaged(at, offset);
+      if (code === CODES.CORRUPT_MESSAGE) throw damaged(request, request.offset);
       if (code !== 0 && code !== CODES.OFFSET_OUT_OF_RANGE) throw new BrokerError(code);
       return fetched;
     } catch (error) {
-      this.#cluster.forgetLeader(at); // It may have moved. If the topic is gone, the metadata will say so.
+      this.#cluster.forgetLeader(request); // It may have moved. If the topic is gone, the metadata will say so.
       throw error;
     }
   }
 
-  #enqueue(leader: Address, read: Read): void {
-    const queue = this.#queues.get(nameOf(leader));
-    if (queue) return void queue.push(read);
-    this.#queues.set(nameOf(leader), [read]);
-    void this.#serve(leader);
-  }
-
-  async #serve(leader: Address): Promise<void> {
+  async #serve(leader: Address, first: Read): Promise<void> {
+    const queue = new Set([first]);
+    this.#queues.set(nameOf(leader), queue);
     for (;;) {
       await nextTurn(); // Lets the readers that were just answered ask again.
-      const reads = this.#takeOnePerPartition(nameOf(leader));
-      if (reads.length === 0) return void this.#queues.delete(nameOf(leader));
+      if (queue.size === 0) return void this.#queues.delete(nameOf(leader));
+      const reads = takeOnePerPartition(queue);
       // Only the first partition that has data may exceed its limit, so each gets a chance to be first.
       reads.push(...reads.splice(0, Math.floor(Math.random() * reads.length)));
       const maxWaitMs = performance.now() < this.#busyUntil ? BUSY_WAIT_MS : IDLE_WAIT_MS;
@@ -150,16 +143,15 @@ export class TopicReader {
       }
     }
   }
+}
 
-  #takeOnePerPartition(broker: string): Read[] {
-    const taken = new Map<string, Read>();
-    const left: Read[] = [];
-    for (const read of this.#queues.get(broker)!) {
-      const name = `${read.topic}-${read.partition}`;
-      if (taken.has(name)) left.push(read);
-      else taken.set(name, read);
-    }
-    this.#queues.set(broker, left);
-    return [...taken.values()];
+function takeOnePerPartition(queue: Set<Read>): Read[] {
+  const taken = new Map<string, Read>();
+  for (const read of queue) {
+    const name = `${read.topic}-${read.partition}`;
+    if (taken.has(name)) continue;
+    taken.set(name, read);
+    queue.delete(read);
   }
+  return [...taken.values()];
 }

@@ -262,13 +262,9 @@ const OPENERS: readonly PropertyKey[] = ['connect', 'join', 'producer'];
 
 /**
  * The same client, which is refused if it lacks a member, and whose failures are never taken for bugs of
- * keygroups, whatever their class.
+ * keygroups, whatever their class. The same goes for what it opens.
  */
-export function foreignClient(client: KafkaClient): KafkaClient {
-  return withForeignCalls(client);
-}
-
-function withForeignCalls<T extends object>(object: T): T {
+export function foreignClient<T extends object = KafkaClient>(object: T): T {
   // The target is a stand-in, because a Proxy may not replace the methods of a frozen object.
   return new Proxy({} as T, {
     get(_, name) {
@@ -279,7 +275,7 @@ function withForeignCalls<T extends object>(object: T): T {
           const result = (await Reflect.apply(member, object, args)) as Record<string, unknown> | undefined;
           if (name === 'read' && !result) return undefined;
           const lacking = REQUIRED[name]?.filter((one) => result?.[one] === undefined) ?? [];
-          if (lacking.length === 0) return OPENERS.includes(name) ? withForeignCalls(result!) : result;
+          if (lacking.length === 0) return OPENERS.includes(name) ? foreignClient(result!) : result;
           if (name === 'connect') await (result as Partial<KafkaConnection> | undefined)?.close?.();
           throw new KeyGroupsError(
             'UNSUPPORTED',
