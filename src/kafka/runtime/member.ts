@@ -19,7 +19,7 @@ import {
   checkAgainstTopic,
 } from './options.js';
 import { ownPartition } from './own-partition.js';
-import { announce, type Membership, type Ownership } from './ownership.js';
+import { announce, type Ownership } from './ownership.js';
 import { Turns } from './processor.js';
 import { Directory } from './query.js';
 import { partitionCountChanged } from './source-record.js';
@@ -90,7 +90,7 @@ interface Held {
  * rebalance at once, whatever they are doing, so one that hangs holds up no other. See `assignPartitions` for the steps
  * of a move.
  */
-class Member implements Membership {
+export class Member {
   readonly settings: Settings;
   readonly connection: KafkaConnection;
   readonly turns = new Turns();
@@ -117,14 +117,17 @@ class Member implements Membership {
     this.directory = directory;
   }
 
+  /** The latest. A partition may outlive several. */
   get assignment(): KafkaAssignment {
     return this.#assignment!;
   }
 
+  /** Whether partitions are closing because the member is, and not only because they move. */
   get isStopping(): boolean {
     return this.#stopping.signal.aborted && !this.assignment.lost.aborted;
   }
 
+  /** Asks the broker whether the assignment holds. A partition that it has lost is told to stop first. */
   confirm(): Promise<void> {
     return this.assignment.heartbeat();
   }

@@ -1,33 +1,14 @@
+// What the parts of one assigned partition are given, and how they report.
 import { type DiagnosticEvents, publish } from '../../base/diagnostics.js';
 import { typed } from '../../base/errors.js';
-import type { KafkaAssignment, KafkaConnection } from '../client/types.js';
 import type { Task } from '../outage.js';
-import type { InputPartitioners } from '../partitioners.js';
-import type { Directory } from './query.js';
+import type { Member } from './member.js';
 import type { Settings } from './options.js';
-import type { OutputTopics } from './emit.js';
-import type { Turns } from './processor.js';
-
-/** What the partitions of one member share. */
-export interface Membership {
-  readonly settings: Settings;
-  readonly connection: KafkaConnection;
-  readonly turns: Turns;
-  readonly outputs: OutputTopics;
-  readonly partitioners: InputPartitioners;
-  readonly directory: Directory;
-  /** The latest. A partition may outlive several. */
-  readonly assignment: KafkaAssignment;
-  /** Whether partitions are closing because the member is, and not because they move. */
-  readonly isStopping: boolean;
-  /** Asks the broker whether the assignment holds. A partition that it has lost is told to stop first. */
-  confirm(): Promise<void>;
-}
 
 /** Everything that work on one assigned partition needs. */
 export interface Ownership {
   readonly settings: Settings;
-  readonly member: Membership;
+  readonly member: Member;
   readonly partition: number;
   /** As it was when the partition was assigned. */
   readonly partitionCount: number;
