@@ -1,5 +1,5 @@
 // A read is synchronous, so when it needs the store, another thread has to do the fetching. This is the backend's
-// side: what it can ask of the fetch thread, a client for each restore, and the thread's lifetime.
+// side: a client for each restore, and the thread's lifetime.
 import { getDefaultResultOrder } from 'node:dns';
 import { getDefaultAutoSelectFamily } from 'node:net';
 import tls from 'node:tls';
@@ -7,47 +7,16 @@ import { MessageChannel, type MessagePort, receiveMessageOnPort, Worker } from '
 import { type DiagnosticEvents, publish } from '../../base/diagnostics.js';
 import { backendClosed, KeyGroupsError, messageOf } from '../../base/errors.js';
 import { fileOf, type WorkerFailure } from '../../base/worker-pool.js';
-import type { Cut } from '../../files/cut.js';
 import type { DownloadList } from '../../files/download.js';
-import type { DatabaseLoan } from '../../rocksdb/database.js';
-import type { DatabaseBudget } from '../../rocksdb/tuning.js';
 import type { StoreRecipe } from '../../store/object-store.js';
-import type { Reads } from '../engine.js';
-import type { LogIndex } from './layers.js';
-import type { Repair } from './sparse-shard.js';
+import type { FetchCalls } from './fetch-thread.js';
 
 /** How long the store may send nothing before whatever waits for it fails. */
 export const PATIENCE_MS = 20_000;
 const WAIT_MS = 1000;
 const IDLE_MS = 60_000;
 
-/** What the fetch thread does for one lazy restore. A base is named by its folder. */
-export interface FetchCalls {
-  /** Resolves when these files are in the cache, verified. After a failure it can be called again. */
-  download(fileIds: readonly string[]): Promise<void>;
-  /** Moves these files to the front of the queue. */
-  hurry(fileIds: readonly string[]): Promise<void>;
-  /** Opens a base unless it is open. With `waiting`, it goes before all that nobody waits for. */
-  open(base: BasePlan, waiting: boolean): Promise<LogIndex>;
-  /** The same for an empty database. */
-  openScratch(loan: DatabaseLoan, budget: DatabaseBudget, waiting: boolean): Promise<void>;
-  /** Fetches the block that a read failed on. */
-  fill(dir: string, repair: Repair): Promise<void>;
-  /** Fetches every block that these reads need. */
-  load(dir: string, reads: Reads): Promise<void>;
-  /** Resolves when the thread no longer uses the base. */
-  release(dir: string): Promise<void>;
-  /** Resolves when the thread no longer uses any base or file. Every other call then fails. */
-  stop(): Promise<void>;
-}
-
 type ResultOf<M extends keyof FetchCalls> = Awaited<ReturnType<FetchCalls[M]>>;
-
-export interface BasePlan {
-  readonly loan: DatabaseLoan;
-  readonly cut: Cut;
-  readonly budget: DatabaseBudget;
-}
 
 export interface FetchSetup extends DownloadList {
   readonly recipe: StoreRecipe;
@@ -85,7 +54,6 @@ export class FetchClient {
   readonly #blockedPort: MessagePort;
   readonly #pulse = new Int32Array(new SharedArrayBuffer(4));
   readonly #pending = new Map<number, (error: unknown, result?: unknown) => void>();
-  readonly #disconnect: () => void;
   #ended: KeyGroupsError | undefined;
   #lastId = 0;
 
@@ -96,11 +64,15 @@ export class FetchClient {
     this.#port
       .on('message', (reply: Reply) => this.#pending.get(reply.id)?.(errorIn(reply), reply.result))
       .unref();
-    this.#thread = FetchThread.for(setup.recipe);
-    this.#disconnect = this.#thread.connect(
-      { setup, port: awaited.port2, blockedPort: blocked.port2, pulse: this.#pulse },
-      (error) => this.#end(error),
-    );
+    this.#thread = fetchThreadFor(setup.recipe);
+    const connection: Connection = {
+      setup,
+      port: awaited.port2,
+      blockedPort: blocked.port2,
+      pulse: this.#pulse,
+    };
+    this.#thread.worker.postMessage(connection, [awaited.port2, blocked.port2]);
+    this.#thread.clients.add(this);
   }
 
   /** Whether no call can succeed any more. */
@@ -124,8 +96,14 @@ export class FetchClient {
     return this.call('download', fileIds);
   }
 
-  holding<T>(work: Promise<T>): Promise<T> {
-    return this.#thread.holding(work);
+  /** Keeps the process alive while someone awaits `work`. Downloads alone do not. */
+  async holding<T>(work: Promise<T>): Promise<T> {
+    if (this.#thread.holds++ === 0) this.#thread.worker.ref();
+    try {
+      return await work;
+    } finally {
+      if (--this.#thread.holds === 0) this.#thread.worker.unref();
+    }
   }
 
   /** Holds the event loop until the call is done. */
@@ -147,21 +125,23 @@ export class FetchClient {
   /** Resolves when the fetch thread has let go of everything. */
   async close(): Promise<void> {
     await this.holding(this.call('stop')).catch(() => {}); // It only fails if the thread is gone.
-    this.#end(backendClosed());
+    this.end(backendClosed());
+  }
+
+  /** Fails every call, pending or to come. */
+  end(error: KeyGroupsError): void {
+    this.#ended ??= error;
+    for (const settle of this.#pending.values()) settle(error);
+    this.#port.close();
+    this.#blockedPort.close();
+    this.#thread.clients.delete(this);
+    this.#thread.idleTimer.refresh();
   }
 
   #send(method: keyof FetchCalls, args: unknown[], blocked: boolean): number {
     if (this.#ended) throw this.#ended;
     this.#port.postMessage({ id: ++this.#lastId, method, args, blocked } satisfies Request);
     return this.#lastId;
-  }
-
-  #end(error: KeyGroupsError): void {
-    this.#ended ??= error;
-    for (const settle of this.#pending.values()) settle(error);
-    this.#port.close();
-    this.#blockedPort.close();
-    this.#disconnect();
   }
 }
 
@@ -199,78 +179,53 @@ function settingsFor(awsEnv: Record<string, string>): ThreadSettings {
   };
 }
 
-/** By their settings. */
+/** It serves all the backends of this thread: it takes a while to start, and longer to load the S3 SDK. */
+interface FetchThread {
+  readonly worker: Worker;
+  readonly clients: Set<FetchClient>;
+  /** Ends the thread unless it has clients. */
+  readonly idleTimer: NodeJS.Timeout;
+  holds: number;
+}
+
+/** By their settings. Only S3 has any. */
 const threads = new Map<string, FetchThread>();
 
-/** It serves all the backends of this thread: it takes a while to start, and longer to load the S3 SDK. */
-export class FetchThread {
-  readonly #key: string;
-  readonly #worker: Worker;
-  readonly #users = new Set<(error: KeyGroupsError) => void>();
-  readonly #idleTimer: NodeJS.Timeout;
-  #holds = 0;
+/** Starts the thread for this store, unless it runs. */
+export function fetchThreadFor(recipe: StoreRecipe): FetchThread {
+  const settings = 'env' in recipe ? settingsFor(recipe.env) : undefined;
+  const key = JSON.stringify(settings ?? null);
+  const thread = threads.get(key) ?? startThread(key, settings);
+  threads.set(key, thread);
+  thread.idleTimer.refresh();
+  return thread;
+}
 
-  /** Only S3 has settings. */
-  private constructor(key: string, settings: ThreadSettings | undefined) {
-    this.#key = key;
-    this.#worker = new Worker(fileOf('fetch'), {
-      env: settings?.env,
-      workerData: settings,
-      execArgv: [], // The caller's flags, such as --input-type, can stop a worker from starting.
-      resourceLimits: { maxYoungGenerationSizeMb: 16 },
-    });
-    let cause: unknown = 'it was stopped';
-    this.#worker
-      .on('message', (event: DiagnosticEvents['keygroups:retry']) => publish('keygroups:retry', event))
-      .on('error', (error) => (cause = error))
-      .on('exit', () => this.#ended(cause))
-      .unref();
-    this.#idleTimer = setTimeout(() => this.#endIfIdle(), IDLE_MS).unref();
-  }
-
-  /** Starts the thread for this store, unless it runs. */
-  static for(recipe: StoreRecipe): FetchThread {
-    const settings = 'env' in recipe ? settingsFor(recipe.env) : undefined;
-    const key = JSON.stringify(settings ?? null);
-    if (!threads.has(key)) threads.set(key, new FetchThread(key, settings));
-    const thread = threads.get(key)!;
-    thread.#idleTimer.refresh();
-    return thread;
-  }
-
-  /** `onEnd` is called if the thread dies. Returns the function that disconnects. */
-  connect(connection: Connection, onEnd: (error: KeyGroupsError) => void): () => void {
-    this.#worker.postMessage(connection, [connection.port, connection.blockedPort]);
-    this.#users.add(onEnd);
-    return () => {
-      this.#users.delete(onEnd);
-      this.#idleTimer.refresh();
-    };
-  }
-
-  /** Keeps the process alive while someone awaits `work`. Downloads alone do not. */
-  async holding<T>(work: Promise<T>): Promise<T> {
-    if (this.#holds++ === 0) this.#worker.ref();
-    try {
-      return await work;
-    } finally {
-      if (--this.#holds === 0) this.#worker.unref();
-    }
-  }
-
-  #endIfIdle(): void {
-    if (this.#users.size > 0) return;
-    this.#forget();
-    void this.#worker.terminate();
-  }
-
-  #ended(cause: unknown): void {
-    this.#forget();
-    const message = `The thread that fetches restored files ended: ${messageOf(cause)}; reopen the backend`;
-    for (const onEnd of this.#users) onEnd(new KeyGroupsError('UNAVAILABLE', message, { cause }));
-  }
-
-  #forget(): void {
-    if (threads.get(this.#key) === this) threads.delete(this.#key);
-  }
+function startThread(key: string, settings: ThreadSettings | undefined): FetchThread {
+  const clients = new Set<FetchClient>();
+  const worker = new Worker(fileOf('fetch'), {
+    env: settings?.env,
+    workerData: settings,
+    execArgv: [], // The caller's flags, such as --input-type, can stop a worker from starting.
+    resourceLimits: { maxYoungGenerationSizeMb: 16 },
+  });
+  const forget = (): void => {
+    if (threads.get(key)?.worker === worker) threads.delete(key);
+  };
+  let cause: unknown = 'it was stopped';
+  worker
+    .on('message', (event: DiagnosticEvents['keygroups:retry']) => publish('keygroups:retry', event))
+    .on('error', (error) => (cause = error))
+    .on('exit', () => {
+      forget();
+      const message = `The thread that fetches restored files ended: ${messageOf(cause)}; reopen the backend`;
+      for (const client of clients) client.end(new KeyGroupsError('UNAVAILABLE', message, { cause }));
+    })
+    .unref();
+  const endIfIdle = (): void => {
+    if (clients.size > 0) return;
+    forget();
+    void worker.terminate();
+  };
+  return { worker, clients, idleTimer: setTimeout(endIfIdle, IDLE_MS).unref(), holds: 0 };
 }

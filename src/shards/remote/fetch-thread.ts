@@ -24,17 +24,15 @@ import { loadSdk } from '../../store/s3/client.js';
 import { s3Store } from '../../store/s3/s3-store.js';
 import type { Reads } from '../engine.js';
 import type {
-  BasePlan,
   Connection,
   DefaultCertificates,
-  FetchCalls,
   FetchSetup,
   Reply,
   Request,
   ThreadSettings,
 } from './fetch-client.js';
 import type { LogIndex } from './layers.js';
-import { type Repair, SparseShard } from './sparse-shard.js';
+import { type BasePlan, type Repair, SparseShard } from './sparse-shard.js';
 
 const HEARTBEAT_MS = 1000;
 /** A caller who has just got a backend, a base or a block is soon back, and should not find every lane taken. */
@@ -66,7 +64,7 @@ function adopt(settings: ThreadSettings): void {
 }
 
 function serveRestore({ setup, port, blockedPort, pulse }: Connection): void {
-  const server = new RestoreServer(setup);
+  const calls = new FetchCalls(setup);
   const beat = (): void => {
     Atomics.add(pulse, 0, 1);
     Atomics.notify(pulse, 0);
@@ -76,7 +74,7 @@ function serveRestore({ setup, port, blockedPort, pulse }: Connection): void {
   async function answer({ id, method, args, blocked }: Request): Promise<void> {
     let reply: Reply;
     try {
-      reply = { id, result: await Reflect.apply(server[method].bind(server), undefined, args) };
+      reply = { id, result: await Reflect.apply(calls[method].bind(calls), undefined, args) };
     } catch (error) {
       reply = { id, failure: workerFailure(error, 'fetch restored files') };
     }
@@ -86,7 +84,8 @@ function serveRestore({ setup, port, blockedPort, pulse }: Connection): void {
   port.on('message', (request: Request) => void answer(request)).on('close', () => clearInterval(heartbeat));
 }
 
-class RestoreServer implements FetchCalls {
+/** What the thread does for one lazy restore. A base is named by its folder. */
+export class FetchCalls {
   readonly #downloader: Downloader;
   readonly #bases = new Map<string, SparseShard>();
   readonly #backgroundOpens = pLimit(CONCURRENT_BACKGROUND_OPENS);
@@ -102,6 +101,7 @@ class RestoreServer implements FetchCalls {
     pauseDownloadsFor(sleep(LINGER_MS));
   }
 
+  /** Resolves when these files are in the cache, verified. After a failure it can be called again. */
   download(fileIds: readonly string[]): Promise<void> {
     return this.#explained(this.#downloader.download(fileIds));
   }
@@ -110,6 +110,7 @@ class RestoreServer implements FetchCalls {
     for (const id of fileIds) this.#downloader.of(id).hurry('hurried');
   }
 
+  /** Opens a base unless it is open. With `waiting`, it goes before all that nobody waits for. */
   async open(plan: BasePlan, waiting: boolean): Promise<LogIndex> {
     this.#downloader.signal.throwIfAborted();
     const base = this.#bases.get(plan.loan.path) ?? new SparseShard(plan, this.#downloader);
@@ -120,6 +121,7 @@ class RestoreServer implements FetchCalls {
     return this.#explained(opened);
   }
 
+  /** The same for an empty database. */
   async openScratch(loan: DatabaseLoan, budget: DatabaseBudget, waiting: boolean): Promise<void> {
     if (!waiting) await untilAborted(downloadsResumed(), this.#downloader.signal);
     this.#downloader.signal.throwIfAborted();
@@ -131,11 +133,13 @@ class RestoreServer implements FetchCalls {
     await this.#scratch;
   }
 
+  /** Fetches the block that a read failed on. */
   fill(dir: string, repair: Repair): Promise<void> {
     const base = this.#bases.get(dir)!;
     return this.#waitedFor(base, base.fill(repair));
   }
 
+  /** Fetches every block that these reads need. */
   async load(dir: string, { keys, runs }: Reads): Promise<void> {
     const base = this.#bases.get(dir)!;
     const reads = [...keys.map((key) => () => base.get(key)), ...runs.map((run) => () => base.scan(run))];
@@ -151,10 +155,12 @@ class RestoreServer implements FetchCalls {
     await this.#waitedFor(base, Promise.all(reads.map((read) => this.#loads(load, read))));
   }
 
+  /** Resolves when the thread no longer uses the base. */
   async release(dir: string): Promise<void> {
     await this.#bases.get(dir)?.release();
   }
 
+  /** Resolves when the thread no longer uses any base or file. Every other call then fails. */
   async stop(): Promise<void> {
     const closed = this.#downloader.close();
     await Promise.all([...this.#bases.values()].map((base) => base.release()));
@@ -196,7 +202,12 @@ type Body = ReturnType<ObjectStore['get']>;
  * for minutes and a hung mount for ever, while a read holds the event loop.
  */
 function impatientStore(recipe: StoreRecipe, patienceMs: number): ObjectStore {
-  const store = 's3' in recipe ? impatientS3(recipe.s3, patienceMs) : directoryStore(recipe.directory);
+  // One connection that has gone silent should be tried again before patience runs out.
+  const stallMs = Math.ceil(0.4 * patienceMs);
+  const store =
+    's3' in recipe
+      ? s3Store({ ...recipe.s3, stallTimeoutMs: Math.min(recipe.s3.stallTimeoutMs, stallMs) })
+      : directoryStore(recipe.directory);
 
   async function read(name: string, options: GetOptions, call: (options: GetOptions) => Body): Body {
     const controller = new AbortController();
@@ -230,12 +241,4 @@ function impatientStore(recipe: StoreRecipe, patienceMs: number): ObjectStore {
     getRange: (name, range, options = {}) =>
       read(name, options, (options) => store.getRange!(name, range, options)),
   };
-}
-
-/** One connection that has gone silent should be tried again before patience runs out. */
-function impatientS3(options: Extract<StoreRecipe, { s3: object }>['s3'], patienceMs: number): ObjectStore {
-  return s3Store({
-    ...options,
-    stallTimeoutMs: Math.min(options.stallTimeoutMs, Math.ceil(0.4 * patienceMs)),
-  });
 }

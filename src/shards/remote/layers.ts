@@ -191,13 +191,7 @@ export class LoggedRows extends Layer {
 
   /** The first row whose key is not below this one. */
   #firstFrom(key: Uint8Array): number {
-    let low = 0;
-    for (let high = this.index.rows.length; low < high;) {
-      const middle = (low + high) >> 1;
-      if (this.#compare(middle, key) < 0) low = middle + 1;
-      else high = middle;
-    }
-    return low;
+    return firstWhere(this.index.rows.length, (row) => this.#compare(row, key) >= 0);
   }
 
   #compare(row: number, key: Uint8Array): number {
@@ -314,12 +308,17 @@ export class ClearedRuns {
   }
 
   #firstEndingAbove(key: Uint8Array): number {
-    let low = 0;
-    for (let high = this.runs.length; low < high;) {
-      const middle = (low + high) >> 1;
-      if (isBelow(key, this.runs[middle]!.lt)) high = middle;
-      else low = middle + 1;
-    }
-    return low;
+    return firstWhere(this.runs.length, (at) => isBelow(key, this.runs[at]!.lt));
   }
+}
+
+/** Binary search, for a test that holds of every index from some index on. Gives `length` if it holds of none. */
+function firstWhere(length: number, holds: (index: number) => boolean): number {
+  let low = 0;
+  for (let high = length; low < high;) {
+    const middle = (low + high) >> 1;
+    if (holds(middle)) high = middle;
+    else low = middle + 1;
+  }
+  return low;
 }

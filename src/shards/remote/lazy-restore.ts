@@ -1,6 +1,5 @@
 // A lazy restore. Its shards serve at once from remote engines, while the fetch thread downloads their files. As each
 // shard's files arrive, a move replaces its engine by a local one. What the engines share goes with the last of them.
-import { hasSubscribers } from 'node:diagnostics_channel';
 import { join } from 'node:path';
 import pLimit from 'p-limit';
 import { onAbort, untilAborted } from '../../base/abort.js';
@@ -20,8 +19,8 @@ import type { Layout, Shard } from '../layout.js';
 import { CONCURRENT_OPENS, removeFolder } from '../local-engine.js';
 import type { Recipe } from '../plan.js';
 import type { Meter, RestorePlan } from '../report.js';
-import { FetchClient, FetchThread, PATIENCE_MS } from './fetch-client.js';
-import { RemoteEngine, type RemoteHost } from './remote-engine.js';
+import { FetchClient, fetchThreadFor, PATIENCE_MS } from './fetch-client.js';
+import { RemoteEngine } from './remote-engine.js';
 
 /** Every base keeps its logs in memory. A shard with more than this is restored eagerly. */
 export const MAX_LOGGED_BYTES = 32 * 2 ** 20;
@@ -59,7 +58,7 @@ export function obstacleToLazy(store: ObjectStore, strategy: RestorePlan['strate
 
 /** The thread takes a while to start, so that should overlap with reading the checkpoint. */
 export function prepareForLazy(store: ObjectStore): void {
-  FetchThread.for(recipeOf(store)!);
+  fetchThreadFor(recipeOf(store)!);
 }
 
 /** A merge reads every row of its sources, so a shard that has any is restored eagerly. So is one with huge logs. */
@@ -67,7 +66,7 @@ export function canBeRemote({ open, merge }: Recipe): boolean {
   return open !== undefined && merge.length === 0 && sumOfSizes(open.logs) <= MAX_LOGGED_BYTES;
 }
 
-export class LazyRestore implements RemoteHost {
+export class LazyRestore {
   readonly layout: Layout;
   readonly client: FetchClient;
   readonly location: string;
@@ -148,6 +147,7 @@ export class LazyRestore implements RemoteHost {
     await this.#release();
   }
 
+  /** The database of the overlays. The first use may block until it is open. */
   scratch(): Database {
     if (!this.#isScratchOpen) {
       this.assertSound();
@@ -157,18 +157,21 @@ export class LazyRestore implements RemoteHost {
     return this.#scratch;
   }
 
+  /** Each engine's share of what the restore has in memory, and has yet to download. */
   shareOfEach(): Pick<EngineStats, 'memtableBytes' | 'bytesRemote'> {
     const memtableBytes = this.#isScratchOpen ? this.#scratch.property('size-all-mem-tables') : 0;
     const { size } = this.#engines;
     return { memtableBytes: memtableBytes / size, bytesRemote: this.#fetch.bytesRemaining / size };
   }
 
+  /** Throws if the restore has failed for good, or if a download has failed since that time. */
   assertSound(since = Infinity): void {
     this.#stop.signal.throwIfAborted();
     if (this.#lastFailure && this.#lastFailure.at >= since) throw this.#lastFailure.error;
   }
 
-  failed(error: unknown): unknown {
+  /** Returns the error to throw. */
+  readFailed(error: unknown): unknown {
     if (hasCode(error, 'CORRUPT', 'NOT_FOUND')) this.#fail(error);
     return this.#stop.signal.aborted ? this.#stop.signal.reason : error;
   }
@@ -176,18 +179,10 @@ export class LazyRestore implements RemoteHost {
   /** A job that has come to a second shard will come to them all, and should not wait for each in turn. */
   opening(): void {
     if (++this.#basesWanted !== 2) return;
-    for (const engine of this.#engines.keys()) if (this.isInUse(engine)) engine.base.openInBackground();
+    for (const engine of this.#engines.keys()) if (this.isInUse(engine)) engine.openInBackground();
   }
 
-  /** Subscribers may use the backend, so they must not run in the middle of a read. */
-  blocked(durationMs: number): void {
-    const { blocked, dir } = this.layout;
-    blocked.blockingReads++;
-    blocked.blockingReadMs += durationMs;
-    if (hasSubscribers('keygroups:blocking-read'))
-      queueMicrotask(() => publish('keygroups:blocking-read', { dir, durationMs }));
-  }
-
+  /** Moves these files to the front of the queue. */
   hurry(fileIds: readonly string[]): void {
     this.client.call('hurry', fileIds).catch(() => {}); // Whoever fetches them hears of the failure.
   }
@@ -196,7 +191,7 @@ export class LazyRestore implements RemoteHost {
     return this.#shardOf(engine) !== undefined;
   }
 
-  /** It rejects as soon as any download fails, since this engine's may be queued behind that one. */
+  /** Resolves once no shard uses the engine. Any download's failure rejects it, since its own may be queued behind. */
   async replaced(engine: RemoteEngine): Promise<void> {
     if (!this.isInUse(engine)) return;
     this.assertSound();

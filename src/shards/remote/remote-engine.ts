@@ -1,5 +1,7 @@
 // The engine of a shard whose files are still in the store.
+import { hasSubscribers } from 'node:diagnostics_channel';
 import { join } from 'node:path';
+import { publish } from '../../base/diagnostics.js';
 import { hasCode, messageOf, typed } from '../../base/errors.js';
 import { type Cut, fileIdsOf, localDamage, type LocalFile } from '../../files/cut.js';
 import { sumOfSizes } from '../../format/handle.js';
@@ -10,69 +12,49 @@ import { Database } from '../../rocksdb/database.js';
 import type { DatabaseBudget } from '../../rocksdb/tuning.js';
 import { LogFile } from '../../rocksdb/write-log.js';
 import type { Bounds, Engine, EngineStats, Reads, RowIterator, Rows } from '../engine.js';
-import type { Layout } from '../layout.js';
 import { removeFolder } from '../local-engine.js';
-import type { BasePlan, FetchClient } from './fetch-client.js';
-import { LoggedRows, type LogIndex, Overlay, type Readable } from './layers.js';
-import { HoleWatch } from './sparse-shard.js';
+import { LoggedRows, type LogIndex, Overlay } from './layers.js';
+import type { LazyRestore } from './lazy-restore.js';
+import { type BasePlan, holeWatch } from './sparse-shard.js';
 
 const MIN_LOG_LIMIT_BYTES = 256 * 1024;
-
-/** The lazy restore that an engine is part of. */
-export interface RemoteHost {
-  readonly layout: Layout;
-  readonly client: FetchClient;
-  /** Of the store. */
-  readonly location: string;
-  /** The database of the overlays. The first use may block until it is open. */
-  scratch(): Database;
-  /** Each engine's share of what the restore has in memory, and has yet to download. */
-  shareOfEach(): Pick<EngineStats, 'memtableBytes' | 'bytesRemote'>;
-  /** Throws if the restore has failed for good, or if a download has failed since that time. */
-  assertSound(since?: number): void;
-  /** A read failed. Returns the error to throw. */
-  failed(error: unknown): unknown;
-  /** A caller waits for a base to open. */
-  opening(): void;
-  /** A read held the event loop for this long. */
-  blocked(durationMs: number): void;
-  /** Moves these files to the front of the queue. */
-  hurry(fileIds: readonly string[]): void;
-  isInUse(engine: RemoteEngine): boolean;
-  /** Resolves once no shard uses the engine. */
-  replaced(engine: RemoteEngine): Promise<void>;
-  closed(engine: RemoteEngine): Promise<void>;
-}
 
 /**
  * Reads go to the overlay, then to the base. Writes go to the overlay, and to a log that goes on where the restored
  * ones end. The restored files and that log are an ordinary shard, so a cut lists them, which also keeps them live.
+ *
+ * The base is the shard as it was restored: its logs, over a database of tables that have holes. It opens when it is
+ * first read. It is never written: that would lead to a compaction, and one that meets a hole stops all later writes.
  */
 export class RemoteEngine implements Engine {
   readonly isLocal = false;
   readonly budget: DatabaseBudget;
   readonly restored: Cut;
-  readonly base: Base;
   lastCut: Cut;
-  readonly #host: RemoteHost;
+  damaged = false;
+  readonly #restore: LazyRestore;
+  readonly #tables: Database;
+  readonly #plan: BasePlan;
   readonly #overlay: Overlay;
   readonly #log: LogFile;
   readonly #iterators = new Set<RowIterator>();
+  /** Undefined until it is open. */
+  #base: LoggedRows | undefined;
   #logFile: LocalFile | undefined;
   #closed: Promise<void> | undefined;
 
-  constructor(host: RemoteHost, restored: Cut) {
-    const dir = join(host.layout.local.work, `remote-${nonce()}`);
-    this.#host = host;
-    this.budget = host.layout.budgetOf(restored.range);
+  constructor(restore: LazyRestore, restored: Cut) {
+    const dir = join(restore.layout.local.work, `remote-${nonce()}`);
+    this.#restore = restore;
+    this.budget = restore.layout.budgetOf(restored.range);
     this.lastCut = this.restored = restored;
-    this.base = new Base(host, dir, structuredClone(restored), this.budget);
-    this.#overlay = new Overlay(() => host.scratch(), this.base);
+    this.#tables = Database.unopened(dir);
+    this.#plan = { loan: this.#tables.lend(), cut: structuredClone(restored), budget: this.budget };
+    this.#overlay = new Overlay(() => restore.scratch(), {
+      get: (key) => this.#readBase((base) => base.get(key)),
+      query: (bounds, limit, values) => this.#readBase((base) => base.query(bounds, limit, values)),
+    });
     this.#log = new LogFile(`${dir}-writes`, restored.sequence);
-  }
-
-  get damaged(): boolean {
-    return this.base.damaged;
   }
 
   /** It takes as much as a local shard keeps in its logs, since the next restore has to replay it all. */
@@ -93,7 +75,7 @@ export class RemoteEngine implements Engine {
   }
 
   iterator(bounds: Bounds, values = true): RowIterator {
-    this.base.open(); // Once this engine is replaced, the cache may let go of the files that opening needs.
+    this.#readBase(() => {}); // Once this engine is replaced, the cache may let go of the files that opening needs.
     const rows = this.#overlay.iterator(bounds, values);
     const close = (): void => {
       this.#iterators.delete(iterator);
@@ -133,7 +115,7 @@ export class RemoteEngine implements Engine {
   }
 
   cut(): Cut {
-    this.#host.assertSound(); // A checkpoint that lists a damaged file could never be restored.
+    this.#restore.assertSound(); // A checkpoint that lists a damaged file could never be restored.
     const { size, sequence } = this.#log;
     if (sequence === this.lastCut.sequence) return this.lastCut;
     const { range, tables, logs } = this.restored;
@@ -142,22 +124,38 @@ export class RemoteEngine implements Engine {
     return (this.lastCut = { ...this.restored, sequence, logs: [...logs, { number, range, size, file }] });
   }
 
+  /** A failure is left for the read that needs the base, which tries again. */
+  openInBackground(): void {
+    if (this.#base) return;
+    this.#restore.client.call('open', this.#plan, false).then(
+      (index) => this.#opened(index),
+      () => {},
+    );
+  }
+
   async load(reads: Reads): Promise<void> {
-    await this.base.load(this.#belowOverlay(reads)).catch((error: unknown) => {
-      if (this.#host.isInUse(this)) throw error; // Otherwise it was cut short because all the files are here.
-    });
+    const { client } = this.#restore;
+    const readsOfBase = this.#belowOverlay(reads);
+    try {
+      this.#restore.assertSound();
+      if (!this.#base) this.#opened(await client.holding(client.call('open', this.#plan, true)));
+      await client.holding(client.call('load', this.#tables.path, readsOfBase));
+    } catch (cause) {
+      const error = this.#failed(cause);
+      if (this.#restore.isInUse(this)) throw error; // Otherwise it was cut short because all the files are here.
+    }
   }
 
   loadBlocking(reads: Reads): void {
-    this.base.loadBlocking(this.#belowOverlay(reads));
+    this.#readBase(() => {}, this.#belowOverlay(reads));
   }
 
   arrived(): Promise<void> {
-    return this.#host.replaced(this);
+    return this.#restore.replaced(this);
   }
 
   assertDraining(since: number): void {
-    this.#host.assertSound(since);
+    this.#restore.assertSound(since);
   }
 
   /** Visiting the keys would fetch them all. */
@@ -179,11 +177,11 @@ export class RemoteEngine implements Engine {
   trim(): void {}
 
   stats(): EngineStats {
-    const { memtableBytes, bytesRemote } = this.#host.shareOfEach();
+    const { memtableBytes, bytesRemote } = this.#restore.shareOfEach();
     return {
       tableBytes: sumOfSizes(this.restored.tables),
-      memtableBytes: memtableBytes + this.base.loggedBytes,
-      indexBytes: this.base.indexBytes,
+      memtableBytes: memtableBytes + (this.#base?.index.bytes.length ?? 0),
+      indexBytes: this.#base ? this.#tables.property('estimate-table-readers-mem') : 0,
       openIterators: this.#iterators.size,
       bytesRemote,
     };
@@ -196,8 +194,58 @@ export class RemoteEngine implements Engine {
   async #close(): Promise<void> {
     for (const iterator of this.#iterators) iterator.close();
     this.#log.close();
-    await Promise.all([this.base.close(), removeFolder(this.#log.path)]);
-    await this.#host.closed(this);
+    const { client } = this.#restore;
+    // This only fails once the fetch thread has let go of every base.
+    await client.holding(client.call('release', this.#tables.path)).catch(() => {});
+    await this.#tables.close();
+    await Promise.all([removeFolder(this.#tables.path), removeFolder(this.#log.path)]);
+    await this.#restore.closed(this);
+  }
+
+  /** Blocks to open the base, and to fill each hole that the read meets. */
+  #readBase<T>(read: (base: LoggedRows) => T, loadFirst?: Reads): T {
+    const restore = this.#restore;
+    restore.assertSound();
+    let repairFor: ReturnType<typeof holeWatch> | undefined;
+    let blockedAt: number | undefined;
+    try {
+      if (!this.#base || loadFirst) blockedAt = performance.now();
+      if (!this.#base) restore.opening();
+      const base = this.#base ?? this.#opened(restore.client.block('open', this.#plan, true));
+      if (loadFirst) restore.client.block('load', this.#tables.path, loadFirst);
+      for (;;) {
+        try {
+          return read(base);
+        } catch (error) {
+          const repair = (repairFor ??= holeWatch(this.#plan.cut, restore.location))(error);
+          blockedAt ??= performance.now();
+          restore.client.block('fill', this.#tables.path, repair);
+        }
+      }
+    } catch (error) {
+      throw this.#failed(error);
+    } finally {
+      if (blockedAt !== undefined) this.#blocked(performance.now() - blockedAt);
+    }
+  }
+
+  #opened(index: LogIndex): LoggedRows {
+    return (this.#base ??= new LoggedRows(index, this.#tables));
+  }
+
+  /** Returns the error to throw. */
+  #failed(error: unknown): unknown {
+    this.damaged ||= hasCode(error, 'CORRUPT');
+    return this.#restore.readFailed(error);
+  }
+
+  /** Subscribers may use the backend, so they must not run in the middle of a read. */
+  #blocked(durationMs: number): void {
+    const { blocked, dir } = this.#restore.layout;
+    blocked.blockingReads++;
+    blocked.blockingReadMs += durationMs;
+    if (hasSubscribers('keygroups:blocking-read'))
+      queueMicrotask(() => publish('keygroups:blocking-read', { dir, durationMs }));
   }
 
   /** A read of a run's first rows goes further into the base by those that were deleted, such as timers that fired. */
@@ -215,128 +263,18 @@ export class RemoteEngine implements Engine {
     } catch (error) {
       throw typed(error, `write to ${this.#log.path}`);
     }
-    if (this.needsDrain && !wasFull) this.#host.hurry(fileIdsOf(this.restored));
+    if (this.needsDrain && !wasFull) this.#restore.hurry(fileIdsOf(this.restored));
   }
 
   #linkLog(): LocalFile {
     const id = nonce();
     try {
-      this.#host.layout.local.cache.link(this.#log.path, `${id}.log`);
+      this.#restore.layout.local.cache.link(this.#log.path, `${id}.log`);
     } catch (error) {
       throw hasCode(error, 'ENOENT')
         ? localDamage(`A local file is missing (${messageOf(error)})`, error)
         : error;
     }
     return { id, cacheName: `${id}.log`, copies: [] };
-  }
-}
-
-/**
- * A shard as it was restored: its logs, over a database of tables that have holes. It is never written: a write
- * would lead to a compaction, and one that meets a hole stops all later writes. It opens when it is first read.
- */
-class Base implements Readable {
-  /** Whether a read found damage, which may be in a cached file. */
-  damaged = false;
-  readonly #host: RemoteHost;
-  readonly #db: Database;
-  readonly #plan: BasePlan;
-  /** Undefined until it is open. */
-  #rows: LoggedRows | undefined;
-
-  constructor(host: RemoteHost, dir: string, cut: Cut, budget: DatabaseBudget) {
-    this.#host = host;
-    this.#db = Database.unopened(dir);
-    this.#plan = { loan: this.#db.lend(), cut, budget };
-  }
-
-  get indexBytes(): number {
-    return this.#rows ? this.#db.property('estimate-table-readers-mem') : 0;
-  }
-
-  get loggedBytes(): number {
-    return this.#rows?.index.bytes.length ?? 0;
-  }
-
-  get(key: Uint8Array): Buffer | undefined {
-    return this.#read((rows) => rows.get(key));
-  }
-
-  query(bounds: Bounds, limit: number, values: boolean): Rows {
-    return this.#read((rows) => rows.query(bounds, limit, values));
-  }
-
-  /** Blocks until it is open. */
-  open(): void {
-    this.#read(() => {});
-  }
-
-  /** A failure is left for the read that needs the base, which tries again. */
-  openInBackground(): void {
-    if (this.#rows) return;
-    this.#host.client.call('open', this.#plan, false).then(
-      (index) => this.#opened(index),
-      () => {},
-    );
-  }
-
-  /** Afterwards these reads meet no hole. */
-  async load(reads: Reads): Promise<void> {
-    const { client } = this.#host;
-    this.#host.assertSound();
-    try {
-      if (!this.#rows) this.#opened(await client.holding(client.call('open', this.#plan, true)));
-      await client.holding(client.call('load', this.#db.path, reads));
-    } catch (error) {
-      throw this.#failed(error);
-    }
-  }
-
-  /** Like `load`, in one wait instead of one for each block. */
-  loadBlocking(reads: Reads): void {
-    this.#read(() => {}, reads);
-  }
-
-  async close(): Promise<void> {
-    const { client } = this.#host;
-    // This only fails once the fetch thread has let go of every base.
-    await client.holding(client.call('release', this.#db.path)).catch(() => {});
-    await this.#db.close();
-    await removeFolder(this.#db.path);
-  }
-
-  #read<T>(read: (rows: LoggedRows) => T, loadFirst?: Reads): T {
-    const host = this.#host;
-    host.assertSound();
-    let watch: HoleWatch | undefined;
-    let blockedAt: number | undefined;
-    try {
-      if (!this.#rows || loadFirst) blockedAt = performance.now();
-      if (!this.#rows) host.opening();
-      const rows = this.#rows ?? this.#opened(host.client.block('open', this.#plan, true));
-      if (loadFirst) host.client.block('load', this.#db.path, loadFirst);
-      for (;;) {
-        try {
-          return read(rows);
-        } catch (error) {
-          const repair = (watch ??= new HoleWatch(this.#plan.cut, host.location)).repairFor(error);
-          blockedAt ??= performance.now();
-          host.client.block('fill', this.#db.path, repair);
-        }
-      }
-    } catch (error) {
-      throw this.#failed(error);
-    } finally {
-      if (blockedAt !== undefined) host.blocked(performance.now() - blockedAt);
-    }
-  }
-
-  #opened(index: LogIndex): LoggedRows {
-    return (this.#rows ??= new LoggedRows(index, this.#db));
-  }
-
-  #failed(error: unknown): unknown {
-    this.damaged ||= hasCode(error, 'CORRUPT');
-    return this.#host.failed(error);
   }
 }

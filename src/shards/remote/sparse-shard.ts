@@ -10,12 +10,12 @@ import { BYTES, type Download, type Downloader } from '../../files/download.js';
 import { readLocal } from '../../files/local-files.js';
 import { missingObject } from '../../format/head.js';
 import { successorOf } from '../../format/key-encoding.js';
-import { Database } from '../../rocksdb/database.js';
+import { type Borrowed, Database, type DatabaseLoan } from '../../rocksdb/database.js';
 import { databaseFile, tailSizeOf, writeManifest } from '../../rocksdb/manifest.js';
 import { type Hole, holeOf } from '../../rocksdb/table.js';
+import type { DatabaseBudget } from '../../rocksdb/tuning.js';
 import type { ByteRange } from '../../store/object-store.js';
 import type { Reads } from '../engine.js';
-import type { BasePlan } from './fetch-client.js';
 import { indexLogs } from './index-logs.js';
 import { LoggedRows, type LogIndex } from './layers.js';
 
@@ -43,7 +43,11 @@ function delayOfRequest(): number {
   return paidUntil - now - BURST_REQUESTS * MS_PER_REQUEST;
 }
 
-type Borrowed = Omit<Database, 'close'>;
+export interface BasePlan {
+  readonly loan: DatabaseLoan;
+  readonly cut: Cut;
+  readonly budget: DatabaseBudget;
+}
 
 /** A block to fetch before a read is tried again. */
 export interface Repair extends Hole {
@@ -51,30 +55,24 @@ export interface Repair extends Hole {
   readonly verified: boolean;
 }
 
-/** Tells the holes that one read meets from damage. A block is damaged if it fails even as the whole file has it. */
-export class HoleWatch {
-  readonly #failures = new Map<string, number>();
-  readonly #cut: Cut;
-  readonly #location: string;
-
-  constructor(cut: Cut, location: string) {
-    this.#cut = cut;
-    this.#location = location;
-  }
-
-  /** Throws if the error has another cause than a hole. */
-  repairFor(error: unknown): Repair {
+/**
+ * Tells the holes that one read meets from damage. A block is damaged if it fails even as the whole file has it.
+ * The function that it returns throws if an error has another cause than a hole.
+ */
+export function holeWatch(cut: Cut, location: string): (error: unknown) => Repair {
+  const failuresOf = new Map<string, number>();
+  return (error) => {
     const hole = holeOf(error);
-    const table = this.#cut.tables.find(({ number }) => number === hole?.table);
+    const table = cut.tables.find(({ number }) => number === hole?.table);
     if (!hole || !table) throw error;
     const id = `${hole.table} ${hole.start}`;
-    const failures = (this.#failures.get(id) ?? 0) + 1;
-    this.#failures.set(id, failures);
+    const failures = (failuresOf.get(id) ?? 0) + 1;
+    failuresOf.set(id, failures);
     if (failures < 3) return { ...hole, verified: failures === 2 };
-    const what = `${table.file.copies[0]?.[0]?.object} in ${this.#location}, or its local copy,`;
+    const what = `${table.file.copies[0]?.[0]?.object} in ${location}, or its local copy,`;
     const message = `${what} fails its checksum at byte ${hole.start}; restore again, or an earlier checkpoint`;
     throw new KeyGroupsError('CORRUPT', message, { cause: error });
-  }
+  };
 }
 
 export class SparseShard {
@@ -153,13 +151,13 @@ export class SparseShard {
   }
 
   async #read<T>(read: (rows: LoggedRows) => T): Promise<T> {
-    const watch = new HoleWatch(this.#plan.cut, this.#downloader.store.location);
+    const repairFor = holeWatch(this.#plan.cut, this.#downloader.store.location);
     for (;;) {
       this.#released.signal.throwIfAborted(); // Its owner may have closed the database.
       try {
         return read(this.#rows!);
       } catch (error) {
-        const repair = watch.repairFor(error);
+        const repair = repairFor(error);
         const isRequest =
           this.#tables.get(repair.table)?.isWhole === false && this.#downloader.running.size > 0;
         await this.fill(repair, isRequest ? delayOfRequest() : 0);
