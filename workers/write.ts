@@ -3,7 +3,7 @@ import { setImmediate } from 'node:timers/promises';
 import { workerData } from 'node:worker_threads';
 import { workerFailure } from '../src/base/worker-pool.js';
 import { loadBinding } from '../src/rocksdb/binding.js';
-import { Database, NO_GATE } from '../src/rocksdb/database.js';
+import { type Borrowed, Database, NO_GATE } from '../src/rocksdb/database.js';
 import {
   unpackRows,
   bytesOf,
@@ -22,7 +22,7 @@ const BATCHES_PER_TURN = 4096;
 const ring = workerData as WriteRing;
 const { counters, handles, lengths } = ring;
 /** A borrowed database is only its handle, so an entry stays right if a later database gets the same one. */
-const borrowed = new Map<bigint, Omit<Database, 'close'>>();
+const borrowed = new Map<bigint, Borrowed>();
 
 loadBinding();
 Atomics.store(counters, STARTED, 1);

@@ -43,7 +43,7 @@ export function workerFailure(error: unknown, doing: string): WorkerFailure {
   return { code, message };
 }
 
-/** Threads that run modules of `workers/`, by default the one named. They start on demand, and when idle keep no process alive. */
+/** Threads that run one module of `workers/`. They start on demand, and when idle keep no process alive. */
 export class WorkerPool<Task, Result> {
   readonly #name: string;
   readonly #threads: number;
@@ -60,14 +60,14 @@ export class WorkerPool<Task, Result> {
   }
 
   /** Rejects if its thread dies, or if none can be started. */
-  async run(task: Task, name: string = this.#name): Promise<Result> {
+  async run(task: Task): Promise<Result> {
     let pool = this.#pool;
     try {
       pool ??= this.#pool = this.#start();
-      return await pool.run(task, { filename: fileOf(name) });
+      return await pool.run(task);
     } catch (error) {
       const cause = pool ? this.#failQueue(pool, error) : error;
-      throw typed(cause, `run a ${name} thread`);
+      throw typed(cause, `run a ${this.#name} thread`);
     }
   }
 

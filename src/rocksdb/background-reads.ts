@@ -1,7 +1,6 @@
 // Point reads off the event loop. The binding's asynchronous read cannot report damage, so worker threads
 // make the synchronous one on borrowed databases.
 import { availableParallelism } from 'node:os';
-import { KeyGroupsError } from '../base/errors.js';
 import { type WorkerFailure, workerFailure, WorkerPool } from '../base/worker-pool.js';
 import { Database, NO_GATE, type DatabaseLoan, type Found } from './database.js';
 
@@ -62,8 +61,7 @@ export class BackgroundReads {
       for (const [db] of share) db.keepOpenFor(work);
       const result = await work;
       if (!('code' in result)) return use(keys, unpack(result));
-      share[result.database]![0].damaged ||= result.code === 'CORRUPT';
-      throw new KeyGroupsError(result.code, result.message);
+      throw share[result.database]![0].failedInBorrower(result);
     }
     await Promise.all(Array.from({ length: threads }, (_, thread) => readShare(thread)));
   }

@@ -23,7 +23,7 @@ type Callback = (error: Error | null) => void;
 /** A missing key is undefined. One left out because of `highWaterMarkBytes` is null. */
 export type Found<Bytes = Uint8Array> = Bytes | undefined | null;
 
-interface Binding {
+export interface Binding {
   db_init(locationOrHandle: string | bigint): NativeDatabase;
   db_open(db: NativeDatabase, options: object, callback: Callback): void;
   db_close(db: NativeDatabase, callback: Callback): void;
@@ -43,8 +43,6 @@ interface Binding {
   batch_write(db: NativeDatabase, batch: NativeBatch): void;
   batch_clear(batch: NativeBatch): void;
 }
-
-export type { Binding };
 
 let loaded: Binding | undefined;
 

@@ -3,6 +3,7 @@ import { readdirSync, readFileSync, statSync, truncateSync } from 'node:fs';
 import { truncate } from 'node:fs/promises';
 import { join } from 'node:path';
 import { hasCode, internal, isBug, KeyGroupsError, messageOf, shortageRemedy } from '../base/errors.js';
+import type { WorkerFailure } from '../base/worker-pool.js';
 import {
   type Binding,
   type Found,
@@ -31,6 +32,9 @@ export interface DatabaseLoan {
   readonly gate: Int32Array;
 }
 
+/** A borrowed database is never closed: that would close the owner's. */
+export type Borrowed = Omit<Database, 'close'>;
+
 /** Sees the database as it was when the iterator was made. */
 export interface DatabaseIterator {
   next(count: number): Rows;
@@ -43,19 +47,20 @@ export const READ_BYTES = 2 ** 20;
 
 export class Database {
   readonly path: string;
-  readonly gate: WriteGate;
   /** Set once RocksDB has found damage in a local file. */
   damaged = false;
   readonly #binding: Binding = loadBinding();
+  /** Shared with its borrowers. It is 1 while a thread is in `holdingWrites`. */
+  readonly #gate: Int32Array;
   readonly #iterators = new Set<NativeIterator>();
   readonly #borrowers = new Set<Promise<unknown>>();
   #native: NativeDatabase | undefined;
   /** Made on first use: it is only freed when the event loop turns, and a reader thread's never does. */
   #batch: NativeBatch | undefined;
 
-  private constructor(path: string, handle: bigint | undefined, gate: WriteGate) {
+  private constructor(path: string, handle: bigint | undefined, gate: Int32Array) {
     this.path = path;
-    this.gate = gate;
+    this.#gate = gate;
     this.#native = this.#binding.db_init(handle ?? path);
   }
 
@@ -71,22 +76,27 @@ export class Database {
    * Until that has resolved, any call but `lend` and `close` is a segmentation fault.
    */
   static unopened(path: string): Database {
-    return new Database(path, undefined, new WriteGate());
+    return new Database(path, undefined, new Int32Array(new SharedArrayBuffer(4)));
   }
 
-  static async openLent(loan: DatabaseLoan, budget: DatabaseBudget): Promise<Omit<Database, 'close'>> {
-    const db = new Database(loan.path, loan.handle, new WriteGate(loan.gate));
+  static async openLent(loan: DatabaseLoan, budget: DatabaseBudget): Promise<Borrowed> {
+    const db = new Database(loan.path, loan.handle, loan.gate);
     await db.#start(budget, false);
     return db;
   }
 
-  /** A borrowed database is never closed: that would close the owner's. */
-  static borrow(loan: DatabaseLoan): Omit<Database, 'close'> {
-    return new Database(loan.path, loan.handle, new WriteGate(loan.gate));
+  static borrow(loan: DatabaseLoan): Borrowed {
+    return new Database(loan.path, loan.handle, loan.gate);
   }
 
   lend(): DatabaseLoan {
-    return { path: this.path, handle: this.#binding.db_get_handle(this.#open()), gate: this.gate.shared };
+    return { path: this.path, handle: this.#binding.db_get_handle(this.#open()), gate: this.#gate };
+  }
+
+  /** The error for a failure that a borrower met. */
+  failedInBorrower({ code, message }: WorkerFailure): KeyGroupsError {
+    this.damaged ||= code === 'CORRUPT';
+    return new KeyGroupsError(code, message);
   }
 
   /** Holds `close` back until a borrower's work has settled. */
@@ -133,9 +143,24 @@ export class Database {
   write(): void {
     const batch = (this.#batch ??= this.#binding.batch_init());
     try {
-      this.gate.hold(() => this.#call((native) => this.#binding.batch_write(native, batch)));
+      this.holdingWrites(() => this.#call((native) => this.#binding.batch_write(native, batch)));
     } finally {
       this.#binding.batch_clear(batch);
+    }
+  }
+
+  /**
+   * A lock between threads on the log. A worker that clips or merges holds it for each batch and a cut
+   * holds it throughout, so that a cut never falls inside a log record that is being written.
+   */
+  holdingWrites<T>(work: () => T): T {
+    while (Atomics.compareExchange(this.#gate, 0, 0, 1) !== 0)
+      if (Atomics.wait(this.#gate, 0, 1, WAIT_LIMIT_MS) === 'timed-out') throw stuckWrite();
+    try {
+      return work();
+    } finally {
+      Atomics.store(this.#gate, 0, 0);
+      Atomics.notify(this.#gate, 0);
     }
   }
 
@@ -181,8 +206,18 @@ export class Database {
     return trimManifest(this.path, (name) => this.property(name));
   }
 
+  /** Gives back the write buffer's worth of disk that each log reserves. */
   trimLogs(): void {
-    this.gate.hold(() => trimLogs(this.path));
+    this.holdingWrites(() => {
+      try {
+        for (const name of readdirSync(this.path).filter((name) => name.endsWith('.log'))) {
+          const { size, blocks, blksize } = statSync(join(this.path, name));
+          if (blocks * 512 > size + 16 * blksize) truncateSync(join(this.path, name), size);
+        }
+      } catch {
+        // A flush has removed the log. Only disk space depends on this.
+      }
+    });
   }
 
   get openIterators(): number {
@@ -259,34 +294,13 @@ function readOptions({ gte, lt, reverse = false }: Bounds, values: boolean, limi
 }
 
 export const WAIT_LIMIT_MS = 120_000;
+
+export function stuckWrite(): KeyGroupsError {
+  return new KeyGroupsError('UNAVAILABLE', 'A background write is stuck; check the local disk');
+}
+
 /** For a borrower whose work never overlaps a cut, or that only reads. */
 export const NO_GATE = new Int32Array(1);
-
-/**
- * A lock between threads on one database's log. A worker that clips or merges holds it for each batch
- * and a cut holds it throughout, so that a cut never falls inside a log record that is being written.
- */
-class WriteGate {
-  readonly shared: Int32Array;
-
-  constructor(shared: Int32Array = new Int32Array(new SharedArrayBuffer(4))) {
-    this.shared = shared;
-  }
-
-  hold<T>(work: () => T): T {
-    while (Atomics.compareExchange(this.shared, 0, 0, 1) !== 0) {
-      if (Atomics.wait(this.shared, 0, 1, WAIT_LIMIT_MS) === 'timed-out') {
-        throw new KeyGroupsError('UNAVAILABLE', 'A background write is stuck; check the local disk');
-      }
-    }
-    try {
-      return work();
-    } finally {
-      Atomics.store(this.shared, 0, 0);
-      Atomics.notify(this.shared, 0);
-    }
-  }
-}
 
 // RocksDB reserves disk past the end of the files that it appends to. The binding has no option for that, but
 // truncating a file to its own length frees the space.
@@ -308,17 +322,5 @@ export async function trimManifest(dir: string, property: (name: string) => numb
       await truncate(path, size);
   } catch {
     // Only disk space depends on this.
-  }
-}
-
-/** Gives back the write buffer's worth that each log has. Call it with the write gate held. */
-function trimLogs(dir: string): void {
-  try {
-    for (const name of readdirSync(dir).filter((name) => name.endsWith('.log'))) {
-      const { size, blocks, blksize } = statSync(join(dir, name));
-      if (blocks * 512 > size + 16 * blksize) truncateSync(join(dir, name), size);
-    }
-  } catch {
-    // A flush has removed the log. Only disk space depends on this.
   }
 }

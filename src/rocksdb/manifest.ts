@@ -107,12 +107,18 @@ export function writeManifest(
 ): void {
   const highest = [...files.tables, ...files.logs].reduce((max, file) => Math.max(max, file.number), 0);
   const name = `MANIFEST-${String(highest + 1).padStart(6, '0')}`;
-  const edit = encodeEdit({
-    logNumber: files.logs[0]?.number ?? highest + 1,
-    nextFileNumber: highest + 2,
-    lastSequence: files.tableSequence,
-    tables: files.tables,
-  });
+  const comparator = Buffer.from('leveldb.BytewiseComparator');
+  const edit = Buffer.concat([
+    varints(COMPARATOR, comparator.length),
+    comparator,
+    varints(LOG_NUMBER, files.logs[0]?.number ?? highest + 1),
+    varints(NEXT_FILE_NUMBER, highest + 2),
+    varints(LAST_SEQUENCE, files.tableSequence),
+    ...files.tables.flatMap((table) => [
+      varints(NEW_FILE, table.level, table.number, table.size),
+      Buffer.from(table.metadata, 'base64'),
+    ]),
+  ]);
   writeFileSync(join(dir, name), frameRecord(edit));
   writeFileSync(join(dir, 'CURRENT'), `${name}\n`);
   writeFileSync(join(dir, 'IDENTITY'), randomUUID()); // RocksDB would write it with two syncs.
@@ -130,6 +136,7 @@ const MIN_LOG_NUMBER_TO_KEEP = 10;
 const NEW_FILE = 103;
 const MAX_COLUMN_FAMILY = 203;
 const SAFE_TO_IGNORE = 1 << 13;
+const UNUSED_NUMBERS = [NEXT_FILE_NUMBER, PREVIOUS_LOG_NUMBER, MIN_LOG_NUMBER_TO_KEEP, MAX_COLUMN_FAMILY];
 
 const END_OF_FIELDS = 1;
 const MIN_LOG_NUMBER_FIELD = 3;
@@ -168,39 +175,43 @@ export function decodeEdit(record: Buffer): VersionEdit {
       reader.varint(); // Its level.
       edit.deleted.push(reader.varint());
     } else if (tag === COMPARATOR || tag & SAFE_TO_IGNORE) reader.slice();
-    else if (
-      [NEXT_FILE_NUMBER, PREVIOUS_LOG_NUMBER, MIN_LOG_NUMBER_TO_KEEP, MAX_COLUMN_FAMILY].includes(tag)
-    ) {
-      reader.varint();
-    } else throw internal(`RocksDB wrote a MANIFEST entry with the unknown tag ${tag}`);
+    else if (UNUSED_NUMBERS.includes(tag)) reader.varint();
+    else throw internal(`RocksDB wrote a MANIFEST entry with the unknown tag ${tag}`);
   }
   return edit;
 }
 
 function decodeTable(reader: VarintReader, record: Buffer): LiveTable {
-  const level = reader.varint();
-  const number = reader.varint();
-  const size = reader.varint();
+  const [level, number, size] = [reader.varint(), reader.varint(), reader.varint()];
+  const { range, bounds, fields } = decodeMetadata(record, reader);
+  fields.delete(MIN_LOG_NUMBER_FIELD); // It describes the source database's logs, not the file.
+  return { number, level, size, range, metadata: encodeMetadata(bounds, fields) };
+}
+
+/** `bounds` holds the table's lowest and highest keys, then its lowest and highest sequence numbers. */
+function decodeMetadata(
+  bytes: Buffer,
+  reader = new VarintReader(bytes),
+): { range: KeyGroupRange; bounds: Buffer; fields: Map<number, Buffer> } {
   const start = reader.at;
-  const smallest = reader.slice().subarray(0, -8);
-  const largest = reader.slice().subarray(0, -8);
+  const range = rangeBetween(reader.slice().subarray(0, -8), reader.slice().subarray(0, -8));
   reader.varint();
   reader.varint();
-  const kept = [record.subarray(start, reader.at)];
-  for (let field = 0; field !== END_OF_FIELDS;) {
-    const fieldStart = reader.at;
-    field = reader.varint();
-    if (field !== END_OF_FIELDS) reader.slice();
-    // That field describes the source database's logs, not the file.
-    if (field !== MIN_LOG_NUMBER_FIELD) kept.push(record.subarray(fieldStart, reader.at));
-  }
-  const range = rangeBetween(smallest, largest);
-  return { number, level, size, range, metadata: Buffer.concat(kept).toString('base64') };
+  const bounds = bytes.subarray(start, reader.at);
+  const fields = new Map<number, Buffer>();
+  for (let field = reader.varint(); field !== END_OF_FIELDS; field = reader.varint())
+    fields.set(field, reader.slice());
+  return { range, bounds, fields };
+}
+
+function encodeMetadata(bounds: Buffer, fields: Map<number, Buffer>): string {
+  const encoded = [...fields].flatMap(([field, value]) => [varints(field, value.length), value]);
+  return Buffer.concat([bounds, ...encoded, varints(END_OF_FIELDS)]).toString('base64');
 }
 
 /** How many bytes at a table's end are not data blocks. Undefined if its entry does not say. */
 export function tailSizeOf(table: TableEntry): number | undefined {
-  const size = fieldsOf(table).fields.get(TAIL_SIZE_FIELD);
+  const size = decodeMetadata(Buffer.from(table.metadata, 'base64')).fields.get(TAIL_SIZE_FIELD);
   return (size && new VarintReader(size).varint()) || undefined;
 }
 
@@ -209,46 +220,7 @@ export function tailSizeOf(table: TableEntry): number | undefined {
  * a whole database when it opens one that has a table over 30 days old.
  */
 export function madeAncient<T extends TableEntry>(table: T): T {
-  const { bounds, fields } = fieldsOf(table);
+  const { bounds, fields } = decodeMetadata(Buffer.from(table.metadata, 'base64'));
   fields.set(CREATION_TIME_FIELD, varints(1));
-  const encoded = [...fields].flatMap(([field, value]) => [varints(field, value.length), value]);
-  return {
-    ...table,
-    metadata: Buffer.concat([bounds, ...encoded, varints(END_OF_FIELDS)]).toString('base64'),
-  };
-}
-
-function fieldsOf(table: TableEntry): { bounds: Buffer; fields: Map<number, Buffer> } {
-  const metadata = Buffer.from(table.metadata, 'base64');
-  const reader = new VarintReader(metadata);
-  reader.slice(); // The lowest and highest keys, then the lowest and highest sequence numbers.
-  reader.slice();
-  reader.varint();
-  reader.varint();
-  const bounds = metadata.subarray(0, reader.at);
-  const fields = new Map<number, Buffer>();
-  for (let field = reader.varint(); field !== END_OF_FIELDS; field = reader.varint())
-    fields.set(field, reader.slice());
-  return { bounds, fields };
-}
-
-/** The one edit that describes a whole database. */
-export function encodeEdit(version: {
-  logNumber: number;
-  nextFileNumber: number;
-  lastSequence: number;
-  tables: readonly TableEntry[];
-}): Buffer {
-  const comparator = Buffer.from('leveldb.BytewiseComparator');
-  return Buffer.concat([
-    varints(COMPARATOR, comparator.length),
-    comparator,
-    varints(LOG_NUMBER, version.logNumber),
-    varints(NEXT_FILE_NUMBER, version.nextFileNumber),
-    varints(LAST_SEQUENCE, version.lastSequence),
-    ...version.tables.flatMap((table) => [
-      varints(NEW_FILE, table.level, table.number, table.size),
-      Buffer.from(table.metadata, 'base64'),
-    ]),
-  ]);
+  return { ...table, metadata: encodeMetadata(bounds, fields) };
 }

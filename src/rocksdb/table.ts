@@ -28,11 +28,9 @@ export async function isTableSound(size: number, readAt: ReadAt): Promise<boolea
   const footerAt = size - FOOTER_BYTES;
   const footer = await readAt(footerAt, FOOTER_BYTES);
   if (!footer) return false;
-  const [footerChecksum, salt, namesSize] = [5, 9, 13].map((at) => footer.readUInt32LE(at)) as [
-    number,
-    number,
-    number,
-  ];
+  const footerChecksum = footer.readUInt32LE(5);
+  const salt = footer.readUInt32LE(9);
+  const namesSize = footer.readUInt32LE(13);
   if (checksum(footer.fill(0, 5, 9), salt, footerAt) !== footerChecksum) return false;
 
   const isSound = (block: Block, bytes: Buffer): boolean =>

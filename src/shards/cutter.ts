@@ -50,7 +50,7 @@ export class Cutter {
     const cached = new Map(
       [...this.last.tables, ...this.last.logs].map(({ number, file }) => [number, file]),
     );
-    return (this.last = this.#db.gate.hold(() => {
+    return (this.last = this.#db.holdingWrites(() => {
       for (let attempt = 1; ; attempt++) {
         try {
           return this.#link(this.#tracker.list(), cached);

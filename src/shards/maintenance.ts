@@ -145,14 +145,12 @@ export class Maintenance {
     await this.#inTurn(() => {});
   }
 
+  /** The timer keeps neither the process alive nor a backend that was dropped, so its callback must not use `this`. */
   #schedule(periods: number): void {
     if (this.#stop.signal.aborted) return;
-    this.#timer = Maintenance.#tickIn(new WeakRef(this), periods, periods * this.#options.limits.periodMs);
-  }
-
-  /** The timer keeps neither the process alive nor a backend that was dropped without being closed. */
-  static #tickIn(maintenance: WeakRef<Maintenance>, periods: number, ms: number): NodeJS.Timeout {
-    return setTimeout(() => {
+    const maintenance = new WeakRef(this);
+    const ms = periods * this.#options.limits.periodMs;
+    this.#timer = setTimeout(() => {
       const alive = maintenance.deref();
       if (alive) alive.#tick(periods, ms);
     }, ms).unref();

@@ -1,14 +1,34 @@
-// Loops over the rows of databases on worker threads, which borrow the open databases. What each kind of loop does
-// with its rows is in workers/.
+// Loops over the rows of databases on worker threads, which borrow the open databases.
 import { onAbort } from '../base/abort.js';
-import { KeyGroupsError } from '../base/errors.js';
 import { type WorkerFailure, workerFailure, WorkerPool } from '../base/worker-pool.js';
 import { boundsOf } from '../format/key-encoding.js';
 import { type KeyGroupRange, split } from '../format/key-groups.js';
-import { Database, type DatabaseLoan } from '../rocksdb/database.js';
+import { type Borrowed, Database, type DatabaseLoan } from '../rocksdb/database.js';
 
 /** Small enough that a cut which waits for one batch is not held up. */
 const BATCH_ROWS = 512;
+/** A table counts each key with the sequence number that follows it. */
+const SEQUENCE_BYTES = 8;
+
+/** What each kind of loop does with a batch, and what it counts. `rows` holds a key, its value, the next key, and so on. */
+const VISITS = {
+  /** Removes strays, with one point delete each. Counts them. */
+  clip(rows: readonly Buffer[], target: Borrowed): number {
+    for (let at = 0; at < rows.length; at += 2) target.add(rows[at]!, undefined);
+    target.write();
+    return rows.length / 2;
+  },
+  /** Copies rows from one shard into another. Counts them. */
+  merge(rows: readonly Buffer[], target: Borrowed): number {
+    for (let at = 0; at < rows.length; at += 2) target.add(rows[at]!, rows[at + 1]);
+    target.write();
+    return rows.length / 2;
+  },
+  /** Counts the bytes of live rows. The rest of what a shard's files hold is garbage. */
+  measure(rows: readonly Buffer[]): number {
+    return rows.reduce((bytes, keyOrValue) => bytes + keyOrValue.length, (rows.length / 2) * SEQUENCE_BYTES);
+  },
+};
 
 /** The threads that run loops, and how many of them share each one. */
 export interface Workers {
@@ -17,7 +37,7 @@ export interface Workers {
 }
 
 export function workersOf(threads: number, perLoop: number = threads): Workers {
-  return { pool: new WorkerPool('clip', threads), perLoop };
+  return { pool: new WorkerPool('loop', threads), perLoop };
 }
 
 /** However many backends a thread has, two do background work at once, each with one worker. */
@@ -31,7 +51,8 @@ export interface Loop {
 }
 
 /** One thread's share of a loop. */
-export interface LoopTask {
+interface LoopTask {
+  readonly kind: keyof typeof VISITS;
   readonly source: DatabaseLoan;
   readonly target: DatabaseLoan;
   readonly range: KeyGroupRange;
@@ -39,11 +60,11 @@ export interface LoopTask {
   readonly stop: Int32Array;
 }
 
-export type LoopResult = number | WorkerFailure;
+type LoopResult = number | WorkerFailure;
 
 /** Resolves to the sum of what the threads count. It settles only when no thread uses the databases any more. */
 export async function loopOverRows(
-  worker: 'clip' | 'merge' | 'measure',
+  kind: LoopTask['kind'],
   source: Database,
   target: Database,
   whole: KeyGroupRange,
@@ -51,9 +72,9 @@ export async function loopOverRows(
 ): Promise<number> {
   signal.throwIfAborted();
   const stop = new Int32Array(new SharedArrayBuffer(4));
-  const task = { source: source.lend(), target: target.lend(), stop };
+  const task = { kind, source: source.lend(), target: target.lend(), stop };
   const unlink = onAbort(signal, () => Atomics.store(stop, 0, 1));
-  const shares = split(whole, workers.perLoop).map((range) => workers.pool.run({ ...task, range }, worker));
+  const shares = split(whole, workers.perLoop).map((range) => workers.pool.run({ ...task, range }));
   const settled = Promise.allSettled(shares);
   for (const db of [source, target]) db.keepOpenFor(settled);
   await settled;
@@ -61,33 +82,23 @@ export async function loopOverRows(
   signal.throwIfAborted();
   let sum = 0;
   for (const result of await Promise.all(shares)) {
-    if (typeof result !== 'number') {
-      source.damaged ||= result.code === 'CORRUPT';
-      throw new KeyGroupsError(result.code, result.message);
-    }
+    if (typeof result !== 'number') throw source.failedInBorrower(result);
     sum += result;
   }
   return sum;
 }
 
-/**
- * Runs on a worker thread. Visits the source's rows within the range, and adds up what the visits return. `rows`
- * holds a key, its value, the next key, and so on.
- */
-export function forEachBatch(
-  task: LoopTask,
-  read: 'keys' | 'keys and values',
-  visit: (rows: readonly Buffer[], target: Pick<Database, 'add' | 'write'>) => number,
-): LoopResult {
+/** Runs on a worker thread. Visits the source's rows within the range, and adds up what the visits count. */
+export function runLoop(task: LoopTask): LoopResult {
   let sum = 0;
   try {
     const target = Database.borrow(task.target);
     // The key group leads every key, so comparing with the upper bound's two bytes is the only check per key.
-    const iterator = Database.borrow(task.source).iterator(boundsOf(task.range), read !== 'keys');
+    const iterator = Database.borrow(task.source).iterator(boundsOf(task.range), task.kind !== 'clip');
     try {
       for (let finished = false; !finished && Atomics.load(task.stop, 0) === 0;) {
         const batch = iterator.next(BATCH_ROWS);
-        if (batch.rows.length > 0) sum += visit(batch.rows, target);
+        if (batch.rows.length > 0) sum += VISITS[task.kind](batch.rows, target);
         finished = batch.finished;
       }
     } finally {

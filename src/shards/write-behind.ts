@@ -1,8 +1,8 @@
 import { availableParallelism } from 'node:os';
 import { Worker } from 'node:worker_threads';
-import { KeyGroupsError } from '../base/errors.js';
+import type { KeyGroupsError } from '../base/errors.js';
 import { fileOf, type WorkerFailure } from '../base/worker-pool.js';
-import { WAIT_LIMIT_MS, type Database } from '../rocksdb/database.js';
+import { type Database, stuckWrite, WAIT_LIMIT_MS } from '../rocksdb/database.js';
 
 // A batch of rows in one run of words, which moves between threads with a single copy. Each row is
 //
@@ -52,14 +52,38 @@ const USUAL_SLOTS = 8;
 const PATIENCE_MS = 10;
 
 export const SLOTS = 64;
-export const SLOT_BYTES = 64 * 1024;
+const SLOT_BYTES = 64 * 1024;
 
 /** Places in `counters`. The counts wrap around, which is safe because `SLOTS` divides 2^32. */
 export const SENT = 0;
 export const DONE = 16;
 export const STARTED = 32;
 
-const ring = newRing();
+/** Stands for a database's path in the thread's errors. */
+export const SOME_PATH = '<path>';
+
+/**
+ * The shared memory between an event loop and its writer thread: a ring of slots that hold one batch each.
+ * The event loop fills a slot and counts it as sent. The thread writes it and counts it as done.
+ */
+const ring = {
+  counters: new Int32Array(new SharedArrayBuffer(4 * (STARTED + 1))),
+  /** For each slot, the native handle of its database. */
+  handles: new BigInt64Array(new SharedArrayBuffer(8 * SLOTS)),
+  /** For each slot, the words of its `PackedRows`. If the write failed, minus the bytes of a `WorkerFailure` as JSON. */
+  lengths: new Int32Array(new SharedArrayBuffer(4 * SLOTS)),
+  memory: new SharedArrayBuffer(SLOTS * SLOT_BYTES),
+};
+export type WriteRing = typeof ring;
+
+export function wordsOf({ memory }: WriteRing, slot: number, length: number): Int32Array {
+  return new Int32Array(memory, slot * SLOT_BYTES, length);
+}
+
+export function bytesOf({ memory }: WriteRing, slot: number): Buffer {
+  return Buffer.from(memory, slot * SLOT_BYTES, SLOT_BYTES);
+}
+
 /** By slot. This also keeps a database from being collected while the thread writes to it. */
 const senders: (WriteBehind | undefined)[] = [];
 let [sent, reaped, offered] = [0, 0, 0];
@@ -90,13 +114,8 @@ export class WriteBehind {
   /** Gives the thread the batch, or returns false: the caller then writes it, after `settle`. */
   offer(rows: PackedRows): boolean {
     if (++offered === BATCHES_BEFORE_START && availableParallelism() > 1) startThread();
-    if (
-      Atomics.load(ring.counters, STARTED) === 0 ||
-      isStuck ||
-      this.#failure ||
-      rows.byteLength > SLOT_BYTES
-    )
-      return false;
+    const isRunning = Atomics.load(ring.counters, STARTED) !== 0 && !isStuck;
+    if (!isRunning || this.#failure || rows.byteLength > SLOT_BYTES) return false;
     // A wait has a limit. A write has none: it may have to create a log file on a busy disk.
     for (WriteBehind.#reap(); inRing() >= USUAL_SLOTS && lateBatch !== reaped; WriteBehind.#reap()) {
       if (Atomics.wait(ring.counters, DONE, reaped, PATIENCE_MS) === 'timed-out') lateBatch = reaped;
@@ -127,8 +146,7 @@ export class WriteBehind {
   static #waitUntil(isDone: () => boolean): void {
     for (WriteBehind.#reap(); !isDone(); WriteBehind.#reap()) {
       isStuck ||= Atomics.wait(ring.counters, DONE, reaped, WAIT_LIMIT_MS) === 'timed-out';
-      if (isStuck)
-        throw new KeyGroupsError('UNAVAILABLE', 'A background write is stuck; check the local disk');
+      if (isStuck) throw stuckWrite();
     }
   }
 
@@ -140,11 +158,9 @@ export class WriteBehind {
       sender.#unwritten--;
       if (length >= 0) continue;
       const { code, message } = JSON.parse(bytesOf(ring, slot).toString('utf8', 0, -length)) as WorkerFailure;
-      sender.#failure ??= new KeyGroupsError(
-        code,
-        message.replace(SOME_PATH, () => sender.#db.path),
-      );
-      sender.#db.damaged ||= code === 'CORRUPT';
+      const db = sender.#db;
+      const failure = db.failedInBorrower({ code, message: message.replace(SOME_PATH, () => db.path) });
+      sender.#failure ??= failure;
     }
   }
 }
@@ -159,36 +175,4 @@ function startThread(): void {
   } catch {
     // As above.
   }
-}
-
-// The shared memory between an event loop and its writer thread: a ring of slots that hold one batch each.
-// The event loop fills a slot and counts it as sent. The thread writes it and counts it as done.
-
-/** Stands for a database's path in the thread's errors. */
-export const SOME_PATH = '<path>';
-
-export interface WriteRing {
-  readonly counters: Int32Array;
-  /** For each slot, the native handle of its database. */
-  readonly handles: BigInt64Array;
-  /** For each slot, the words of its `PackedRows`. If the write failed, minus the bytes of a `WorkerFailure` as JSON. */
-  readonly lengths: Int32Array;
-  readonly memory: SharedArrayBuffer;
-}
-
-export function newRing(): WriteRing {
-  return {
-    counters: new Int32Array(new SharedArrayBuffer(4 * (STARTED + 1))),
-    handles: new BigInt64Array(new SharedArrayBuffer(8 * SLOTS)),
-    lengths: new Int32Array(new SharedArrayBuffer(4 * SLOTS)),
-    memory: new SharedArrayBuffer(SLOTS * SLOT_BYTES),
-  };
-}
-
-export function wordsOf({ memory }: WriteRing, slot: number, length: number): Int32Array {
-  return new Int32Array(memory, slot * SLOT_BYTES, length);
-}
-
-export function bytesOf({ memory }: WriteRing, slot: number): Buffer {
-  return Buffer.from(memory, slot * SLOT_BYTES, SLOT_BYTES);
 }
