@@ -1,0 +1,1 @@
+export { runLoop as default } from '../src/shards/workers.js';
