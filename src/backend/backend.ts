@@ -84,7 +84,7 @@ export class LocalBackend implements Backend {
     cleanup.defer(() => this.#maintenance.stop());
 
     const registry = (this.#registry = new StateRegistry(keyspace, target.now));
-    cleanup.defer(() => registry.close());
+    cleanup.defer(() => registry.expiry.close());
     registry.own(target.ranges, restored.catalogs);
 
     this.#rescaler = new Rescaler({
@@ -139,7 +139,7 @@ export class LocalBackend implements Backend {
 
   states(): { name: string; kind: StateKind }[] {
     this.#keyspace.assertUsable();
-    return this.#registry.catalog().states.map(({ name, kind }) => ({ name, kind }));
+    return this.#registry.catalog.states.map(({ name, kind }) => ({ name, kind }));
   }
 
   drop(name: string): void {
@@ -209,7 +209,6 @@ export class LocalBackend implements Backend {
       openIterators: shardStats.openIterators + watchedScans,
       ...counts,
       ...this.#counts,
-      keysExpired: this.#registry.keysExpired,
       ...this.#maintenance.stats(),
       changelogPendingBytes: this.#changelog?.pendingBytes ?? 0,
       changelogBytesSinceSnapshot: this.#changelog?.bytesSinceSnapshot ?? 0,
@@ -239,7 +238,7 @@ export class LocalBackend implements Backend {
     const event = { dir: this.#dir, operator, checkpointId, pauseMs: 0, bytesUploaded: 0 };
     try {
       const offsetsFor = this.#offsets.atBarrier(checkpointId, offsets);
-      const { states, listSequence } = this.#registry.catalog();
+      const { states, listSequence } = this.#registry.catalog;
       this.#keyspace.barrier(checkpointId);
       const handleOf = ({ bytesUploaded, ...stored }: UploadedShards): HandleRecord => ({
         ...owning(ranges),

@@ -68,7 +68,7 @@ export class StateKeys {
 
   /** The stored key of a value, or the start of those of a map or a list. */
   write(key: Key): number {
-    return writeKey(scratch, this.#writeStart(key), key);
+    return writeKey(scratch, this.writePrefix(this.#owner.groupOf(key)), key);
   }
 
   /** The stored key of any row. `place` is a map's field, an item's position or a timer's time. */
@@ -81,7 +81,8 @@ export class StateKeys {
       case 'list':
         return writeInteger(scratch, this.write(key), place as number);
       case 'timers':
-        return writeKey(scratch, writeInteger(scratch, this.#writeStart(key), place as number), key);
+        this.writePrefix(this.#owner.groupOf(key));
+        return writeKey(scratch, writeInteger(scratch, this.restAt, place as number), key);
     }
   }
 
@@ -118,8 +119,8 @@ export class StateKeys {
     };
   }
 
-  #writeStart(key: Key): number {
-    const group = this.#owner.groupOf(key);
+  /** What all of this state's stored keys in one key group start with. */
+  writePrefix(group: number): number {
     const tag = this.#tag;
     scratch[0] = group >> 8;
     scratch[1] = group;

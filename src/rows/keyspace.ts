@@ -26,11 +26,12 @@ import {
   storedLength,
   writeValue,
 } from '../format/rows.js';
-import type { Bounds, Rows } from '../shards/engine.js';
+import type { Rows } from '../shards/engine.js';
 import type { Layout, Shard } from '../shards/layout.js';
 import { type RowSink, unpackRows } from '../shards/write-behind.js';
-import { ABSENT, type Located, RowCache, UNKNOWN } from './row-cache.js';
+import { ABSENT, copyOf, type Located, RowCache, UNKNOWN } from './row-cache.js';
 import { type RowSource, RunIndexes } from './run-indexes.js';
+import type { Cursor } from './scan.js';
 
 interface KeyspaceOptions {
   readonly dir: string;
@@ -57,14 +58,6 @@ export interface Supervisor {
   readonly sweepTime: number | undefined;
 }
 
-/** A scan that relies on its unread rows staying as they are. */
-export interface OpenScan {
-  willRead(storedKey: Uint8Array): boolean;
-  mayRead(bounds: Bounds): boolean;
-  /** Makes it safe from all later writes, and calls `unwatch`. It never throws. */
-  pin(): void;
-}
-
 /** The writes that wait and the scans that are open in one cell of the grid, which as a rule is one shard. */
 interface Cell {
   readonly range: KeyGroupRange;
@@ -73,7 +66,7 @@ interface Cell {
   readonly batchRows: number;
   /** Rows that are written again and again. They wait for a barrier or a scan, absorbing writes meanwhile. */
   readonly held: RowQueue;
-  readonly scans: Set<OpenScan>;
+  readonly scans: Set<Cursor>;
 }
 
 /** What the indexes of runs may take, beside the row cache and as a share of its size. */
@@ -102,7 +95,7 @@ export class Keyspace {
   readonly keyGroups: number;
   readonly shards: Layout;
   readonly cache: RowCache;
-  readonly counts = { reads: 0, cacheHits: 0, writes: 0, stalls: 0, stallMs: 0 };
+  readonly counts = { reads: 0, cacheHits: 0, writes: 0, keysExpired: 0, stalls: 0, stallMs: 0 };
   /** Reads and writes, by key group. */
   readonly load: Float64Array;
   /** The highest checkpoint id of any barrier so far. */
@@ -158,6 +151,15 @@ export class Keyspace {
     throw error;
   };
 
+  /** Runs a read of the shards, and passes its failure to `failed`. */
+  attempt<T>(read: () => T): T {
+    try {
+      return read();
+    } catch (error) {
+      return this.failed(error);
+    }
+  }
+
   isReadOnly(state: string): boolean {
     return this.supervisor?.mayChange(state) === false;
   }
@@ -175,12 +177,13 @@ export class Keyspace {
   saveForUndo(state: string, key: Buffer, keyLength: number): void {
     const undo = this.supervisor?.undoOf(state);
     if (!undo) return;
-    const storedKey = copyOf(key, 0, keyLength);
+    const storedKey = copyOf({ bytes: key, start: 0, end: keyLength });
     const found = this.get(storedKey, keyLength);
     if (!found) return void undo.push(() => this.delete(storedKey, keyLength));
-    const { bytes, start, end } = found;
-    const [payload, deadline] = [copyOf(bytes, payloadAt(bytes, start), end), deadlineOf(bytes, start)];
-    undo.push(() => this.put(storedKey, keyLength, payload, deadline));
+    const value = copyOf(found);
+    undo.push(() =>
+      this.put(storedKey, keyLength, value.subarray(payloadAt(value, 0)), deadlineOf(value, 0)),
+    );
   }
 
   /** Throws INVALID for a key that the backend does not own. The other methods take only keys that it does. */
@@ -272,11 +275,7 @@ export class Keyspace {
   /** Reads a row that has no write waiting, such as one of `putUncached`, and leaves it out of the cache. */
   getUncached(storedKey: Buffer): Buffer | undefined {
     this.assertUsable();
-    try {
-      return this.shardOf(storedKey).get(storedKey);
-    } catch (error) {
-      return this.failed(error);
-    }
+    return this.attempt(() => this.shardOf(storedKey).get(storedKey));
   }
 
   /**
@@ -326,11 +325,7 @@ export class Keyspace {
   /** Like `read`, but it sees no write that still waits. */
   readWritten(run: Run, limit: number, values: boolean): Rows {
     if (isEmpty(run)) return { rows: [], finished: true };
-    try {
-      return this.#indexes.read(this.#written, run, limit, values);
-    } catch (error) {
-      return this.failed(error);
-    }
+    return this.attempt(() => this.#indexes.read(this.#written, run, limit, values));
   }
 
   /** The owned key groups in order, in parts that each lie in one shard and one cell. It flushes them all. */
@@ -351,14 +346,14 @@ export class Keyspace {
   }
 
   /** Has the scan pinned before a write changes a row that it will read. It stays within this group's part. */
-  watch(group: number, scan: OpenScan): void {
+  watch(group: number, scan: Cursor): void {
     const { scans } = this.#cellOf(group);
     const [oldest] = scans;
     if (scans.size === MAX_WATCHED) oldest!.pin();
     scans.add(scan);
   }
 
-  unwatch(group: number, scan: OpenScan): void {
+  unwatch(group: number, scan: Cursor): void {
     this.#cellOf(group).scans.delete(scan);
   }
 
@@ -398,10 +393,8 @@ export class Keyspace {
     return this.#cells[this.#cellAt[group]!]!;
   }
 
-  readonly #getFromShard = (storedKey: Buffer): Buffer | undefined => this.shardOf(storedKey).get(storedKey);
-
   readonly #written: RowSource = {
-    get: (storedKey) => this.cache.getWritten(storedKey, this.#getFromShard),
+    get: (storedKey) => this.cache.getWritten(storedKey, (key) => this.shardOf(key).get(key)),
     query: (bounds, limit, values) => this.shardOf(bounds.gte).query(bounds, limit, values),
   };
 
@@ -515,10 +508,4 @@ class RowQueue {
     this.count = this.bytes = 0;
     return entries;
   }
-}
-
-function copyOf(bytes: Buffer, start: number, end: number): Buffer {
-  const copy = Buffer.allocUnsafe(end - start);
-  bytes.copy(copy, 0, start, end);
-  return copy;
 }

@@ -1,4 +1,6 @@
 import { readKeyGroup } from '../format/key-encoding.js';
+import type { Key } from '../format/key-groups.js';
+import { copyScratch, type StateKeys } from '../format/rows.js';
 import type { Found } from '../shards/engine.js';
 import type { Shard } from '../shards/layout.js';
 import type { Keyspace } from './keyspace.js';
@@ -8,23 +10,17 @@ const ROUND_KEYS = 4096;
 const ROUND_BYTES = 16 * 2 ** 20;
 
 /** Has other threads read the keys that the cache lacks, and adds their values to it. */
-export async function prefetch(keyspace: Keyspace, storedKeys: Iterable<Buffer>): Promise<void> {
+export async function prefetch(keyspace: Keyspace, state: StateKeys, keys: Iterable<Key>): Promise<void> {
   let round: Buffer[] = [];
-  for (const key of storedKeys) {
-    if (round.push(key) < ROUND_KEYS) continue;
-    await readAll(keyspace, round);
+  for (const key of keys) {
+    if (round.push(copyScratch(state.write(key))) < ROUND_KEYS) continue;
+    await readRound(keyspace, round);
     round = [];
   }
-  await readAll(keyspace, round);
+  await readRound(keyspace, round);
 }
 
-async function readAll(keyspace: Keyspace, storedKeys: readonly Buffer[]): Promise<void> {
-  const unread = await readRound(keyspace, storedKeys);
-  if (unread.length > 0 && unread.length < storedKeys.length) await readAll(keyspace, unread);
-}
-
-/** Resolves to the keys that were left out because of `ROUND_BYTES`. */
-async function readRound(keyspace: Keyspace, storedKeys: readonly Buffer[]): Promise<Buffer[]> {
+async function readRound(keyspace: Keyspace, storedKeys: readonly Buffer[]): Promise<void> {
   keyspace.assertUsable();
   const { cache } = keyspace;
   // Pending writes are all in the cache, so RocksDB is up to date for each key that is not.
@@ -49,5 +45,6 @@ async function readRound(keyspace: Keyspace, storedKeys: readonly Buffer[]): Pro
     }
   };
   await keyspace.shards.readMany(missing, ROUND_BYTES, remember).catch(keyspace.failed);
-  return unread;
+  // These were left out because of `ROUND_BYTES`.
+  if (unread.length > 0 && unread.length < storedKeys.length) await readRound(keyspace, unread);
 }

@@ -16,6 +16,14 @@ export interface Located {
   end: number;
 }
 
+type KeyTest = (bytes: Buffer, keyAt: number, keyEnd: number) => boolean;
+
+export function copyOf({ bytes, start, end }: Located): Buffer {
+  const copy = Buffer.allocUnsafe(end - start);
+  bytes.copy(copy, 0, start, end);
+  return copy;
+}
+
 const MIN_TABLE_BYTES = 128 * 1024; // Holds the largest key beside the largest value that is cached.
 const MAX_TABLE_BYTES = 2 ** 30;
 /** Allocating tens of megabytes makes V8 collect its whole heap, which a backend's first read should not wait for. */
@@ -38,7 +46,6 @@ export class RowCache {
   generation = 0;
   readonly #tableBytes: number;
   readonly #beforeForgetting: () => void;
-  readonly #seed = randomInt(2 ** 31);
   readonly #located: Located = { bytes: Buffer.alloc(0), start: 0, end: 0 };
   #young: RowTable | undefined;
   #old: RowTable | undefined;
@@ -58,7 +65,7 @@ export class RowCache {
 
   /** The value, null if the key is known to have none, or undefined if the cache cannot say. */
   get(key: Uint8Array, keyLength: number): Located | null | undefined {
-    const hash = this.#hash(key, keyLength);
+    const hash = hashBytes(key, keyLength);
     const young = this.young;
     const slot = young.slotOf(key, keyLength, hash);
     const row = young.rowIn(slot);
@@ -82,14 +89,10 @@ export class RowCache {
    */
   getWritten(key: Buffer, read: (key: Buffer) => Buffer | undefined): Buffer | undefined {
     const young = this.young;
-    const row = young.rowIn(young.slotOf(key, key.length, this.#hash(key, key.length)));
+    const row = young.rowIn(young.slotOf(key, key.length, hashBytes(key, key.length)));
     if (row !== 0 && young.isPending(row)) return read(key);
     const cached = row === 0 ? this.get(key, key.length) : this.#locate(young, row);
-    if (cached) {
-      const copy = Buffer.allocUnsafe(cached.end - cached.start);
-      cached.bytes.copy(copy, 0, cached.start, cached.end);
-      return copy;
-    }
+    if (cached) return copyOf(cached);
     const value = read(key);
     if (value && young.hasRoom(key.length, value.length)) this.remember(key, key.length, value);
     return value;
@@ -97,7 +100,7 @@ export class RowCache {
 
   /** Whether there is any row for the key, even one that only says that its value is too large to keep. */
   has(key: Uint8Array, keyLength: number): boolean {
-    const hash = this.#hash(key, keyLength);
+    const hash = hashBytes(key, keyLength);
     const holds = (table: RowTable | undefined): boolean =>
       !!table?.rowIn(table.slotOf(key, keyLength, hash));
     return holds(this.#young) || holds(this.#old);
@@ -108,7 +111,7 @@ export class RowCache {
    * the key's present row is large enough it is reused, and stays pending if it was. A new row is not pending.
    */
   reserve(key: Uint8Array, keyLength: number, valueLength: number): number {
-    const hash = this.#hash(key, keyLength);
+    const hash = hashBytes(key, keyLength);
     let table = this.young;
     let slot = table.slotOf(key, keyLength, hash);
     const row = table.rowIn(slot);
@@ -146,12 +149,8 @@ export class RowCache {
     this.#overwrite(UNKNOWN, (bytes, keyAt) => isStale(readKeyGroup(bytes, keyAt)));
   }
 
-  #overwrite(length: number, applies: (bytes: Buffer, keyAt: number, keyEnd: number) => boolean): void {
-    for (const table of [this.#young, this.#old]) {
-      table?.forEachRow((row) => {
-        if (applies(table.bytes, table.keyAt(row), table.valueAt(row))) table.setValueLength(row, length);
-      });
-    }
+  #overwrite(length: number, applies: KeyTest): void {
+    for (const table of [this.#young, this.#old]) table?.overwrite(length, applies);
     // A prefetch that is in flight may have read rows that are now gone. This makes it drop what it read.
     this.generation += 2;
   }
@@ -179,10 +178,6 @@ export class RowCache {
     located.start = table.valueAt(row);
     located.end = located.start + length;
     return located;
-  }
-
-  #hash(key: Uint8Array, keyLength: number): number {
-    return hashBytes(this.#seed, key, keyLength);
   }
 }
 
@@ -268,10 +263,6 @@ class RowTable {
     return row;
   }
 
-  keyAt(row: number): number {
-    return row + ROW_HEADER_BYTES;
-  }
-
   keyLength(row: number): number {
     return this.#words[row >> 2]! & (WRITTEN - 1);
   }
@@ -314,11 +305,12 @@ class RowTable {
     return at + count;
   }
 
-  /** Visits the current row of every key. */
-  forEachRow(visit: (row: number) => void): void {
-    const slots = this.#slots;
-    for (let slot = 0; this.#rows > 0 && slot < slots.length; slot += 2) {
-      if (slots[slot + 1] !== 0) visit(slots[slot + 1]!);
+  /** Gives this value length to the current row of every key that passes the test. */
+  overwrite(length: number, applies: KeyTest): void {
+    for (let slot = 0; this.#rows > 0 && slot < this.#slots.length; slot += 2) {
+      const row = this.rowIn(slot);
+      if (row === 0) continue;
+      if (applies(this.bytes, row + ROW_HEADER_BYTES, this.valueAt(row))) this.setValueLength(row, length);
     }
   }
 
@@ -329,9 +321,12 @@ class RowTable {
   }
 }
 
-/** Of the first `length` bytes. A secret `seed` stops anyone from picking keys that collide. */
-export function hashBytes(seed: number, bytes: Uint8Array, length: number): number {
-  let hash = seed;
+/** It is secret, which stops anyone from picking keys that collide. */
+const SEED = randomInt(2 ** 31);
+
+/** Of the first `length` bytes. */
+export function hashBytes(bytes: Uint8Array, length: number): number {
+  let hash = SEED;
   for (let at = 0; at < length; at++) {
     hash = Math.imul(hash ^ bytes[at]!, 0x9e3779b1);
     hash ^= hash >>> 15;

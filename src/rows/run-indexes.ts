@@ -1,6 +1,5 @@
 // RocksDB keeps a tombstone for each deleted row for a while, and a range read steps over all in its way. That would
 // make a queue or a window slower with use, so a run that has had many deletes gets an index of its live rows.
-import { randomInt } from 'node:crypto';
 import { createRequire } from 'node:module';
 import { readKeyGroup } from '../format/key-encoding.js';
 import {
@@ -47,7 +46,6 @@ const DELETE_COUNTERS = 2 ** 14;
  */
 export class RunIndexes {
   readonly #maxBytes: number;
-  readonly #seed = randomInt(2 ** 31);
   readonly #deletes = new Uint8Array(DELETE_COUNTERS);
   /** By the hash of their prefixes, least recently read first. */
   readonly #indexes = new Map<number, Index>();
@@ -78,9 +76,7 @@ export class RunIndexes {
     }
     this.#remove(hash);
     try {
-      return index instanceof ListFloor
-        ? index.read(source, run, limit, values)
-        : readRun(source, index, run, limit, values);
+      return index.read(source, run, limit, values);
     } finally {
       this.#indexes.set(hash, index);
       this.#grow(index.bytes);
@@ -117,11 +113,8 @@ export class RunIndexes {
       if (deleted && this.#deletes[counter]! < DELETES_FOR_INDEX) this.#deletes[counter]!++;
       return;
     }
-    if (index instanceof ListFloor) return deleted ? undefined : index.put(storedKey);
-    const id = textOf(storedKey, prefixLength);
     const before = index.bytes;
-    if (deleted) index.delete(id);
-    else index.put(id);
+    index.wrote(storedKey, deleted);
     this.#grow(index.bytes - before);
   }
 
@@ -157,7 +150,7 @@ export class RunIndexes {
   }
 
   #hash(storedKey: Uint8Array, prefixLength: number): number {
-    return hashBytes(this.#seed, storedKey, prefixLength) >>> 2;
+    return hashBytes(storedKey, prefixLength) >>> 2;
   }
 }
 
@@ -185,8 +178,8 @@ class ListFloor {
     this.bytes = FLOOR_BYTES + prefix.length;
   }
 
-  put(storedKey: Uint8Array): void {
-    this.#floor = Math.min(this.#floor, positionIn(storedKey));
+  wrote(storedKey: Uint8Array, deleted: boolean): void {
+    if (!deleted) this.#floor = Math.min(this.#floor, positionIn(storedKey));
   }
 
   /** `run` is the whole list, or what is left of it after an earlier read. */
@@ -205,10 +198,11 @@ type RowId = string;
 /** Above every id, since no byte is this large. */
 const END: RowId = '\u0100';
 
-/** Ids in `[from, to)`. */
+/** Ids in `[from, to)`, and the direction in which they are read. */
 interface Span {
   readonly from: RowId;
   readonly to: RowId;
+  readonly reverse: boolean;
 }
 
 const GAP_ROWS = 32;
@@ -248,64 +242,33 @@ class RunIndex {
     this.bytes = INDEX_BYTES + prefix.length;
   }
 
-  /** The three parts of `span` in rising order: listed, unknown and listed. Any of them may be empty. */
-  split({ from, to }: Span): [Span, Span, Span] {
-    const clamp = (id: RowId): RowId => (id < from ? from : id > to ? to : id);
-    const [low, high] = [clamp(this.#from), clamp(this.#to)];
-    return [
-      { from, to: low },
-      { from: low, to: high },
-      { from: high, to },
-    ];
-  }
-
-  /** The first or last `limit` listed rows in `span`. */
-  listedIn({ from, to }: Span, limit: number, reverse: boolean): RowId[] {
-    const ids: RowId[] = [];
-    const listed = this.#listed;
-    for (const [id] of reverse ? listed.entriesReversed(to, undefined, true) : listed.entries(from)) {
-      if (id < from || id >= to || ids.push(id) === limit) break;
-    }
-    return ids;
-  }
-
   /**
-   * A read that starts inside the unknown span teaches nothing, so a queue that is always read from field 0
-   * would never lose its tombstones. Now and then this returns the gap between such a read and the span's
-   * edge, for the caller to read first, up to `GAP_ROWS` rows.
+   * The first rows of `run`: listed ones by their keys, and only the unknown span by a range read. There may be fewer
+   * than `limit`, but at least one unless it is `finished`.
    */
-  gapBefore(span: Span, reverse: boolean): Span | undefined {
-    const start = reverse ? span.to : span.from;
-    if (start <= this.#from || start >= this.#to) return undefined;
-    if (this.#deletes < this.#nextGapAt || !this.#mayList(this.#listed.size + GAP_ROWS)) return undefined;
-    this.#nextGapAt = this.#deletes + GAP_ROWS;
-    return reverse ? { from: start, to: this.#to } : { from: this.#from, to: start };
+  read(source: RowSource, { prefix, gte, lt, reverse = false }: Run, limit: number, values: boolean): Rows {
+    const from = textOf(gte, prefix.length);
+    // The end of a whole run is the only bound that does not start with the prefix.
+    const to = lt[prefix.length - 1] === prefix.at(-1) ? textOf(lt, prefix.length) : END;
+    this.#readGap(source, reverse ? to : from, reverse);
+    const clamp = (id: RowId): RowId => (id < from ? from : id > to ? to : id);
+    const unknown = { from: clamp(this.#from), to: clamp(this.#to), reverse };
+    const spans = [{ from, to: unknown.from, reverse }, unknown, { from: unknown.to, to, reverse }];
+    const unread = spans.filter((span) => span.from !== span.to);
+    for (let span; (span = reverse ? unread.pop() : unread.shift());) {
+      const { rows, finished } =
+        span === unknown
+          ? this.#readUnknown(source, span, limit, values)
+          : this.#readListed(source, span, limit, values);
+      if (rows.length > 0) return { rows, finished: finished && unread.length === 0 };
+    }
+    return { rows: [], finished: true };
   }
 
-  /** Whether reading `span`, which is unknown, can teach anything: only the unknown span's ends can move. */
-  learnsFrom(span: Span): boolean {
-    return span.from === this.#from || span.to === this.#to;
-  }
-
-  /** Takes note that `ids` are all the live rows in `span`, for which `learnsFrom` holds. */
-  learn(span: Span, ids: readonly RowId[]): void {
-    if (span.from === this.#from) this.#from = span.to;
-    else this.#to = span.from;
-    if (this.#from >= this.#to) this.#from = this.#to = END;
-    for (const id of ids) this.#list(id);
-    // A read that found nothing goes on to the listed rows, so they must stay as they are.
-    if (ids.length > 0) this.#limit();
-  }
-
-  put(id: RowId): void {
-    if (id >= this.#from && id < this.#to) return;
-    this.#list(id);
-    this.#limit();
-  }
-
-  delete(id: RowId): void {
-    this.#deletes++;
-    this.#unlist(id);
+  wrote(storedKey: Uint8Array, deleted: boolean): void {
+    const id = textOf(storedKey, this.prefix.length);
+    if (deleted) this.#delete(id);
+    else this.#put(id);
   }
 
   /** Gives up all but a few listed rows at each end, and widens the unknown span to cover them. */
@@ -321,7 +284,77 @@ class RunIndex {
     if (first < this.#from) this.#from = first;
     listed.clear();
     this.bytes = INDEX_BYTES + this.prefix.length;
-    for (const id of [...ids.slice(0, KEPT_AT_EACH_END), ...ids.slice(-KEPT_AT_EACH_END)]) this.put(id);
+    for (const id of [...ids.slice(0, KEPT_AT_EACH_END), ...ids.slice(-KEPT_AT_EACH_END)]) this.#put(id);
+  }
+
+  /**
+   * A read that starts inside the unknown span teaches nothing, so a queue that is always read from field 0
+   * would never lose its tombstones. Now and then this reads the gap between such a start and the span's edge.
+   */
+  #readGap(source: RowSource, start: RowId, reverse: boolean): void {
+    if (start <= this.#from || start >= this.#to) return;
+    if (this.#deletes < this.#nextGapAt || !this.#mayList(this.#listed.size + GAP_ROWS)) return;
+    this.#nextGapAt = this.#deletes + GAP_ROWS;
+    const gap = reverse ? { from: start, to: this.#to, reverse } : { from: this.#from, to: start, reverse };
+    this.#readUnknown(source, gap, GAP_ROWS, false);
+  }
+
+  #readListed(source: RowSource, span: Span, limit: number, values: boolean): Rows {
+    const rows: Buffer[] = [];
+    for (let bytes = 0; ;) {
+      const ids = this.#listedIn(span, limit);
+      for (const id of ids) {
+        const storedKey = this.#keyOf(id);
+        const value = values ? source.get(storedKey) : storedKey;
+        // The index misses no live row, but it is allowed to list one that has gone.
+        if (!value) this.#delete(id);
+        else rows.push(storedKey, value);
+        bytes += storedKey.length + (value?.length ?? 0);
+        if (bytes > READ_BYTES && rows.length > 0) return { rows, finished: false };
+      }
+      if (rows.length > 0 || ids.length < limit) return { rows, finished: ids.length < limit };
+    }
+  }
+
+  #listedIn({ from, to, reverse }: Span, limit: number): RowId[] {
+    const ids: RowId[] = [];
+    const listed = this.#listed;
+    for (const [id] of reverse ? listed.entriesReversed(to, undefined, true) : listed.entries(from)) {
+      if (id < from || id >= to || ids.push(id) === limit) break;
+    }
+    return ids;
+  }
+
+  #readUnknown(source: RowSource, { from, to, reverse }: Span, limit: number, values: boolean): Rows {
+    const lt = to === END ? startingWith(this.prefix).lt : this.#keyOf(to);
+    const found = source.query({ gte: this.#keyOf(from), lt, reverse }, limit, values);
+    const last = found.finished ? undefined : textOf(found.rows.at(-2)!, this.prefix.length);
+    if (last === undefined) this.#learn(from, to, found.rows);
+    else if (reverse) this.#learn(last, to, found.rows);
+    else this.#learn(from, `${last}\0`, found.rows);
+    return found;
+  }
+
+  /** Takes note that these are all the live rows in `[from, to)`. Only the ends of the unknown span can move. */
+  #learn(from: RowId, to: RowId, rows: readonly Buffer[]): void {
+    if (from === this.#from) this.#from = to;
+    else if (to === this.#to) this.#to = from;
+    else return;
+    if (this.#from >= this.#to) this.#from = this.#to = END;
+    for (let at = 0; at < rows.length; at += 2) this.#list(textOf(rows[at]!, this.prefix.length));
+    // A read that found nothing goes on to the listed rows, so they must stay as they are.
+    if (rows.length > 0) this.#limit();
+  }
+
+  #put(id: RowId): void {
+    if (id >= this.#from && id < this.#to) return;
+    this.#list(id);
+    this.#limit();
+  }
+
+  #delete(id: RowId): void {
+    this.#deletes++;
+    if (this.#listed.delete(id)) this.bytes -= ROW_BYTES + id.length;
   }
 
   #limit(): void {
@@ -337,84 +370,11 @@ class RunIndex {
     if (this.#listed.set(id, undefined)) this.bytes += ROW_BYTES + id.length;
   }
 
-  #unlist(id: RowId): void {
-    if (this.#listed.delete(id)) this.bytes -= ROW_BYTES + id.length;
+  #keyOf(id: RowId): Buffer {
+    const { prefix } = this;
+    const storedKey = Buffer.allocUnsafe(prefix.length + id.length);
+    storedKey.set(prefix);
+    for (let at = 0; at < id.length; at++) storedKey[prefix.length + at] = id.charCodeAt(at);
+    return storedKey;
   }
-}
-
-// Reading a run through its index: listed rows by their keys, and only the unknown span by a range read.
-
-/** The first rows of `run`. There may be fewer than `limit`, but at least one unless it is `finished`. */
-function readRun(source: RowSource, index: RunIndex, run: Run, limit: number, values: boolean): Rows {
-  const { prefix, gte, lt, reverse = false } = run;
-  // The end of a whole run is the only bound that does not start with the prefix.
-  const to = lt[prefix.length - 1] === prefix.at(-1) ? idOf(prefix, lt) : END;
-  const wanted = { from: idOf(prefix, gte), to };
-  const read = { source, index, run, limit, values };
-  const gap = index.gapBefore(wanted, reverse);
-  if (gap) readUnknown({ ...read, limit: GAP_ROWS, values: false }, gap);
-  const spans = index.split(wanted);
-  if (reverse) spans.reverse();
-  for (let part = 0; part < spans.length; part++) {
-    const span = spans[part]!;
-    if (span.from === span.to) continue;
-    const { rows, finished } = part === 1 ? readUnknown(read, span) : readListed(read, span);
-    if (rows.length === 0) continue;
-    return { rows, finished: finished && spans.slice(part + 1).every((later) => later.from === later.to) };
-  }
-  return { rows: [], finished: true };
-}
-
-interface Read {
-  readonly source: RowSource;
-  readonly index: RunIndex;
-  readonly run: Run;
-  readonly limit: number;
-  readonly values: boolean;
-}
-
-function readListed({ source, index, run, limit, values }: Read, span: Span): Rows {
-  const rows: Buffer[] = [];
-  for (let bytes = 0; ;) {
-    const ids = index.listedIn(span, limit, run.reverse ?? false);
-    for (const id of ids) {
-      const storedKey = keyOf(run.prefix, id);
-      const value = values ? source.get(storedKey) : storedKey;
-      // The index misses no live row, but it is allowed to list one that has gone.
-      if (!value) index.delete(id);
-      else rows.push(storedKey, value);
-      bytes += storedKey.length + (value?.length ?? 0);
-      if (bytes > READ_BYTES && rows.length > 0) return { rows, finished: false };
-    }
-    if (rows.length > 0 || ids.length < limit) return { rows, finished: ids.length < limit };
-  }
-}
-
-function readUnknown({ source, index, run, limit, values }: Read, span: Span): Rows {
-  const { prefix, reverse } = run;
-  const lt = span.to === END ? startingWith(prefix).lt : keyOf(prefix, span.to);
-  const found = source.query({ gte: keyOf(prefix, span.from), lt, reverse }, limit, values);
-  const { rows, finished } = found;
-  let seen = span;
-  if (!finished) {
-    const last = idOf(prefix, rows.at(-2)!);
-    seen = reverse ? { from: last, to: span.to } : { from: span.from, to: `${last}\0` };
-  }
-  if (index.learnsFrom(seen)) {
-    const ids: RowId[] = [];
-    for (let at = 0; at < rows.length; at += 2) ids.push(idOf(prefix, rows[at]!));
-    index.learn(seen, ids);
-  }
-  return found;
-}
-
-function idOf(prefix: Buffer, storedKey: Buffer): RowId {
-  return textOf(storedKey, prefix.length);
-}
-
-function keyOf(prefix: Buffer, id: RowId): Buffer {
-  const storedKey = Buffer.allocUnsafe(prefix.length + id.length);
-  storedKey.set(prefix);
-  for (let at = 0; at < id.length; at++) storedKey[prefix.length + at] = id.charCodeAt(at);
-  return storedKey;
 }

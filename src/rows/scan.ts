@@ -12,22 +12,22 @@ import {
   type StateKeys,
 } from '../format/rows.js';
 import type { Bounds, RowIterator, Rows } from '../shards/engine.js';
-import type { Keyspace, OpenScan } from './keyspace.js';
+import type { Keyspace } from './keyspace.js';
 
 export const SKIP: unique symbol = Symbol('skip');
 
-/** Turns the cursor's row into an item, or into SKIP, and moves the cursor forward. */
-type Step<T> = (cursor: Cursor) => T | typeof SKIP;
+/** Turns a row into an item, or into SKIP. */
+type Step<T> = (storedKey: Buffer, storedValue: Buffer, cursor: Cursor) => T | typeof SKIP;
 
 /** The items in one run, as they are now. */
 export function scanRun<T>(keyspace: Keyspace, run: Run, step: Step<T>): Iterable<T> {
   const group = groupOfRun(run);
   keyspace.flushGroup(group);
   keyspace.load[group]!++;
-  return new Scan(keyspace, [new Cursor(keyspace, run)], (cursor) => {
+  return new Scan(keyspace, [new Cursor(keyspace, run)], (storedKey, storedValue, cursor) => {
     // To end early would pass the rest off as absent.
     if (!keyspace.shards.owns(group)) throw keyspace.notOwned('The key that is being read', group);
-    return step(cursor);
+    return step(storedKey, storedValue, cursor);
   });
 }
 
@@ -40,11 +40,10 @@ export function scanState<T>(keyspace: Keyspace, keys: StateKeys, step: Step<T>)
     const later = new GroupWalk(keyspace, { start: start + 1, end });
     return new Cursor(keyspace, keys.inGroup(start), { keys, later });
   });
-  return new Scan(keyspace, cursors, (cursor) => {
-    if (keyspace.shards.owns(readKeyGroup(cursor.key))) return step(cursor);
-    cursor.next(); // A rescale has taken the key group since the scan began.
-    return SKIP;
-  });
+  // A rescale may have taken a key group since the scan began.
+  return new Scan(keyspace, cursors, (storedKey, storedValue, cursor) =>
+    keyspace.shards.owns(readKeyGroup(storedKey)) ? step(storedKey, storedValue, cursor) : SKIP,
+  );
 }
 
 function closeAll(cursors: Cursor[]): void {
@@ -79,10 +78,8 @@ class Scan<T> implements IterableIterator<T> {
     try {
       for (let cursor; (cursor = this.#cursors[0]); this.#cursors.shift()) {
         this.#keyspace.assertUsable();
-        while (cursor.load()) {
-          const value = this.#step(cursor);
-          if (value !== SKIP) return { done: false, value };
-        }
+        const value = cursor.next(this.#step);
+        if (value !== SKIP) return { done: false, value };
       }
     } catch (error) {
       this.return();
@@ -114,7 +111,7 @@ const LARGE_BATCHES_BEFORE_PINNING = 4;
  * That shows the past only while the unread rows do not change, so `pin` is called before one does. From
  * then on the cursor reads from a native iterator, which keeps the old rows.
  */
-export class Cursor implements OpenScan {
+export class Cursor {
   readonly #keyspace: Keyspace;
   readonly #firstGroup: number;
   readonly #state: { readonly keys: StateKeys; readonly later: GroupWalk } | undefined;
@@ -146,32 +143,25 @@ export class Cursor implements OpenScan {
     return this.#rest !== undefined;
   }
 
-  /** Whether there is a row here. Call it before reading `key` or `value`. */
-  load(): boolean {
-    while (this.#at >= this.#rows.length) {
+  /** The next item that `step` makes of a row, or SKIP if the rows end first. */
+  next<T>(step: Step<T>): T | typeof SKIP {
+    for (;;) {
+      while (this.#at < this.#rows.length) {
+        const at = this.#at;
+        this.#at += 2;
+        const item = step(this.#rows[at]!, this.#rows[at + 1]!, this);
+        if (item !== SKIP) return item;
+      }
       if (this.#failure) throw this.#failure;
-      if (!this.#rest) return false;
+      if (!this.#rest) return SKIP;
       this.#read(this.#rest);
     }
-    return true;
   }
 
-  get key(): Buffer {
-    return this.#rows[this.#at]!;
-  }
-
-  get value(): Buffer {
-    return this.#rows[this.#at + 1]!;
-  }
-
-  next(): void {
-    this.#at += 2;
-  }
-
-  /** Moves forward to the first key at or above `target`, which is in the current row's run. */
+  /** For a step: moves forward to the first key at or above `target`, which is in the run of the step's row. */
   seek(target: Buffer): void {
-    const start = this.#at;
-    while (this.#at < this.#rows.length && this.key.compare(target) < 0) this.next();
+    const start = this.#at - 2;
+    while (this.#at < this.#rows.length && this.#rows[this.#at]!.compare(target) < 0) this.#at += 2;
     const rest = this.#rest;
     if (this.#at < this.#rows.length || !rest || target.compare(rest.gte) <= 0) return;
     this.#rest = { ...rest, gte: target };
@@ -188,6 +178,7 @@ export class Cursor implements OpenScan {
     return overlap({ gte: this.#rest!.gte, lt: this.#unreadEnd() }, bounds);
   }
 
+  /** Makes it safe from all later writes. It never throws. */
   pin(): void {
     if (this.#iterator || !this.#rest) return;
     this.#keyspace.unwatch(this.#firstGroup, this);
@@ -289,22 +280,16 @@ export class GroupWalk {
   next(): number | undefined {
     const { probe } = this;
     if (probe) {
-      const found = this.#firstGroupIn(probe);
+      const [first] = this.#keyspace.attempt(
+        () => this.#keyspace.shardOf(probe.gte).query(probe, 1, false).rows,
+      );
+      const found = first ? readKeyGroup(first) : this.end;
       this.#groupsPerProbe =
         found > this.#group ? 1 : Math.min(MAX_GROUPS_PER_PROBE, 2 * this.#groupsPerProbe);
       this.#group = found;
       this.#probeAt = found + this.#groupsPerProbe;
     }
     return this.#group < this.end ? this.#group++ : undefined;
-  }
-
-  #firstGroupIn(bounds: Bounds): number {
-    try {
-      const [first] = this.#keyspace.shardOf(bounds.gte).query(bounds, 1, false).rows;
-      return first ? readKeyGroup(first) : this.end;
-    } catch (error) {
-      return this.#keyspace.failed(error);
-    }
   }
 }
 
@@ -328,32 +313,24 @@ const MAX_KEY_BYTES = 4 * 2 ** 20;
 /** Deletes the rows of some runs, of which no two are in the same key group. If the store fails, it deletes none. */
 export function clearRuns(keyspace: Keyspace, state: string, runs: readonly Run[]): void {
   const byRange = keyspace.canDeleteRanges && !keyspace.supervisor?.undoOf(state);
-  // What was once read of a remote shard stays local, so after a dry run the store is no longer needed.
-  if (!keyspace.shards.isLocal()) visitKeys(keyspace, runs, byRange, () => {});
-  const large = visitKeys(keyspace, runs, byRange, (key) => {
-    keyspace.saveForUndo(state, key, key.length);
-    keyspace.delete(key, key.length);
-  });
-  if (large.length > 0) keyspace.deleteRanges(large);
-}
-
-/** Visits the keys that are to be deleted one by one, and returns the runs that are too large for that. */
-function visitKeys(
-  keyspace: Keyspace,
-  runs: readonly Run[],
-  byRange: boolean,
-  visit: (storedKey: Buffer) => void,
-): Run[] {
   const limit = Math.max(MIN_POINT_DELETES_PER_RUN, Math.floor(POINT_DELETES / runs.length));
-  return runs.filter((run) => {
+  /** Returns false, having deleted nothing, if the run is too large to be deleted key by key. */
+  const deleteKeys = (run: Run, isDryRun: boolean): boolean => {
     for (let rest: Run | undefined = run; rest;) {
       const found = gatherKeys(keyspace, rest, limit);
-      if (found.rest && byRange) return true;
-      for (const key of found.keys) visit(key);
+      if (found.rest && byRange) return false;
+      for (const key of isDryRun ? [] : found.keys) {
+        keyspace.saveForUndo(state, key, key.length);
+        keyspace.delete(key, key.length);
+      }
       rest = found.rest;
     }
-    return false;
-  });
+    return true;
+  };
+  // What was once read of a remote shard stays local, so after a dry run the store is no longer needed.
+  if (!keyspace.shards.isLocal()) for (const run of runs) deleteKeys(run, true);
+  const large = runs.filter((run) => !deleteKeys(run, false));
+  if (large.length > 0) keyspace.deleteRanges(large);
 }
 
 function gatherKeys(keyspace: Keyspace, run: Run, limit: number): { keys: Buffer[]; rest: Run | undefined } {

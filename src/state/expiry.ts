@@ -40,7 +40,6 @@ const FRUITLESS_MS = 40;
 const IDLE_MS = 1000;
 
 export class Expiry {
-  keysExpired = 0;
   readonly #keyspace: Keyspace;
   readonly #catalog: Catalog;
   readonly #ownClock: (() => number) | undefined;
@@ -127,7 +126,7 @@ export class Expiry {
   }
 
   #add(keys: StateKeys, wasOpened: boolean): StateSweep {
-    const sweep = new StateSweep(this.#keyspace, keys, wasOpened, () => this.keysExpired++);
+    const sweep = new StateSweep(this.#keyspace, keys, wasOpened);
     this.#sweeps.set(keys.name, sweep);
     this.#idleVisits = 0;
     this.#timer ??= this.#turnIn(FRUITLESS_MS);
@@ -220,7 +219,6 @@ class StateSweep {
   /** Writes that have yet to pay for a step, in rows. */
   writes = 0;
   readonly #keyspace: Keyspace;
-  readonly #onExpired: () => void;
   /** Per key group of the job, no deadline is below this, so a group with nothing to expire is not read. */
   readonly #earliestIn: Float64Array;
   /** The same for the whole state, so that thousands of idle states cost next to nothing. */
@@ -229,11 +227,10 @@ class StateSweep {
   /** What is left of the group being read. */
   #rest: Run | undefined;
 
-  constructor(keyspace: Keyspace, keys: StateKeys, wasOpened: boolean, onExpired: () => void) {
+  constructor(keyspace: Keyspace, keys: StateKeys, wasOpened: boolean) {
     this.keys = keys;
     this.wasOpened = wasOpened;
     this.#keyspace = keyspace;
-    this.#onExpired = onExpired;
     this.#earliestIn = new Float64Array(keyspace.keyGroups).fill(NEVER);
   }
 
@@ -270,7 +267,7 @@ class StateSweep {
     step.cost += cost;
     if (!hasPassed(deadline, now)) return this.lower(this.#group, deadline);
     this.#keyspace.deleteExpired(storedKey, storedKey.length);
-    this.#onExpired();
+    this.#keyspace.counts.keysExpired++;
     step.expired += cost;
   }
 

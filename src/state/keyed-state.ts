@@ -19,145 +19,83 @@ import {
 } from '../format/rows.js';
 import type { Keyspace } from '../rows/keyspace.js';
 import { prefetch } from '../rows/prefetch.js';
-import { clearRuns, type Cursor, scanRun, scanState, SKIP } from '../rows/scan.js';
+import { copyOf } from '../rows/row-cache.js';
+import { clearRuns, scanRun, scanState, SKIP } from '../rows/scan.js';
 import type { Catalog } from './catalog.js';
 import { StateCodec } from './codec.js';
 import type { Expiry } from './expiry.js';
-import type { FieldRange, ListState, MapState, StateOptions, ValueState } from './types.js';
+import type { StateRegistry } from './registry.js';
+import type { ListState, MapState, StateOptions, ValueState } from './types.js';
 
 const STATE_OPTIONS: Fields<StateOptions<unknown>> = { codec: true, ttlMs: true, ttlRefresh: true };
 const TTL_REFRESHES = ['write', 'read'] as const;
 /** With `reverse`, so that one range can serve `entries` and then `clear`. */
 const RANGE_FIELDS = { start: true, end: true, reverse: true };
 
-export class StoredValues<V, K extends Key> implements ValueState<V, K> {
-  readonly #rows: StateRows<V>;
-
-  constructor(rows: StateRows<V>) {
-    this.#rows = rows;
-  }
-
-  get(key: K): V | undefined {
-    return this.#rows.get(this.#rows.keys.write(key));
-  }
-
-  set(key: K, value: V): void {
-    const rows = this.#rows;
-    const now = rows.timeOfWrite();
-    const payload = rows.codec.encode(value);
-    rows.put(rows.keys.write(key), payload, now);
-  }
-
-  update(key: K, change: (value: V | undefined) => V): V {
-    if (typeof change !== 'function') throw invalid(`update takes a function, not ${describe(change)}`);
-    const value = change(this.#rows.peek(this.#rows.keys.write(key)));
-    if (value instanceof Promise) {
-      ignoreRejection(value);
-      throw invalid("update's function returned a promise; await the result first, then update");
-    }
-    this.set(key, value);
-    return value;
-  }
-
-  delete(key: K): void {
-    this.#rows.delete(this.#rows.keys.write(key));
-  }
-
-  entries(): Iterable<[K, V]> {
-    return this.#rows.entries();
-  }
-
-  async prefetch(keys: Iterable<K>): Promise<void> {
-    return prefetch(this.#rows.keyspace, this.#storedKeys(checkIterable('The keys to prefetch', keys)));
-  }
-
-  *#storedKeys(keys: Iterable<K>): Generator<Buffer> {
-    for (const key of keys) yield copyScratch(this.#rows.keys.write(key));
-  }
+export function valueState<V, K extends Key>(rows: StateRows<V>): ValueState<V, K> {
+  const { keys } = rows;
+  return {
+    get: (key) => rows.get(keys.write(key)),
+    set: (key, value) => rows.set(key, undefined, value),
+    update(key, change) {
+      if (typeof change !== 'function') throw invalid(`update takes a function, not ${describe(change)}`);
+      const value = change(rows.peek(keys.write(key)));
+      if (value instanceof Promise) {
+        ignoreRejection(value);
+        throw invalid("update's function returned a promise; await the result first, then update");
+      }
+      rows.set(key, undefined, value);
+      return value;
+    },
+    delete: (key) => rows.delete(keys.write(key)),
+    entries: () => rows.entries(),
+    prefetch: async (wanted) => prefetch(rows.keyspace, keys, checkIterable('The keys to prefetch', wanted)),
+  };
 }
 
-export class StoredMaps<F extends Key, V, K extends Key> implements MapState<F, V, K> {
-  readonly #rows: StateRows<V>;
-
-  constructor(rows: StateRows<V>) {
-    this.#rows = rows;
-  }
-
-  get(key: K, field: F): V | undefined {
-    return this.#rows.get(this.#rows.keys.writeRow(key, field));
-  }
-
-  set(key: K, field: F, value: V): void {
-    const rows = this.#rows;
-    const now = rows.timeOfWrite();
-    const payload = rows.codec.encode(value);
-    rows.put(rows.keys.writeRow(key, field), payload, now);
-  }
-
-  delete(key: K, field: F): void {
-    this.#rows.delete(this.#rows.keys.writeRow(key, field));
-  }
-
-  entries(key: K, range: FieldRange<F> & { reverse?: boolean | undefined } = {}): Iterable<[F, V]> {
-    const { start, end, reverse } = checkFields('range', range, RANGE_FIELDS);
-    checkOptional('reverse', reverse, 'boolean');
-    const { keys } = this.#rows;
-    const run = keys.ofFields(key, start, end, reverse);
-    return this.#rows.scan(run, (value, storedKey) => [keys.placeIn(storedKey) as F, value]);
-  }
-
-  clear(key: K, range: FieldRange<F> = {}): void {
-    const { start, end } = checkFields('range', range, RANGE_FIELDS);
-    this.#rows.clear(this.#rows.keys.ofFields(key, start, end));
-  }
-
-  keys(): Iterable<K> {
-    return this.#rows.distinctKeys();
-  }
+export function mapState<F extends Key, V, K extends Key>(rows: StateRows<V>): MapState<F, V, K> {
+  const { keys } = rows;
+  return {
+    get: (key, field) => rows.get(keys.writeRow(key, field)),
+    set: (key, field, value) => rows.set(key, field, value),
+    delete: (key, field) => rows.delete(keys.writeRow(key, field)),
+    entries(key, range = {}) {
+      const { start, end, reverse } = checkFields('range', range, RANGE_FIELDS);
+      checkOptional('reverse', reverse, 'boolean');
+      const run = keys.ofFields(key, start, end, reverse);
+      return rows.scan<[F, V]>(run, (value, storedKey) => [keys.placeIn(storedKey) as F, value]);
+    },
+    clear(key, range = {}) {
+      const { start, end } = checkFields('range', range, RANGE_FIELDS);
+      rows.clear(keys.ofFields(key, start, end));
+    },
+    keys: () => rows.distinctKeys(),
+  };
 }
 
-export class StoredLists<V, K extends Key> implements ListState<V, K> {
-  readonly #rows: StateRows<V>;
-  readonly #catalog: Catalog;
-
-  constructor(rows: StateRows<V>, catalog: Catalog) {
-    this.#rows = rows;
-    this.#catalog = catalog;
-  }
-
-  push(key: K, value: V): void {
-    const now = this.#rows.timeOfWrite();
-    this.#append(key, this.#rows.codec.encode(value), now);
-  }
-
-  pushAll(key: K, values: Iterable<V>): void {
-    const rows = this.#rows;
-    // A bad key or a closed backend is refused even when there are no values.
-    rows.keyspace.assertUsable();
-    rows.keys.write(key);
-    // All are encoded before any is written, so that a failure leaves the list as it was.
-    const payloads = Array.from(checkIterable('The values to push', values), (value) =>
-      Buffer.from(rows.codec.encode(value)),
-    );
-    const now = rows.timeOfWrite();
-    for (const payload of payloads) this.#append(key, payload, now);
-  }
-
-  values(key: K): Iterable<V> {
-    return this.#rows.scan(this.#rows.keys.ofKey(key), (value) => value);
-  }
-
-  clear(key: K): void {
-    this.#rows.clear(this.#rows.keys.ofKey(key));
-  }
-
-  keys(): Iterable<K> {
-    return this.#rows.distinctKeys();
-  }
-
-  #append(key: K, payload: Uint8Array, now: number): void {
-    this.#rows.put(this.#rows.keys.writeRow(key, this.#catalog.listSequence++), payload, now);
-  }
+export function listState<V, K extends Key>(rows: StateRows<V>): ListState<V, K> {
+  const { keys, codec, catalog } = rows;
+  return {
+    push(key, value) {
+      const now = rows.timeOfWrite();
+      const payload = codec.encode(value);
+      rows.put(keys.writeRow(key, catalog.listSequence++), payload, now);
+    },
+    pushAll(key, values) {
+      // A bad key or a closed backend is refused even when there are no values.
+      rows.keyspace.assertUsable();
+      keys.write(key);
+      // All are encoded before any is written, so that a failure leaves the list as it was.
+      const payloads = Array.from(checkIterable('The values to push', values), (value) =>
+        Buffer.from(codec.encode(value)),
+      );
+      const now = rows.timeOfWrite();
+      for (const payload of payloads) rows.put(keys.writeRow(key, catalog.listSequence++), payload, now);
+    },
+    values: (key) => rows.scan(keys.ofKey(key), (value) => value),
+    clear: (key) => rows.clear(keys.ofKey(key)),
+    keys: () => rows.distinctKeys(),
+  };
 }
 
 /**
@@ -171,7 +109,7 @@ export class StateRows<V> {
   readonly keyspace: Keyspace;
   readonly keys: StateKeys;
   readonly codec: StateCodec<V>;
-  readonly #catalog: Catalog;
+  readonly catalog: Catalog;
   readonly #expiry: Expiry;
   readonly #ttlMs: number | undefined;
   readonly #readRefreshes: boolean;
@@ -179,13 +117,7 @@ export class StateRows<V> {
   #checkedAt = -1;
   #isRecorded = false;
 
-  constructor(
-    keyspace: Keyspace,
-    catalog: Catalog,
-    expiry: Expiry,
-    keys: StateKeys,
-    options: StateOptions<V>,
-  ) {
+  constructor({ keyspace, catalog, expiry }: StateRegistry, keys: StateKeys, options: StateOptions<V> = {}) {
     // This runs for every message of a handler, which is too often for a schema.
     const { codec, ttlMs, ttlRefresh = 'write' } = checkFields('options', options, STATE_OPTIONS);
     if (ttlMs !== undefined && !(Number.isFinite(ttlMs) && ttlMs > 0)) {
@@ -196,14 +128,14 @@ export class StateRows<V> {
     this.keyspace = keyspace;
     this.keys = keys;
     this.codec = new StateCodec(keys.name, codec);
-    this.#catalog = catalog;
+    this.catalog = catalog;
     this.#expiry = expiry;
     this.#ttlMs = ttlMs;
   }
 
   /** Call before decoding: another codec may have written to the state since this object was opened. */
   assertReadable(): void {
-    if (this.#checkedAt !== this.#catalog.version) this.#check();
+    if (this.#checkedAt !== this.catalog.version) this.#check();
   }
 
   timeOfWrite(): number {
@@ -213,8 +145,14 @@ export class StateRows<V> {
     return now;
   }
 
+  set(key: Key, field: Key | undefined, value: V): void {
+    const now = this.timeOfWrite();
+    const payload = this.codec.encode(value);
+    this.put(this.keys.writeRow(key, field), payload, now);
+  }
+
   put(keyLength: number, payload: Uint8Array, now: number): void {
-    const isPrepared = this.#isRecorded && this.#checkedAt === this.#catalog.version;
+    const isPrepared = this.#isRecorded && this.#checkedAt === this.catalog.version;
     if (!isPrepared || this.keyspace.supervisor) this.#prepareWrite(keyLength);
     if (this.#ttlMs === undefined) this.keyspace.put(scratch, keyLength, payload, NEVER);
     else this.#putExpiring(keyLength, payload, now);
@@ -248,17 +186,15 @@ export class StateRows<V> {
     const { bytes, start, end } = found;
     if (deadlineOf(bytes, start) === NEVER) return this.codec.decode(bytes, payloadAt(bytes, start), end);
     // The clock may use state, which can overwrite the cached row.
-    const copy = Buffer.allocUnsafe(end - start);
-    bytes.copy(copy, 0, start, end);
-    return this.#isExpired(copy, 0) ? undefined : this.codec.decode(copy, payloadAt(copy, 0), copy.length);
+    const value = this.#valueIn(copyOf(found));
+    return value === SKIP ? undefined : value;
   }
 
   /** An item for each live row of one key's map or list. Reaching a row counts as a `get` of it. */
   scan<T>(run: Run, item: (value: V, storedKey: Buffer) => T): Iterable<T> {
     this.assertReadable();
-    return scanRun(this.keyspace, run, (cursor) => {
-      const storedKey = cursor.key;
-      const value = this.#take(cursor);
+    return scanRun(this.keyspace, run, (storedKey, storedValue) => {
+      const value = this.#valueIn(storedValue);
       if (value === SKIP) return SKIP;
       if (this.#readRefreshes) this.#refresh(storedKey);
       return item(value, storedKey);
@@ -268,35 +204,30 @@ export class StateRows<V> {
   /** Every key of value state, with its value. It refreshes nothing, or a report would keep all alive. */
   entries<K extends Key>(): Iterable<[K, V]> {
     this.assertReadable();
-    return scanState(this.keyspace, this.keys, (cursor) => {
-      const storedKey = cursor.key;
-      const value = this.#take(cursor);
+    return scanState(this.keyspace, this.keys, (storedKey, storedValue) => {
+      const value = this.#valueIn(storedValue);
       return value === SKIP ? SKIP : [this.keys.keyIn(storedKey) as K, value];
     });
   }
 
   /** Each key that has a live row, once. */
   distinctKeys<K extends Key>(): Iterable<K> {
-    return scanState(this.keyspace, this.keys, (cursor) => {
-      const storedKey = cursor.key;
-      if (this.#isExpired(cursor.value, 0)) {
-        cursor.next();
-        return SKIP;
-      }
+    return scanState(this.keyspace, this.keys, (storedKey, storedValue, cursor) => {
+      if (this.#isExpired(storedValue)) return SKIP;
       cursor.seek(startingWith(storedKey.subarray(0, keyPrefixLength(storedKey))).lt);
       return this.keys.keyIn(storedKey) as K;
     });
   }
 
   #check(): void {
-    const stored = this.#catalog.get(this.keys.name);
+    const stored = this.catalog.get(this.keys.name);
     const isListed = stored?.kind === this.keys.kind;
     if (isListed) this.codec.assertReads(stored);
     this.#isRecorded =
       isListed &&
       this.codec.isRecordedIn(stored) &&
       (this.#ttlMs === undefined || this.#expiry.isRecordedIn(stored));
-    this.#checkedAt = this.#catalog.version;
+    this.#checkedAt = this.catalog.version;
   }
 
   /**
@@ -305,8 +236,8 @@ export class StateRows<V> {
    */
   #record(): void {
     this.keyspace.assertUsable();
-    const stored = this.#catalog.list(this.keys.name, this.keys.kind);
-    this.#catalog.add(this.codec.recordedIn(stored));
+    const stored = this.catalog.list(this.keys.name, this.keys.kind);
+    this.catalog.add(this.codec.recordedIn(stored));
     if (this.#ttlMs !== undefined) this.#expiry.recordClock(stored);
   }
 
@@ -324,11 +255,9 @@ export class StateRows<V> {
     this.#expiry.wrote(this.keys, readKeyGroup(scratch), keyLength + payload.length, deadline, now);
   }
 
-  /** The value of the cursor's row, or SKIP if it has expired. Moves the cursor on. */
-  #take(cursor: Cursor): V | typeof SKIP {
-    const bytes = cursor.value;
-    cursor.next();
-    return this.#isExpired(bytes, 0) ? SKIP : this.codec.decode(bytes, payloadAt(bytes, 0), bytes.length);
+  /** SKIP if it has expired. */
+  #valueIn(bytes: Buffer): V | typeof SKIP {
+    return this.#isExpired(bytes) ? SKIP : this.codec.decode(bytes, payloadAt(bytes, 0), bytes.length);
   }
 
   /**
@@ -349,8 +278,8 @@ export class StateRows<V> {
     this.#putExpiring(storedKey.copy(scratch), payload, now);
   }
 
-  #isExpired(bytes: Buffer, at: number): boolean {
-    const deadline = deadlineOf(bytes, at);
+  #isExpired(storedValue: Buffer): boolean {
+    const deadline = deadlineOf(storedValue, 0);
     return deadline !== NEVER && hasPassed(deadline, this.#expiry.now());
   }
 }

@@ -4,7 +4,7 @@ import type { Key } from '../format/key-groups.js';
 import { copyScratch, deadlineOf, NEVER, payloadAt, scratch, StateKeys } from '../format/rows.js';
 import type { StateKind } from '../format/types.js';
 import type { Keyspace } from '../rows/keyspace.js';
-import { type Cursor, scanRun, scanState } from '../rows/scan.js';
+import { scanRun, scanState } from '../rows/scan.js';
 
 /** A value, a map's entry, a list's item or a timer. */
 export interface Row {
@@ -30,11 +30,11 @@ export class StoredRows {
   }
 
   all(): Iterable<StoredRow> {
-    return scanState(this.keyspace, this.#keys, (cursor) => this.#take(cursor));
+    return scanState(this.keyspace, this.#keys, this.#rowOf);
   }
 
   *of(key: Key): Iterable<StoredRow> {
-    const rows = scanRun(this.keyspace, this.#keys.ofKey(key), (cursor) => this.#take(cursor));
+    const rows = scanRun(this.keyspace, this.#keys.ofKey(key), this.#rowOf);
     // The run of a key's timers holds those of its whole key group.
     for (const row of rows) if (isSameKey(row.key, key)) yield row;
   }
@@ -62,16 +62,12 @@ export class StoredRows {
     this.keyspace.delete(scratch, this.#keys.writeRow(key, place));
   }
 
-  #take(cursor: Cursor): StoredRow {
-    const { key: storedKey, value } = cursor;
-    cursor.next();
-    return {
-      key: this.#keys.keyIn(storedKey),
-      place: this.#keys.placeIn(storedKey),
-      payload: value.subarray(payloadAt(value, 0)),
-      deadline: deadlineOf(value, 0),
-    };
-  }
+  readonly #rowOf = (storedKey: Buffer, storedValue: Buffer): StoredRow => ({
+    key: this.#keys.keyIn(storedKey),
+    place: this.#keys.placeIn(storedKey),
+    payload: storedValue.subarray(payloadAt(storedValue, 0)),
+    deadline: deadlineOf(storedValue, 0),
+  });
 }
 
 export function isSameKey(a: Key, b: Key): boolean {

@@ -3,111 +3,97 @@
 import { describe, invalid } from '../base/errors.js';
 import { readKeyGroup } from '../format/key-encoding.js';
 import { groupsIn, groupsOf, type Key, type KeyGroupRange } from '../format/key-groups.js';
-import {
-  copyScratch,
-  groupOfRun,
-  NEVER,
-  restAfter,
-  scratch,
-  type StateKeys,
-  textOf,
-} from '../format/rows.js';
+import { groupOfRun, NEVER, restAfter, scratch, type StateKeys, textOf } from '../format/rows.js';
 import type { Keyspace } from '../rows/keyspace.js';
 import { GroupWalk, runsOf, scanState } from '../rows/scan.js';
 import type { Reads } from '../shards/engine.js';
-import type { Catalog } from './catalog.js';
+import type { StateRegistry } from './registry.js';
 import type { Timers } from './types.js';
 
 type Timer<K> = { key: K; time: number };
 
 const NO_PAYLOAD = new Uint8Array(0);
 
-export class StoredTimers<K extends Key> implements Timers<K> {
-  readonly #keyspace: Keyspace;
-  readonly #catalog: Catalog;
-  readonly #queues: TimerQueues;
-  readonly #keys: StateKeys;
+export function timerState<K extends Key>(registry: StateRegistry, keys: StateKeys): Timers<K> {
+  const { keyspace, catalog, timerQueues } = registry;
+  const { name, restAt } = keys;
 
-  constructor(keyspace: Keyspace, catalog: Catalog, queues: TimerQueues, keys: StateKeys) {
-    this.#keyspace = keyspace;
-    this.#catalog = catalog;
-    this.#queues = queues;
-    this.#keys = keys;
-  }
-
-  set(key: K, time: number): void {
-    const length = this.#beforeChange(key, time);
-    this.#catalog.list(this.#keys.name, 'timers'); // Writing to a dropped state lists it anew.
-    this.#saveForUndo(length);
-    this.#keyspace.put(scratch, length, NO_PAYLOAD, NEVER);
-    this.#queues.find(this.#keys.name)?.added(readKeyGroup(scratch), this.#id(length));
-  }
-
-  /** It reads nothing, so a failure of the store cannot come between deleting a timer and yielding it. */
-  delete(key: K, time: number): void {
-    const length = this.#beforeChange(key, time);
-    this.#saveForUndo(length);
-    this.#keyspace.delete(scratch, length);
-    this.#queues.find(this.#keys.name)?.removed(readKeyGroup(scratch), this.#id(length));
-  }
-
-  peek(): Timer<K> | undefined {
-    this.#keyspace.assertUsable();
-    const keys = this.#keys;
-    if (this.#catalog.get(keys.name)?.kind !== 'timers') return undefined;
-    const id = this.#queues.open(keys).earliest();
-    if (id === undefined) return undefined;
-    scratch.write(id, keys.restAt, 'latin1');
-    return this.#timerIn(scratch);
-  }
-
-  due(time: number): Iterable<Timer<K>> {
-    if (typeof time !== 'number' || Number.isNaN(time))
-      throw invalid(`due takes a number, not ${describe(time)}`);
-    this.#keyspace.assertUsable();
-    return new DueTimers(this, time);
-  }
-
-  entries(): Iterable<Timer<K>> {
-    return scanState(this.#keyspace, this.#keys, (cursor) => {
-      const timer = this.#timerIn(cursor.key);
-      cursor.next();
-      return timer;
-    });
-  }
+  const timerIn = (storedKey: Buffer): Timer<K> => ({
+    key: keys.keyIn(storedKey) as K,
+    time: keys.placeIn(storedKey) as number,
+  });
 
   /** Builds the timer's stored key in `scratch`, and returns its length. */
-  #beforeChange(key: K, time: number): number {
+  function beforeChange(key: K, time: number): number {
     if (!Number.isSafeInteger(time))
       throw invalid(`A timer's time must be a safe integer, not ${describe(time)}`);
-    this.#keyspace.assertWritable(this.#keys.name);
-    return this.#keys.writeRow(key, time);
+    keyspace.assertWritable(name);
+    return keys.writeRow(key, time);
   }
 
   /** Taking a change back through `set` and `delete` keeps the queue in step. */
-  #saveForUndo(length: number): void {
-    const undo = this.#keyspace.supervisor?.undoOf(this.#keys.name);
+  function saveForUndo(length: number): void {
+    const undo = keyspace.supervisor?.undoOf(name);
     if (!undo) return;
-    const { key, time } = this.#timerIn(copyScratch(length));
-    undo.push(this.#keyspace.get(scratch, length) ? () => this.set(key, time) : () => this.delete(key, time));
+    const { key, time } = timerIn(scratch);
+    undo.push(keyspace.get(scratch, length) ? () => timers.set(key, time) : () => timers.delete(key, time));
   }
 
-  #timerIn(storedKey: Buffer): Timer<K> {
-    return { key: this.#keys.keyIn(storedKey) as K, time: this.#keys.placeIn(storedKey) as number };
+  /** It reads nothing, so a failure of the store cannot come between deleting a timer and yielding it. */
+  function remove(length: number, id?: TimerId): void {
+    saveForUndo(length);
+    keyspace.delete(scratch, length);
+    timerQueues.find(name)?.removed(readKeyGroup(scratch), id ?? scratch.toString('latin1', restAt, length));
   }
 
-  #id(length: number): TimerId {
-    return scratch.toString('latin1', this.#keys.restAt, length);
+  /** Builds the stored key of the earliest timer in `scratch`, and returns its id. */
+  function writeEarliest(): TimerId | undefined {
+    keyspace.assertUsable();
+    const window = catalog.get(name)?.kind === 'timers' ? timerQueues.open(keys).earliest() : undefined;
+    if (!window) return undefined;
+    const id = startOf(window);
+    scratch.write(id, keys.writePrefix(window.group), 'latin1');
+    return id;
   }
+
+  function takeDue(until: number): Timer<K> | undefined {
+    const id = writeEarliest();
+    if (id === undefined) return undefined;
+    const timer = timerIn(scratch);
+    if (timer.time > until) return undefined;
+    keyspace.assertWritable(name);
+    remove(restAt + id.length, id);
+    return timer;
+  }
+
+  const timers: Timers<K> = {
+    set(key, time) {
+      const length = beforeChange(key, time);
+      catalog.list(name, 'timers'); // Writing to a dropped state lists it anew.
+      saveForUndo(length);
+      keyspace.put(scratch, length, NO_PAYLOAD, NEVER);
+      timerQueues.find(name)?.added(readKeyGroup(scratch), scratch.toString('latin1', restAt, length));
+    },
+    delete: (key, time) => remove(beforeChange(key, time)),
+    peek: () => (writeEarliest() === undefined ? undefined : timerIn(scratch)),
+    due(time) {
+      if (typeof time !== 'number' || Number.isNaN(time))
+        throw invalid(`due takes a number, not ${describe(time)}`);
+      keyspace.assertUsable();
+      return new DueTimers(takeDue, time);
+    },
+    entries: () => scanState(keyspace, keys, timerIn),
+  };
+  return timers;
 }
 
 /** Not a generator, which after a failure would say that no more timers are due. */
 class DueTimers<K extends Key> implements IterableIterator<Timer<K>> {
-  readonly #timers: Timers<K>;
+  readonly #takeDue: (until: number) => Timer<K> | undefined;
   #until: number;
 
-  constructor(timers: Timers<K>, until: number) {
-    this.#timers = timers;
+  constructor(takeDue: (until: number) => Timer<K> | undefined, until: number) {
+    this.#takeDue = takeDue;
     this.#until = until;
   }
 
@@ -116,10 +102,8 @@ class DueTimers<K extends Key> implements IterableIterator<Timer<K>> {
   }
 
   next(): IteratorResult<Timer<K>> {
-    const timer = this.#until === -Infinity ? undefined : this.#timers.peek();
-    if (!timer || timer.time > this.#until) return this.return();
-    this.#timers.delete(timer.key, timer.time);
-    return { done: false, value: timer };
+    const timer = this.#until === -Infinity ? undefined : this.#takeDue(this.#until);
+    return timer ? { done: false, value: timer } : this.return();
   }
 
   return(): IteratorResult<Timer<K>> {
@@ -188,12 +172,9 @@ export class TimerQueues {
   #build(keys: StateKeys): TimerQueue {
     const keyspace = this.#keyspace;
     const parts = !keyspace.shards.isLocal() && !this.#loaded.has(keys.name) ? keyspace.flushedParts() : [];
-    try {
-      for (const part of parts)
-        for (const reads of this.#firstReads([keys], part)) keyspace.shards.loadBlocking(reads);
-    } catch (error) {
-      keyspace.failed(error);
-    }
+    for (const part of parts)
+      for (const reads of this.#firstReads([keys], part))
+        keyspace.attempt(() => keyspace.shards.loadBlocking(reads));
     const queue = new TimerQueue(keyspace, keys, this.#windowSize());
     this.#queues.set(keys.name, queue);
     return queue;
@@ -254,10 +235,10 @@ class TimerQueue {
     for (const run of runsOf(keyspace, keys)) this.#readOn(this.#windowOf(groupOfRun(run)));
   }
 
-  /** If a read fails, the queue is as it was. */
-  earliest(): TimerId | undefined {
+  /** The window that starts with the earliest timer. If a read fails, the queue is as it was. */
+  earliest(): Window | undefined {
     while (this.#heap[0]?.ids.length === 0) this.#readOn(this.#heap[0]);
-    return this.#heap[0]?.ids.at(-1);
+    return this.#heap[0];
   }
 
   added(group: number, id: TimerId): void {
