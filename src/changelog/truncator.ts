@@ -14,7 +14,7 @@ import type { Connection } from './connection.js';
  * good.
  *
  * For the checkpoints to come, and those that a listing misses, it goes no further than the head's latest snapshot.
- * None of them lies below that (job/changelog-floor.ts), unless a fenced job wrote the head, or the changelog has
+ * None of them lies below that (job/commit.ts), unless a fenced job wrote the head, or the changelog has
  * lost its end since. To rule the second out, the snapshot must have our writer's id, which changes at such a loss.
  */
 export class Truncator {

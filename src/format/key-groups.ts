@@ -36,15 +36,13 @@ export function rangeOf(
   };
 }
 
-function checkRange(range: KeyGroupRange, keyGroups: number): KeyGroupRange {
-  checkFields('range', range, { start: true, end: true });
-  const start = checkInteger('range.start', range.start, 0, keyGroups - 1);
-  return { start, end: checkInteger('range.end', range.end, start + 1, keyGroups) };
-}
-
 /** Returns them sorted and joined, in a copy that the caller cannot change afterwards. */
 export function checkRanges(ranges: Ranges, keyGroups: number): readonly KeyGroupRange[] {
-  const checked = [ranges].flat().map((range) => checkRange(range, keyGroups));
+  const checked = [ranges].flat().map((range) => {
+    checkFields('range', range, { start: true, end: true });
+    const start = checkInteger('range.start', range.start, 0, keyGroups - 1);
+    return { start, end: checkInteger('range.end', range.end, start + 1, keyGroups) };
+  });
   return Object.freeze(joinRanges(checked).map((range) => Object.freeze(range)));
 }
 

@@ -76,9 +76,11 @@ export class Liveness {
     return [...this.#needs.keys()].filter((id) => !this.#needs.get(id));
   }
 
-  /** The records and objects of the retained checkpoints. */
-  get needed(): Set<string> {
-    return new Set([...this.#needs].flatMap(([id, needs]) => [checkpointName(id), ...(needs ?? [])]));
+  /** The records and objects of the retained checkpoints, other than the checkpoints that `later` retains too. */
+  needed(later?: Liveness): string[] {
+    return [...this.#needs]
+      .filter(([id]) => !later || !later.#needs.has(id))
+      .flatMap(([id, needs]) => [checkpointName(id), ...(needs ?? [])]);
   }
 
   /** The same, knowing also that checkpoint `id` holds these handles. */
@@ -88,7 +90,7 @@ export class Liveness {
 
   /** The same, under a head that lists as missing those of these objects that are needed. */
   lacking(names: readonly string[]): Liveness {
-    const needed = names.length > 0 ? this.needed : undefined;
+    const needed = names.length > 0 ? new Set(this.needed()) : undefined;
     const missing = names.filter((name) => needed?.has(name));
     return new Liveness({ ...this.head, missing: missing.length > 0 ? missing : undefined }, this);
   }
@@ -122,13 +124,6 @@ export class Liveness {
     if (name === checkpointName(id)) return !this.#needs.has(id);
     if (name === headName(id)) return true;
     return !this.#retains(name) && ![...this.#needs].some(([retained, needs]) => !needs && id <= retained);
-  }
-
-  /** The records and objects of the checkpoints that this retains and `later` does not. */
-  expiredBy(later: Liveness): string[] {
-    return [...this.#needs]
-      .filter(([id]) => !later.#needs.has(id))
-      .flatMap(([id, needs]) => [checkpointName(id), ...(needs ?? [])]);
   }
 }
 

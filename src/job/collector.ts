@@ -23,28 +23,18 @@ const SWEEP_ANYWAY = 200;
 const CLOSE_GRACE_MS = 5000;
 
 /** Lower heads come first, and data last. */
-async function listStore(store: ObjectStore, signal?: AbortSignal): Promise<StoredObject[]> {
+export async function listStore(store: ObjectStore, signal?: AbortSignal): Promise<StoredObject[]> {
   const folders = ['heads', 'checkpoints', 'data'];
   return (await Promise.all(folders.map((folder) => listAll(store, folder, signal)))).flat();
 }
 
-/** The objects that no checkpoint under this head needs. */
-export async function findGarbage(
-  store: ObjectStore,
-  liveness: Liveness,
-  signal?: AbortSignal,
-): Promise<StoredObject[]> {
-  return (await listStore(store, signal)).filter(({ name }) => liveness.isGarbage(name));
-}
-
-function reportMissing(store: ObjectStore, missing: readonly string[]): void {
+function lostObjects(store: ObjectStore, missing: readonly string[]): KeyGroupsError {
   const others = missing.length > 1 ? ` and ${missing.length - 1} more` : '';
-  const error = new KeyGroupsError(
+  return new KeyGroupsError(
     'CORRUPT',
     `${store.location} has lost ${missing[0]}${others}, which retained checkpoints need; take a checkpoint, ` +
       'which uploads the local copies again, and see that nothing else deletes from the store',
   );
-  publish('keygroups:background-error', { task: 'collect', where: store.location, error });
 }
 
 /**
@@ -55,19 +45,16 @@ export class Collector {
   readonly #store: ObjectStore;
   readonly #stop = new AbortController();
   readonly #committer: Committer;
-  readonly #nextId: () => number;
   readonly #inTurn = pLimit(1);
   #liveness: Liveness;
   /** Objects that recent commits expired. We know their names, so deleting them needs no listing. */
   readonly #expired = new Set<string>();
   /** Commits until the next listing. The first commit clears up after earlier jobs. */
   #sweepIn = 1;
-  #scheduled = false;
 
-  constructor(store: ObjectStore, committer: Committer, nextId: () => number) {
+  constructor(store: ObjectStore, committer: Committer) {
     this.#store = store;
     this.#committer = committer;
-    this.#nextId = nextId;
     this.#liveness = committer.liveness;
   }
 
@@ -79,7 +66,7 @@ export class Collector {
     // A skipped id is a snapshot or commit that was given up, and may have left objects.
     if (liveness.head.id !== earlier.head.id + 1) this.#sweepSoon();
     if (--this.#sweepIn > 0) {
-      for (const name of [headName(earlier.head.id), ...earlier.expiredBy(liveness)]) {
+      for (const name of [headName(earlier.head.id), ...earlier.needed(liveness)]) {
         if (liveness.isGarbage(name)) this.#expired.add(name);
       }
     }
@@ -97,7 +84,7 @@ export class Collector {
     return this.#enqueue(async () => {
       const { garbage, missing } = await this.#sweep();
       const deleted = new Set(garbage.map(({ name }) => name));
-      const left = deleted.size > 0 ? await findGarbage(this.#store, this.#liveness, this.#stop.signal) : [];
+      const left = deleted.size > 0 ? await listStore(this.#store, this.#stop.signal) : [];
       const survivor = left.find(({ name }) => deleted.has(name));
       const report = { objectsDeleted: garbage.length, bytesDeleted: sumOfSizes(garbage) };
       if (!survivor) return missing.length > 0 ? { ...report, missing } : report;
@@ -119,16 +106,13 @@ export class Collector {
   }
 
   #schedule(): void {
-    if (this.#scheduled) return;
-    this.#scheduled = true;
+    if (this.#inTurn.pendingCount > 0) return; // The pass that waits will do this one's work too.
     this.#enqueue(() => this.#pass()).catch((error: unknown) => {
-      if (this.#stop.signal.aborted) return;
-      publish('keygroups:background-error', { task: 'collect', where: this.#store.location, error });
+      if (!this.#stop.signal.aborted) this.#report(error);
     });
   }
 
   async #pass(): Promise<void> {
-    this.#scheduled = false;
     if (this.#sweepIn <= 0) await this.#sweep();
     const names = [...this.#expired];
     this.#expired.clear();
@@ -142,12 +126,10 @@ export class Collector {
     const listing = await listStore(this.#store, this.#stop.signal);
     // What was needed before the listing, and still is after it, cannot have been collected meanwhile.
     const listed = new Set(listing.map(({ name }) => name));
-    const absent = [...before.needed].filter((name) => !listed.has(name));
+    const absent = [...new Set(before.needed())].filter((name) => !listed.has(name));
     const missing =
-      absent.length > 0
-        ? await untilAborted(this.#committer.declareMissing(absent, this.#nextId), this.#stop.signal)
-        : [];
-    if (missing.length > 0) reportMissing(this.#store, missing);
+      absent.length > 0 ? await untilAborted(this.#committer.declareMissing(absent), this.#stop.signal) : [];
+    if (missing.length > 0) this.#report(lostObjects(this.#store, missing));
     this.advance(); // That may have published a head.
     const garbage = listing.filter(({ name }) => this.#liveness.isGarbage(name));
     await this.#delete(garbage.map((object) => object.name));
@@ -163,6 +145,10 @@ export class Collector {
       this.#sweepSoon();
       throw typed(error, `collect in ${this.#store.location}`, this.#stop.signal);
     });
+  }
+
+  #report(error: unknown): void {
+    publish('keygroups:background-error', { task: 'collect', where: this.#store.location, error });
   }
 
   #sweepSoon(): void {

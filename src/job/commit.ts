@@ -23,7 +23,7 @@ import {
 import { findCheckpoint, readCheckpointRecord, retains, type Head } from '../format/head.js';
 import { formatRange, joinRanges, type KeyGroupRange, subtract } from '../format/key-groups.js';
 import { Liveness } from '../format/liveness.js';
-import { checkpointName, FORMAT, FORMAT_WITH_GAPS } from '../format/objects.js';
+import { checkpointName, FORMAT, FORMAT_WITH_GAPS, IDS_PER_EPOCH } from '../format/objects.js';
 import type { Handle } from '../format/types.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { fenced, publishHead } from './fencing.js';
@@ -103,13 +103,15 @@ function checkKinds(handles: readonly HandleRecord[]): void {
   }
 }
 
-/** Publishes a job's checkpoints, one at a time and with rising ids. */
+/** Gives out a job's ids, and publishes its checkpoints, one at a time and with rising ids. */
 export class Committer {
   /** What is live under the last acknowledged head. */
   liveness: Liveness;
+  /** The highest id that was given out. */
+  lastId: number;
   readonly #store: ObjectStore;
-  readonly #lastId: () => number;
-  readonly #floor = new ChangelogFloor();
+  /** By changelog and partition. See `#raiseFloors`. */
+  readonly #floors = new Map<string, { offset: number; throughId: number }>();
   /** The highest head that we tried to publish, and its checkpoint. It may have landed, whatever we were told. */
   #attempted: { readonly id: number; readonly checkpoint?: CheckpointRecord } | undefined;
   readonly #drafts = new WeakSet<CheckpointRecord>();
@@ -120,11 +122,16 @@ export class Committer {
   #fenced = false;
   readonly #inTurn = pLimit(1);
 
-  /** `lastId` gives the highest checkpoint id that the job has given out. */
-  constructor(store: ObjectStore, liveness: Liveness, lastId: () => number) {
+  constructor(store: ObjectStore, liveness: Liveness) {
     this.#store = store;
-    this.#lastId = lastId;
     this.liveness = liveness;
+    this.lastId = liveness.head.id;
+  }
+
+  nextId(): number {
+    if ((this.lastId + 1) % IDS_PER_EPOCH === 0)
+      throw invalid('This job has run out of checkpoint ids; open a new one');
+    return ++this.lastId;
   }
 
   /** Whether the latest snapshot has lost an object, so that no light checkpoint may build on it. */
@@ -156,13 +163,13 @@ export class Committer {
    * Publishes a head that tells the backends of these missing objects, if the last one does not, and resolves to
    * those that are still needed. To a fenced job they only seem missing, so it learns here that it is fenced.
    */
-  declareMissing(names: readonly string[], nextId: () => number): Promise<string[]> {
+  declareMissing(names: readonly string[]): Promise<string[]> {
     return this.#inTurn(async () => {
       const { head } = this.liveness;
       const { missing = [] } = this.liveness.lacking(names).head;
       const known = new Set(head.missing);
       if (missing.every((name) => known.has(name))) return missing;
-      this.#attempted = { id: nextId() };
+      this.#attempted = { id: this.nextId() };
       await this.#publish(new Liveness({ ...head, id: this.#attempted.id, missing }, this.liveness));
       return missing;
     });
@@ -187,8 +194,7 @@ export class Committer {
         throw superseded(`Checkpoint ${id} refers to ${name}, which has expired or is missing`);
     }
     await this.#checkGains(checkpoint);
-    if (isSnapshot(checkpoint) && !this.#floor.raiseTo(checkpoint, this.#lastId()))
-      throw superseded(`Checkpoint ${id} lies below an earlier one in the changelog`);
+    if (isSnapshot(checkpoint)) this.#raiseFloors(checkpoint);
 
     const record = this.#drafts.has(checkpoint) ? undefined : encodeCheckpoint(checkpoint);
     this.#attempted = { id, checkpoint };
@@ -221,6 +227,25 @@ export class Committer {
           `checkpoint ${latest.id}; close the backends, and open them from that one`,
       );
     }
+  }
+
+  /**
+   * Refuses a snapshot whose changelog offsets lie below an earlier one's. Once we have tried to publish a snapshot, the
+   * changelog may be truncated up to it at any time, so the light checkpoints on a lower one could need records that are
+   * gone. A snapshot can be lower if other backends took it, and the two barriers passed in the opposite order to their ids.
+   *
+   * A floor binds only the ids that were given out before it was set. A snapshot with a later id starts from the
+   * changelog's end, so it is lower only if the changelog has lost records. Refusing it would stop all commits.
+   */
+  #raiseFloors(snapshot: CheckpointRecord): void {
+    const offsets = lowestOffsets(marksOf(snapshot));
+    for (const [partition, offset] of offsets) {
+      const floor = this.#floors.get(partition);
+      if (floor && snapshot.id <= floor.throughId && offset < floor.offset)
+        throw superseded(`Checkpoint ${snapshot.id} lies below an earlier one in the changelog`);
+    }
+    for (const [partition, offset] of offsets)
+      this.#floors.set(partition, { offset, throughId: this.lastId });
   }
 
   async #publish(next: Liveness): Promise<void> {
@@ -294,28 +319,4 @@ function writersOf(checkpoint: CheckpointRecord | undefined): Map<string, number
       positions.reduce((sum, { offset }) => sum + offset, 0),
     ]),
   );
-}
-
-/**
- * The offsets that a new snapshot must not lie below. Once we have tried to publish a snapshot, the changelog may
- * be truncated up to it at any time, so the light checkpoints on a lower one could need records that are gone.
- * A snapshot can be lower if other backends took it, and the two barriers passed in the opposite order to their ids.
- *
- * A floor binds only the ids that were given out before it was set. A snapshot with a later id starts from the
- * changelog's end, so it is lower only if the changelog has lost records. Refusing it would stop all commits.
- */
-class ChangelogFloor {
-  /** By changelog and partition. */
-  readonly #floors = new Map<string, { offset: number; throughId: number }>();
-
-  /** Moves the floor to the snapshot's offsets, or returns false if they are below it. */
-  raiseTo(snapshot: CheckpointRecord, throughId: number): boolean {
-    const offsets = lowestOffsets(marksOf(snapshot));
-    for (const [partition, offset] of offsets) {
-      const floor = this.#floors.get(partition);
-      if (floor && snapshot.id <= floor.throughId && offset < floor.offset) return false;
-    }
-    for (const [partition, offset] of offsets) this.#floors.set(partition, { offset, throughId });
-    return true;
-  }
 }

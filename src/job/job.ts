@@ -64,6 +64,8 @@ export interface Job extends AsyncDisposable {
   close(): Promise<void>;
 }
 
+type Settings = Omit<JobOptions, 'store'>;
+
 export const DEFAULT_RETAIN = 3;
 export const MAX_RETAIN = 1000;
 
@@ -93,24 +95,22 @@ export async function openJob(options: JobOptions): Promise<Job> {
   }
 }
 
+const DIFFERENT_NAMES = 'an array of one or more different names';
 const JOB_OPTIONS = {
   store: CheckedLater,
   keyGroups: v.optional(integer(1, MAX_KEY_GROUPS)),
   retain: v.optional(integer(1, MAX_RETAIN)),
   operators: v.optional(
     v.pipe(
-      v.array(Name, 'an array of one or more different names'),
-      v.check(
-        (names) => names.length > 0 && new Set(names).size === names.length,
-        'an array of one or more different names',
-      ),
+      v.array(Name, DIFFERENT_NAMES),
+      v.check((names) => names.length > 0 && new Set(names).size === names.length, DIFFERENT_NAMES),
     ),
   ),
   onOperatorRemoved: choice('fail', 'drop'),
   signal: Signal,
 } satisfies Schemas<JobOptions>;
 
-function checkOptions(options: JobOptions): Omit<JobOptions, 'store'> {
+function checkOptions(options: JobOptions): Settings {
   const settings = parseOptions('options', options, JOB_OPTIONS, SHARED_OPTIONS);
   // In an object that is not also a backend's, `operator` is a slip for `operators`.
   if ('operator' in options && !('dir' in options) && !settings.operators)
@@ -123,7 +123,7 @@ function checkOptions(options: JobOptions): Omit<JobOptions, 'store'> {
 async function checkRemovedOperators(
   store: ObjectStore,
   head: Head | undefined,
-  { operators, onOperatorRemoved, signal }: Omit<JobOptions, 'store'>,
+  { operators, onOperatorRemoved, signal }: Settings,
 ): Promise<void> {
   const leftOut = head?.operators.filter((operator) => operators && !operators.includes(operator)) ?? [];
   if (leftOut.length === 0 || onOperatorRemoved === 'drop') return;
@@ -138,12 +138,7 @@ async function checkRemovedOperators(
   );
 }
 
-function headFor(
-  store: ObjectStore,
-  id: number,
-  previous: Head | undefined,
-  options: Omit<JobOptions, 'store'>,
-): Head {
+function headFor(store: ObjectStore, id: number, previous: Head | undefined, options: Settings): Head {
   const keyGroups = options.keyGroups ?? previous?.keyGroups ?? DEFAULT_KEY_GROUPS;
   if (previous && previous.keyGroups !== keyGroups) {
     throw invalid(
@@ -166,8 +161,6 @@ function headFor(
 class StoreJob implements Job {
   readonly keyGroups: number;
   readonly #store: ObjectStore;
-  /** The head that it was opened with, for its settings. */
-  readonly #opened: Head;
   readonly #committer: Committer;
   readonly #collector: Collector;
   readonly #commits = new InFlight();
@@ -176,19 +169,16 @@ class StoreJob implements Job {
    * Cleared if it fails.
    */
   #snapshot: { owned: WeakMap<Backend, Backend['ranges']>; settled: Promise<unknown> } | undefined;
-  /** Whether the job before this one never committed, and so never collected. */
-  readonly #followsFailure: boolean;
-  #lastId: number;
+  /** Until the first id is given out: whether the job before this one never committed, and so never collected. */
+  #followsFailure: boolean;
   #closed: Promise<void> | undefined;
 
   constructor(store: ObjectStore, liveness: Liveness, followsFailure: boolean) {
     this.#followsFailure = followsFailure;
     this.keyGroups = liveness.head.keyGroups;
     this.#store = store;
-    this.#opened = liveness.head;
-    this.#committer = new Committer(store, liveness, () => this.#lastId);
-    this.#collector = new Collector(store, this.#committer, () => this.#nextId());
-    this.#lastId = liveness.head.id;
+    this.#committer = new Committer(store, liveness);
+    this.#collector = new Collector(store, this.#committer);
   }
 
   async latest(): Promise<Checkpoint | undefined> {
@@ -199,14 +189,9 @@ class StoreJob implements Job {
   nextCheckpointId(): number {
     this.#assertOpen();
     // Jobs that keep crashing before their first commit would otherwise pile up their uploads.
-    if (this.#followsFailure && this.#lastId === this.#opened.id) this.#collector.start();
-    return this.#nextId();
-  }
-
-  #nextId(): number {
-    if ((this.#lastId + 1) % IDS_PER_EPOCH === 0)
-      throw invalid('This job has run out of checkpoint ids; open a new one');
-    return ++this.#lastId;
+    if (this.#followsFailure) this.#collector.start();
+    this.#followsFailure = false;
+    return this.#committer.nextId();
   }
 
   async commit(handles: readonly Handle[]): Promise<Checkpoint> {
@@ -220,7 +205,7 @@ class StoreJob implements Job {
     const isBackend = (backend: Backend | undefined): boolean => typeof backend?.snapshot === 'function';
     if (!Array.isArray(backends) || !Array.from(backends).every(isBackend))
       throw invalid('checkpoint takes an array of backends');
-    checkCoverage(backends, this.#opened);
+    checkCoverage(backends, this.#committer.liveness.head);
     const checked = checkBarrierOptions(options);
     if (checked.light && backends.some(({ hasChangelog }) => hasChangelog === false))
       throw invalid('A backend has no changelog; open it with one, or leave out light');
@@ -235,14 +220,14 @@ class StoreJob implements Job {
         `${this.#commits.size} checkpoints are waiting to be committed to ${this.#store.location}; retry later`,
       );
     const result = this.#checkpoint([...backends], { ...checked, light }, light ? base?.settled : undefined);
-    const settled: Promise<unknown> = result.catch((error: unknown) => {
+    const settled = result.catch((error: unknown) => {
       // If the snapshot failed, or a light checkpoint could not build on it, make the next checkpoint a full
       // one. That is not needed if a newer snapshot has begun meanwhile.
-      if ((light ? base?.settled : settled) !== this.#snapshot?.settled) return;
-      if (!light || hasCode(error, 'SUPERSEDED')) this.#snapshot = undefined;
+      if (this.#snapshot === snapshot && (!light || hasCode(error, 'SUPERSEDED'))) this.#snapshot = undefined;
     });
     if (!light)
       this.#snapshot = { owned: new WeakMap(backends.map((backend) => [backend, backend.ranges])), settled };
+    const snapshot = this.#snapshot;
     return this.#commits.track(result);
   }
 
@@ -302,14 +287,14 @@ class StoreJob implements Job {
   }
 
   #assemble(handles: readonly Handle[]): CheckpointRecord {
-    return assembleCheckpoint(handles, this.#opened, this.#store.location);
+    return assembleCheckpoint(handles, this.#committer.liveness.head, this.#store.location);
   }
 
   async #commit(offered: CheckpointRecord, signal: AbortSignal | undefined): Promise<Checkpoint> {
     const start = performance.now();
     const store = this.#store.location;
     const checkpointId = offered.id;
-    if (checkpointId > this.#lastId)
+    if (checkpointId > this.#committer.lastId)
       throw invalid(`This job never gave out id ${checkpointId}; use nextCheckpointId()`);
     try {
       const checkpoint = await this.#committer.commit(offered, signal);

@@ -4,7 +4,7 @@ import { untilAborted } from '../../base/abort.js';
 import { sumOfSizes } from '../../format/handle.js';
 import { Liveness } from '../../format/liveness.js';
 import { headName, idInName } from '../../format/objects.js';
-import { findGarbage } from '../../job/collector.js';
+import { listStore } from '../../job/collector.js';
 import { openJob } from '../../job/job.js';
 import { assertForced, assertWhole, sourceAt, unloggedNote } from '../choose.js';
 import { type Call, CHANGELOG, type Definition, FORCE, option, parseTime } from '../command.js';
@@ -80,7 +80,8 @@ async function preview({ store }: Place, { signal }: Call): Promise<Report> {
   const head = await locateHead(store, signal);
   // The job that --force opens has an id above all that is stored, so it also deletes what is uncommitted.
   const liveness = await Liveness.read(store, { ...head, id: Number.MAX_SAFE_INTEGER }, undefined, signal);
-  const found = (await findGarbage(store, liveness, signal)).filter(({ name }) => name !== headName(head.id));
+  const listing = await listStore(store, signal);
+  const found = listing.filter(({ name }) => liveness.isGarbage(name) && name !== headName(head.id));
   const garbage = found.map(({ name, size }) => ({
     object: name,
     bytes: size,
