@@ -73,7 +73,7 @@ export class LocalBackend implements Backend {
     this.#offsets = new OffsetBook(checkpoint);
     this.#backPressure = new BackPressure(keyspace, writer ? [layout, writer] : [layout]);
 
-    this.#snapshotter = new Snapshotter(store, layout.local.cache, () => layout.all, {
+    this.#snapshotter = new Snapshotter(store, layout.local.cache, {
       head: target.job,
       checkpoint: checkpoint && { ...checkpoint, handles: target.sources },
     });
@@ -257,13 +257,12 @@ export class LocalBackend implements Backend {
         ...stored,
       });
       // With a changelog there is no draft, since the handle also has to wait for the changelog's offsets.
-      const onDraft = options[ON_DRAFT];
-      const upload = this.#changelog
-        ? this.#changelog.cut(
-            light ? undefined : (signal) => this.#snapshotter.take(checkpointId, signal),
-            signal,
-          )
-        : this.#snapshotter.take(checkpointId, signal, (draft) => onDraft?.(handleOf(draft)));
+      const onDraft = this.#changelog ? undefined : options[ON_DRAFT];
+      const take = (signal: AbortSignal | undefined): Promise<UploadedShards> => {
+        const cuts = this.#keyspace.shards.all.map((shard) => shard.cut());
+        return this.#snapshotter.take(checkpointId, cuts, signal, (draft) => onDraft?.(handleOf(draft)));
+      };
+      const upload = this.#changelog ? this.#changelog.cut(light ? undefined : take, signal) : take(signal);
       event.pauseMs = this.#counts.lastPauseMs = performance.now() - start;
 
       const handle = handleOf(await upload);

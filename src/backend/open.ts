@@ -84,8 +84,7 @@ export async function warm(options: BackendOptions): Promise<void> {
 }
 
 async function claim({ dir, cleanStart }: Target, cleanup: Cleanup): Promise<LocalDirectory> {
-  const local = await claimDirectory(dir);
-  cleanup.defer(() => local.release());
+  const local = await claimDirectory(dir, cleanup);
   if (cleanStart) await local.cache.prune();
   return local;
 }

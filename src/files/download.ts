@@ -5,11 +5,11 @@ import { type FileHandle, open, stat, truncate } from 'node:fs/promises';
 import { crc32 } from '@node-rs/crc32';
 import pLimit from 'p-limit';
 import { untilAborted } from '../base/abort.js';
-import { backendClosed, hasCode, KeyGroupsError } from '../base/errors.js';
+import { backendClosed, hasCode } from '../base/errors.js';
 import { InFlight } from '../base/task-group.js';
 import { contentOf, kindOf, type StoredFile, type StoredPart } from '../format/handle.js';
 import { readPart } from '../format/head.js';
-import type { ObjectStore } from '../store/object-store.js';
+import { DamagedObject, type ObjectStore } from '../store/object-store.js';
 import { CHUNK_BYTES, decompress, holdsPart, withChunk } from './local-files.js';
 
 /**
@@ -260,11 +260,7 @@ async function readCompressed(store: ObjectStore, part: StoredPart, signal: Abor
     if (size === part.size) bytes ??= await decompress(gathered ?? chunk);
   }
   if (bytes && bytes.length === part.snappy?.size && crc32(bytes) === part.snappy.crc32) return bytes;
-  const fault = 'does not hold what its handle says';
-  throw new KeyGroupsError(
-    'CORRUPT',
-    `${part.object} in ${store.location} ${fault}; restore an earlier checkpoint`,
-  );
+  throw new DamagedObject(`${part.object} in ${store.location}`, 'does not hold what its handle says');
 }
 
 async function writeAt(file: FileHandle, position: number, bytes: Uint8Array): Promise<void> {

@@ -7,6 +7,7 @@ import { mkdirSync, realpathSync, rmSync, statSync } from 'node:fs';
 import { rm } from 'node:fs/promises';
 import { join } from 'node:path';
 import { hasCode, KeyGroupsError } from '../base/errors.js';
+import type { Cleanup } from '../base/task-group.js';
 import { lockDirectory } from '../rocksdb/lock.js';
 import { FileCache } from './cache.js';
 
@@ -14,11 +15,10 @@ export interface LocalDirectory {
   readonly cache: FileCache;
   /** Empty at first. */
   readonly work: string;
-  /** Call with every database closed. */
-  release(): Promise<void>;
 }
 
-export async function claimDirectory(dir: string): Promise<LocalDirectory> {
+/** `cleanup` releases it, after closing the databases that are added to it later. */
+export async function claimDirectory(dir: string, cleanup: Cleanup): Promise<LocalDirectory> {
   const folder = join(dir, 'keygroups-local');
   mkdirSync(folder, { recursive: true });
   const root = realpathSync(folder);
@@ -31,23 +31,13 @@ export async function claimDirectory(dir: string): Promise<LocalDirectory> {
       cause,
     });
   });
-  try {
-    await removeWork(); // What a crash left here holds writes made after the checkpoint.
-    mkdirSync(work);
-    const cache = new FileCache(pathForFolder(root, 'cache'));
-    const release = async (): Promise<void> => {
-      try {
-        await removeWork();
-        await cache.close();
-      } finally {
-        await unlock();
-      }
-    };
-    return { cache, work, release };
-  } catch (error) {
-    await unlock();
-    throw error;
-  }
+  cleanup.defer(unlock);
+  await removeWork(); // What a crash left here holds writes made after the checkpoint.
+  mkdirSync(work);
+  const cache = new FileCache(pathForFolder(root, 'cache'));
+  cleanup.defer(() => cache.close());
+  cleanup.defer(removeWork);
+  return { cache, work };
 }
 
 /** Whatever else has the name is damage to the cache, and makes way. */

@@ -59,6 +59,22 @@ export async function fillFromLocal(path: string, start: number, bytes: Buffer):
   }
 }
 
+/** The part's bytes. Its checksum is right once they have all been read. */
+export async function* readSummed(
+  path: string,
+  start: number,
+  part: { size: number; crc32: number },
+  buffer: Buffer | undefined,
+): AsyncGenerator<Uint8Array> {
+  let size = 0;
+  for await (const chunk of readLocal(path, start, part.size, buffer)) {
+    size += chunk.length;
+    part.crc32 = crc32(chunk, part.crc32);
+    yield chunk;
+  }
+  if (size < part.size) throw damaged(path);
+}
+
 /** Whether a local file holds this part's bytes at `start`. One that cannot be read does not. */
 export async function holdsPart(
   path: string,
@@ -66,21 +82,16 @@ export async function holdsPart(
   part: StoredPart,
   signal: AbortSignal,
 ): Promise<boolean> {
-  const content = contentOf(part);
-  let size = 0;
-  let crc = 0;
+  const found = { size: contentOf(part).size, crc32: 0 };
   try {
     await withChunk(async (buffer) => {
-      for await (const chunk of readLocal(path, start, content.size, buffer)) {
-        signal.throwIfAborted();
-        size += chunk.length;
-        crc = crc32(chunk, crc);
-      }
+      for await (const _ of readSummed(path, start, found, buffer)) signal.throwIfAborted();
     });
+    return found.crc32 === contentOf(part).crc32;
   } catch {
     signal.throwIfAborted();
+    return false;
   }
-  return size === content.size && crc === content.crc32;
 }
 
 // Checks what RocksDB wrote against its own checksums. Ours, taken during the upload, would bless any damage.

@@ -1,4 +1,5 @@
-// Takes a backend's snapshots: cuts its shards, waits for a turn, and uploads what the store lacks.
+// Takes a backend's snapshots: keeps the files of its shards' cuts, waits for a turn, and uploads what the store lacks.
+import { untilAborted } from '../base/abort.js';
 import { KeyGroupsError } from '../base/errors.js';
 import { inTaskGroup } from '../base/task-group.js';
 import type { HandleRecord } from '../format/handle.js';
@@ -8,7 +9,7 @@ import { epochOf } from '../format/objects.js';
 import type { ObjectStore } from '../store/object-store.js';
 import type { FileCache } from './cache.js';
 import { type Cut, filesIn } from './cut.js';
-import { Upload, type UploadedShards } from './upload.js';
+import { newUpload, type Upload, type UploadedShards } from './upload.js';
 
 /**
  * An option of `snapshot` that only `job.checkpoint` gives. It is called with the handle that the snapshot expects
@@ -26,23 +27,29 @@ interface Share {
   readonly handles: readonly Pick<HandleRecord, 'shards'>[];
 }
 
-interface Snapshot {
+export interface CachedSnapshot {
   readonly checkpointId: number;
-  readonly cuts: readonly Cut[];
-  status: CachedSnapshot['status'];
+  status: 'waiting' | 'uploading' | 'uploaded' | 'committed';
 }
 
-/** What a snapshot needs of a shard. */
-interface Cuttable {
-  cut(): Cut;
+interface Snapshot extends CachedSnapshot {
+  readonly cuts: readonly Cut[];
+  /** Either ends its wait for a turn to upload. */
+  turn?: { start(): void; refuse(error: Error): void };
 }
+
+/** Two, so that one snapshot that hangs holds up no other. The rest wait, and reuse what these uploaded. */
+const UPLOADING = 2;
+const MAX_WAITING = 100;
+/** Waiting snapshots may keep as many bytes of outdated files as the newest has in all, and at least this. */
+const MIN_OUTDATED_BYTES = 8 * 2 ** 20;
+/** How many uploaded snapshots are kept in case a commit of theirs is on its way. */
+const UNCOMMITTED_KEPT = 2;
 
 /** Takes a backend's snapshots, and keeps the files of the recent ones in the local cache. */
 export class Snapshotter {
   readonly #store: ObjectStore;
   readonly #cache: FileCache;
-  readonly #shards: () => readonly Cuttable[];
-  readonly #queue = new UploadQueue();
   #restored: readonly string[];
   #recent: Snapshot[] = [];
   /** What was restored, and then the last snapshot, unless that is unfinished or its id was used before. */
@@ -57,52 +64,66 @@ export class Snapshotter {
   constructor(
     store: ObjectStore,
     cache: FileCache,
-    shards: () => readonly Cuttable[],
     opened: { head: Head | undefined; checkpoint: Share | undefined },
   ) {
     this.#seen = opened.head && new Liveness(opened.head);
     this.#previous = opened.checkpoint;
     this.#store = store;
     this.#cache = cache;
-    this.#shards = shards;
     this.#restored = this.#cache.names;
     cache.pin(() => [...this.#restored, ...filesIn(this.#recent.flatMap(({ cuts }) => cuts)).keys()]);
   }
 
-  /** Makes the cuts before it returns. All the rest happens after the barrier. */
-  take(
+  /** Call it at the barrier, with each shard's cut. All the rest happens after the barrier. */
+  async take(
     checkpointId: number,
+    cuts: readonly Cut[],
     signal: AbortSignal | undefined,
     onDraft?: (draft: UploadedShards) => void,
   ): Promise<UploadedShards> {
-    // 1. Cut each shard: hard links to its files, and the lengths of its logs.
-    const cuts = this.#shards().map((shard) => shard.cut());
-    const snapshot: Snapshot = { checkpointId, cuts, status: 'uploading' };
+    // 1. Pin the files of the cuts.
+    const snapshot: Snapshot = { checkpointId, cuts, status: 'waiting' };
     this.#recent.push(snapshot);
     const previous = this.#previous;
     const isNewId = checkpointId > this.#highestId;
     this.#highestId = Math.max(checkpointId, this.#highestId);
     this.#previous = undefined;
     const taken = ++this.#taken;
-    // 2. Wait until the store has room for another upload.
-    return this.#queue
-      .inTurn(snapshot, signal, async () => {
-        const uploaded = await this.#upload(snapshot, previous, signal, onDraft);
-        snapshot.status = 'uploaded';
-        if (isNewId && taken === this.#taken)
-          this.#previous = { id: checkpointId, storeId: uploaded.storeId, handles: [uploaded] };
-        return uploaded;
-      })
-      .finally(() => {
-        if (snapshot.status === 'uploading')
-          this.#recent = this.#recent.filter((other) => other !== snapshot);
-        this.#prune();
-      });
+    try {
+      // 2. After the barrier, wait until the store has room for another upload.
+      const turn = new Promise<void>((start, refuse) => (snapshot.turn = { start, refuse }));
+      queueMicrotask(() => this.#giveTurns());
+      await untilAborted(turn, signal);
+      const uploaded = await this.#upload(snapshot, previous, signal, onDraft);
+      snapshot.status = 'uploaded';
+      if (isNewId && taken === this.#taken)
+        this.#previous = { id: checkpointId, storeId: uploaded.storeId, handles: [uploaded] };
+      return uploaded;
+    } finally {
+      if (isUnfinished(snapshot)) this.#recent = this.#recent.filter((other) => other !== snapshot);
+      this.#giveTurns();
+      this.#prune();
+    }
   }
 
   confirm(checkpointId: number): void {
     this.#markCommitted((id) => id === checkpointId);
     this.#prune();
+  }
+
+  /** Snapshots get their turns in order. When too much waits, the oldest gives way. */
+  #giveTurns(): void {
+    const waiting = this.#recent.filter(({ status }) => status === 'waiting');
+    const uploading = this.#recent.filter(({ status }) => status === 'uploading');
+    for (const next of waiting.splice(0, UPLOADING - uploading.length)) {
+      next.status = 'uploading';
+      next.turn?.start();
+    }
+    while (waiting.length > MAX_WAITING || keepTooMuch(waiting)) {
+      const oldest = waiting.shift()!;
+      const message = `The store is too far behind, so snapshot ${oldest.checkpointId} gave way to later ones; wait for those`;
+      oldest.turn?.refuse(new KeyGroupsError('SUPERSEDED', message));
+    }
   }
 
   #upload(
@@ -112,7 +133,7 @@ export class Snapshotter {
     onDraft: ((draft: UploadedShards) => void) | undefined,
   ): Promise<UploadedShards> {
     return inTaskGroup(signal, async (group) => {
-      const upload = new Upload(this.#store, this.#cache, checkpointId, cuts, group);
+      const upload = newUpload(this.#store, this.#cache, checkpointId, cuts, group);
       const guess = this.#seen && trusting(this.#seen, previous);
       // 3. Ask the head what is still in the store. What we uploaded earlier may have been collected.
       const latest = group.run(() => this.#readLiveness(checkpointId, previous, upload, group.signal));
@@ -172,81 +193,16 @@ function trusting(liveness: Liveness, share: Share | undefined): Liveness {
   return share?.storeId === liveness.head.storeId ? liveness.knowing(share.id, share.handles) : liveness;
 }
 
-/** Two, so that one snapshot that hangs holds up no other. The rest wait, and reuse what these uploaded. */
-const UPLOADING = 2;
-const MAX_WAITING = 100;
-/** Waiting snapshots may keep as many bytes of outdated files as the newest has in all, and at least this. */
-const MIN_OUTDATED_BYTES = 8 * 2 ** 20;
-
-interface Waiting {
-  readonly checkpointId: number;
-  readonly cuts: readonly Cut[];
-  /** Ends the wait, with a turn or with an error. */
-  leave(failure?: { error: unknown }): void;
-}
-
-/** Gives snapshots their turns to upload, in order. When too much waits, the oldest gives way. */
-class UploadQueue {
-  readonly #waiting: Waiting[] = [];
-  #uploading = 0;
-
-  async inTurn<T>(
-    snapshot: Pick<Waiting, 'checkpointId' | 'cuts'>,
-    signal: AbortSignal | undefined,
-    upload: () => Promise<T>,
-  ): Promise<T> {
-    if (this.#uploading < UPLOADING) this.#uploading++;
-    else await this.#wait(snapshot, signal);
-    try {
-      return await upload();
-    } finally {
-      if (this.#waiting[0]) this.#waiting[0].leave();
-      else this.#uploading--;
-    }
-  }
-
-  #wait(snapshot: Pick<Waiting, 'checkpointId' | 'cuts'>, signal: AbortSignal | undefined): Promise<void> {
-    signal?.throwIfAborted();
-    return new Promise((resolve, reject) => {
-      const abort = (): void => waiting.leave({ error: signal?.reason });
-      const waiting: Waiting = {
-        ...snapshot,
-        leave: (failure) => {
-          this.#waiting.splice(this.#waiting.indexOf(waiting), 1);
-          signal?.removeEventListener('abort', abort);
-          if (failure) reject(failure.error);
-          else resolve();
-        },
-      };
-      signal?.addEventListener('abort', abort);
-      this.#waiting.push(waiting);
-      queueMicrotask(() => this.#shed()); // After the barrier.
-    });
-  }
-
-  #shed(): void {
-    while (this.#waiting.length > MAX_WAITING || keepTooMuch(this.#waiting)) {
-      const oldest = this.#waiting[0]!;
-      const message = `The store is too far behind, so snapshot ${oldest.checkpointId} gave way to later ones; wait for those`;
-      oldest.leave({ error: new KeyGroupsError('SUPERSEDED', message) });
-    }
-  }
-}
-
-function keepTooMuch(waiting: readonly Waiting[]): boolean {
-  const bytesOf = (snapshots: readonly Waiting[]): number =>
+function keepTooMuch(waiting: readonly Snapshot[]): boolean {
+  const bytesOf = (snapshots: readonly Snapshot[]): number =>
     [...filesIn(snapshots.flatMap(({ cuts }) => cuts)).values()].reduce((sum, size) => sum + size, 0);
   const newest = bytesOf(waiting.slice(-1));
   return bytesOf(waiting) - newest > Math.max(newest, MIN_OUTDATED_BYTES);
 }
 
-export interface CachedSnapshot {
-  readonly checkpointId: number;
-  readonly status: 'uploading' | 'uploaded' | 'committed';
+function isUnfinished({ status }: CachedSnapshot): boolean {
+  return status === 'waiting' || status === 'uploading';
 }
-
-/** How many uploaded snapshots are kept in case a commit of theirs is on its way. */
-const UNCOMMITTED_KEPT = 2;
 
 /** Of snapshots in the order they were taken, those that a restart or an upload may still need. */
 export function snapshotsToKeep<T extends CachedSnapshot>(snapshots: readonly T[]): T[] {
@@ -257,6 +213,6 @@ export function snapshotsToKeep<T extends CachedSnapshot>(snapshots: readonly T[
     )
     .slice(-UNCOMMITTED_KEPT);
   return snapshots.filter(
-    (snapshot) => snapshot.status === 'uploading' || snapshot === committed || candidates.includes(snapshot),
+    (snapshot) => isUnfinished(snapshot) || snapshot === committed || candidates.includes(snapshot),
   );
 }

@@ -1,5 +1,6 @@
 // Uploads what the store lacks of one snapshot's files, and proves that they hold every write before the barrier.
 import { existsSync } from 'node:fs';
+import { Readable } from 'node:stream';
 import { crc32 } from '@node-rs/crc32';
 import pLimit from 'p-limit';
 import { untilAborted } from '../base/abort.js';
@@ -24,7 +25,7 @@ import {
   damaged,
   fillFromLocal,
   holdsPart,
-  readLocal,
+  readSummed,
   withChunk,
   writesInLog,
 } from './local-files.js';
@@ -50,6 +51,7 @@ const MAX_COPIES = 4;
 const uploadedTo = new WeakMap<StoredPart, string | null>();
 
 type CutFile = Cut['logs'][number];
+type Stored<T extends CutFile> = Omit<T, 'file'> & { id: string; parts: StoredPart[] };
 
 export interface UploadedShards {
   readonly storeId: string | null;
@@ -59,82 +61,62 @@ export interface UploadedShards {
 }
 
 /** Wherever it takes a `liveness`, undefined stands for a store with no head. */
-export class Upload {
-  readonly #store: ObjectStore;
-  readonly #cache: FileCache;
-  readonly #checkpointId: number;
-  readonly #cuts: readonly Cut[];
-  readonly #group: TaskGroup;
-  readonly #fileLimit = pLimit(CONCURRENT_FILES);
-  readonly #pieceLimit = pLimit(CONCURRENT_PIECES);
-  readonly #chosen = new Map<CutFile, StoredPart[]>();
-  /** In this call of `send`. The two ends of a shard that lost its middle have the same files. */
-  readonly #choosing = new Map<CutFile, Promise<StoredPart[]>>();
-  /** Each part that this snapshot has begun to upload, and when it has landed. */
-  readonly #sent = new Map<StoredPart, Promise<void>>();
-  #memoryLeft = MEMORY_BUDGET_BYTES;
-
-  constructor(
-    store: ObjectStore,
-    cache: FileCache,
-    checkpointId: number,
-    cuts: readonly Cut[],
-    group: TaskGroup,
-  ) {
-    this.#store = store;
-    this.#cache = cache;
-    this.#checkpointId = checkpointId;
-    this.#cuts = cuts;
-    this.#group = group;
-  }
-
-  get #files(): LocalFile[] {
-    return this.#cuts.flatMap((cut) => [...cut.tables, ...cut.logs]).map(({ file }) => file);
-  }
-
+export interface Upload {
   /** Whether all that was last stored of the files is still there, so that only new bytes have to go up. */
-  isIncremental(liveness: Liveness): boolean {
-    return this.#files.every(({ copies }) =>
-      (copies.at(-1) ?? []).every((part) => this.#isInStore(part, liveness)),
-    );
-  }
-
+  isIncremental(liveness: Liveness): boolean;
   /**
    * Resolves once every object has its name and checksum. Small ones may still be on their way: see `landed`.
    * Called again under a later head, it uploads only what turns out not to be in the store after all.
    */
-  async send(liveness: Liveness | undefined): Promise<UploadedShards> {
-    this.#choosing.clear();
-    const shards = await Promise.all(this.#cuts.map((cut) => this.#shard(cut, liveness)));
+  send(liveness: Liveness | undefined): Promise<UploadedShards>;
+  landed(): Promise<unknown>;
+}
+
+export function newUpload(
+  store: ObjectStore,
+  cache: FileCache,
+  checkpointId: number,
+  cuts: readonly Cut[],
+  group: TaskGroup,
+): Upload {
+  const { signal } = group;
+  const files = cuts.flatMap((cut) => [...cut.tables, ...cut.logs]).map(({ file }) => file);
+  const fileLimit = pLimit(CONCURRENT_FILES);
+  const pieceLimit = pLimit(CONCURRENT_PIECES);
+  /** The objects for each file, chosen once: the two ends of a shard that lost its middle have the same files. */
+  const chosen = new Map<CutFile, Promise<StoredPart[]>>();
+  /** Each part that this snapshot has begun to upload, and when it has landed. */
+  const sent = new Map<StoredPart, Promise<void>>();
+  let memoryLeft = MEMORY_BUDGET_BYTES;
+
+  return { isIncremental, send, landed: () => Promise.all(sent.values()) };
+
+  function isIncremental(liveness: Liveness): boolean {
+    return files.every(({ copies }) => (copies.at(-1) ?? []).every((part) => isInStore(part, liveness)));
+  }
+
+  async function send(liveness: Liveness | undefined): Promise<UploadedShards> {
+    for (const [inCut, parts] of chosen)
+      if (!(await parts).every((part) => isInStore(part, liveness))) chosen.delete(inCut);
+    const shards = await Promise.all(cuts.map((cut) => sendShard(cut, liveness)));
+    const parts = (await Promise.all(chosen.values())).flat();
     return {
       storeId: storeIdOf(liveness),
       shards,
-      bytesUploaded: sumOfSizes([...this.#chosen.values()].flat().filter((part) => this.#sent.has(part))),
-      ...(this.#files.some((file) => file.arrived) && { unverified: true }),
+      bytesUploaded: sumOfSizes(parts.filter((part) => sent.has(part))),
+      ...(files.some((file) => file.arrived) && { unverified: true }),
     };
   }
 
-  async landed(): Promise<void> {
-    await Promise.all(this.#sent.values());
-  }
-
-  async #shard(cut: Cut, liveness: Liveness | undefined): Promise<StoredShard> {
+  async function sendShard(cut: Cut, liveness: Liveness | undefined): Promise<StoredShard> {
     const newTables = cut.tables.filter(({ file }) => file.copies.length === 0);
     const isIncrement = sumOfSizes(newTables) <= INCREMENT_SHARE * sumOfSizes(cut.tables);
-    const stored = async <T extends CutFile>(
-      inCut: T,
-    ): Promise<Omit<T, 'file'> & { id: string; parts: StoredPart[] }> => {
+    const stored = async <T extends CutFile>(inCut: T): Promise<Stored<T>> => {
       const { file, ...rest } = inCut;
-      let parts = this.#chosen.get(inCut);
-      if (!parts?.every((part) => this.#isInStore(part, liveness))) {
-        const mayCompress = kindOf(inCut) === 'log' || isIncrement;
-        const choose = (): Promise<StoredPart[]> =>
-          this.#fileLimit(() => this.#file(inCut, mayCompress, liveness));
-        if (!this.#choosing.has(inCut)) this.#choosing.set(inCut, this.#group.run(choose));
-        parts = await this.#choosing.get(inCut)!;
-        this.#chosen.set(inCut, parts);
-      }
-      return { id: file.id, ...rest, parts };
+      const mayCompress = kindOf(inCut) === 'log' || isIncrement;
+      const choose = (): Promise<StoredPart[]> => fileLimit(sendFile, inCut, mayCompress, liveness);
+      if (!chosen.has(inCut)) chosen.set(inCut, group.run(choose));
+      return { id: file.id, ...rest, parts: await chosen.get(inCut)! };
     };
     const [tables, logs] = await Promise.all([
       Promise.all(cut.tables.map(stored)),
@@ -150,19 +132,22 @@ export class Upload {
   }
 
   /** Resolves to the objects that hold the file as far as the cut has it. */
-  async #file(inCut: CutFile, mayCompress: boolean, liveness: Liveness | undefined): Promise<StoredPart[]> {
+  async function sendFile(
+    inCut: CutFile,
+    mayCompress: boolean,
+    liveness: Liveness | undefined,
+  ): Promise<StoredPart[]> {
     const { file, size } = inCut;
-    const { signal } = this.#group;
     signal.throwIfAborted();
-    const isInStore = (part: StoredPart): boolean => this.#isInStore(part, liveness);
-    const known = file.copies.findLast(([first]) => first && isInStore(first)) ?? file.copies.at(-1) ?? [];
-    const parts = partsToReuse(known, size, isInStore);
+    const isStored = (part: StoredPart): boolean => isInStore(part, liveness);
+    const known = file.copies.findLast(([first]) => first && isStored(first)) ?? file.copies.at(-1) ?? [];
+    const parts = partsToReuse(known, size, isStored);
     const start = sumOfSizes(parts.map(contentOf));
     if (start === size) return parts;
 
     await untilAborted(file.arrived?.(), signal);
     // Bytes that go up again get a new checksum, which must not bless damage done to them since.
-    const path = this.#cache.pathOf(file.cacheName);
+    const path = cache.pathOf(file.cacheName);
     let offset = start;
     for (const part of known.slice(parts.length)) {
       if (!(await holdsPart(path, offset, part, signal))) throw damaged(path);
@@ -170,20 +155,20 @@ export class Upload {
     }
     try {
       const kind = kindOf(inCut);
-      const object = newDataName(this.#checkpointId, kind);
-      const { part, landing } = await this.#put(object, path, start, size - start, mayCompress);
+      const object = newDataName(checkpointId, kind);
+      const { part, landing } = await sendPiece(object, path, start, size - start, mayCompress);
       // Damage does not heal, so bytes that are sound after they were read were sound then.
       if (kind === 'log') writesIn.set(part, await writesInLog(path, start, size - start));
       else await checkTable(path, size);
-      if (kind === 'sst') this.#cache.markWhole(file.cacheName);
+      if (kind === 'sst') cache.markWhole(file.cacheName);
       uploadedTo.set(part, storeIdOf(liveness));
       parts.push(part);
       // Another snapshot may build on the part only once it is stored.
-      const remember = async (): Promise<void> => {
+      const rememberOnceLanded = async (): Promise<void> => {
         await landing;
-        this.#remember(file, parts, storeIdOf(liveness));
+        remember(file, parts, storeIdOf(liveness));
       };
-      this.#sent.set(part, this.#group.run(remember));
+      sent.set(part, group.run(rememberOnceLanded));
       return parts;
     } catch (error) {
       throw existsSync(path) ? error : localDamage(`The local file ${path} is missing`, error);
@@ -191,37 +176,36 @@ export class Upload {
   }
 
   /** Resolves when the bytes have been read, which for a piece in memory is before it has landed. */
-  async #put(
+  async function sendPiece(
     object: string,
     path: string,
     start: number,
     size: number,
     mayCompress: boolean,
   ): Promise<{ part: StoredPart; landing?: Promise<void> }> {
-    const { signal } = this.#group;
     const content = { size, crc32: 0 };
-    if (size > Math.min(mayCompress ? MAX_COMPRESSED_PART_BYTES : SMALL_PIECE_BYTES, this.#memoryLeft)) {
+    if (size > Math.min(mayCompress ? MAX_COMPRESSED_PART_BYTES : SMALL_PIECE_BYTES, memoryLeft)) {
       const put = (buffer?: Buffer): Promise<void> =>
-        this.#store.put(object, summed(path, start, content, buffer), { size, signal });
-      await (isBuiltIn(this.#store) ? withChunk(put) : put()); // A user's store may keep the chunks.
+        store.put(object, readSummed(path, start, content, buffer), { size, signal });
+      await (isBuiltIn(store) ? withChunk(put) : put()); // A user's store may keep the chunks.
       return { part: { object, ...content } };
     }
-    this.#memoryLeft -= size;
+    memoryLeft -= size;
     const bytes = Buffer.allocUnsafeSlow(size);
     if (!(await fillFromLocal(path, start, bytes))) throw damaged(path);
     content.crc32 = crc32(bytes);
     const packed = mayCompress ? await compress(bytes) : undefined;
     const body = packed ?? bytes;
-    const put = (): Promise<void> => this.#store.put(object, once(body), { size: body.length, signal });
+    const put = (): Promise<void> => store.put(object, Readable.from([body]), { size: body.length, signal });
     const stored = packed ? { size: packed.length, crc32: crc32(packed), snappy: content } : content;
-    return { part: { object, ...stored }, landing: this.#group.run(() => this.#pieceLimit(put)) };
+    return { part: { object, ...stored }, landing: group.run(() => pieceLimit(put)) };
   }
 
   /** Keeps the copies in the order of their checkpoints, one for each first object. */
-  #remember(file: LocalFile, copy: readonly StoredPart[], storeId: string | null): void {
+  function remember(file: LocalFile, copy: readonly StoredPart[], storeId: string | null): void {
     // Of two snapshots that overlap, the later one's objects stay live whichever is committed.
     const isForLaterSnapshot = (part: StoredPart | undefined): boolean =>
-      !!part && uploadedTo.get(part) === storeId && idInName(part.object)! > this.#checkpointId;
+      !!part && uploadedTo.get(part) === storeId && idInName(part.object)! > checkpointId;
     const extended = file.copies.find(([first]) => first === copy[0]);
     if (isForLaterSnapshot(extended?.at(-1))) return;
     const others = file.copies.filter((other) => other !== extended);
@@ -230,11 +214,11 @@ export class Upload {
   }
 
   /** An id above the head's says nothing unless we put the object in this very store ourselves. */
-  #isInStore(part: StoredPart, liveness: Liveness | undefined): boolean {
+  function isInStore(part: StoredPart, liveness: Liveness | undefined): boolean {
     if (liveness?.isCommitted(part.object)) return true;
     if (uploadedTo.get(part) !== storeIdOf(liveness)) return false;
     const id = idInName(part.object)!;
-    return this.#sent.has(part) || (id > (liveness?.head.id ?? -1) && id <= this.#checkpointId);
+    return sent.has(part) || (id > (liveness?.head.id ?? -1) && id <= checkpointId);
   }
 }
 
@@ -263,24 +247,4 @@ export function partsToReuse(
     while (parts.length > 0 && contentOf(parts.at(-1)!).size <= 2 * rest);
   }
   return parts;
-}
-
-/** The part's bytes. Its checksum is right once they have all been read. */
-async function* summed(
-  path: string,
-  start: number,
-  part: { size: number; crc32: number },
-  buffer: Buffer | undefined,
-): AsyncGenerator<Uint8Array> {
-  let size = 0;
-  for await (const chunk of readLocal(path, start, part.size, buffer)) {
-    size += chunk.length;
-    part.crc32 = crc32(chunk, part.crc32);
-    yield chunk;
-  }
-  if (size < part.size) throw damaged(path);
-}
-
-async function* once(bytes: Uint8Array): AsyncGenerator<Uint8Array> {
-  yield bytes;
 }
