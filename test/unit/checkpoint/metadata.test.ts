@@ -46,7 +46,7 @@ it("refuses one checkpoint's record under another's name", async () => {
 
 it('is UNSUPPORTED for a record, a checkpoint or a handle in a newer format', async () => {
   const { rig, job, checkpoint, name } = await committed();
-  const unsupported = failure('UNSUPPORTED', 'format 2');
+  const unsupported = failure('UNSUPPORTED', 'format 3');
   await expect(rig.backend({ from: { ...checkpoint, format: 3 } as Checkpoint })).rejects.toMatchObject(
     unsupported,
   );
