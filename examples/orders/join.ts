@@ -16,6 +16,7 @@ const consumer = startConsumer({
   dir,
   signal: stopping.signal,
   checkpointIntervalMs: 500,
+  changelog: process.argv.includes('--changelog'),
   handler({ topic, key, timestamp }, backend, { emit }) {
     const [id, seen] = [String(key), backend.value<Record<string, number>>('seen', { ttlMs: 86_400_000 })];
     const { orders, payments } = seen.update(id, (times) => ({ ...times, [topic]: timestamp }));

@@ -21,7 +21,9 @@ for (const name of ['SIGINT', 'SIGTERM']) process.once(name, () => process.exit(
 
 const kafka = new kafkajs.Kafka({ brokers: [broker], logLevel: 0, connectionTimeout: 30_000 });
 const shop = new Shop(kafka);
-const startMember = (store: string, name: string) => new Member(broker, join(root, store), join(root, name));
+// One member of each pair commits through a changelog, so both ways are mistreated, and partitions move between them.
+const startMember = (store: string, name: string) =>
+  new Member(broker, join(root, store), join(root, name), 'bd'.includes(name) ? ['--changelog'] : []);
 const caughtUp = (members: number) => until('the job has caught up', () => isCaughtUp(kafka, members));
 
 /** Leaves the members in the middle of some work. */
@@ -71,8 +73,9 @@ await sellThen('growing from 4 to 6 partitions, with orders waiting for their pa
 await caughtUp(2);
 await Promise.all([a.end('SIGTERM'), b.end('SIGTERM')]);
 await withAdmin(kafka, async (admin) => {
-  await admin.createPartitions({ topicPartitions: INPUTS.map((topic) => ({ topic, count: 6 })) });
-  for (const topic of INPUTS)
+  const topics = [...INPUTS, `${GROUP}-changelog`];
+  await admin.createPartitions({ topicPartitions: topics.map((topic) => ({ topic, count: 6 })) });
+  for (const topic of topics)
     await until(`${topic} has grown`, async () => (await admin.fetchTopicOffsets(topic)).length === 6);
 });
 await repartition({

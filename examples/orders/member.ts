@@ -10,10 +10,10 @@ export class Member {
   readonly #child: ChildProcess;
   #ending = false;
 
-  constructor(broker: string, store: string, dir: string) {
+  constructor(broker: string, store: string, dir: string, flags: string[]) {
     const script = fileURLToPath(new URL('join.js', import.meta.url));
     const env = { ...process.env, PORT: '' }; // The members could not share a port.
-    const child = (this.#child = spawn(process.execPath, [script, broker, store, dir], {
+    const child = (this.#child = spawn(process.execPath, [script, broker, store, dir, ...flags], {
       stdio: 'inherit',
       env,
     }));

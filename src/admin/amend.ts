@@ -1,9 +1,10 @@
 // Commits a changed copy of a stopped job's latest checkpoint. Offsets, `meta`, ranges and the subtasks' numbers stay.
 import { untilAborted } from '../base/abort.js';
 import { KeyGroupsError } from '../base/errors.js';
+import { findCommits } from '../changelog/commits.js';
 import type { Changelog } from '../changelog/types.js';
 import { type CheckpointRecord, inSubtaskOrder, operatorsOf } from '../format/checkpoint.js';
-import { type HandleRecord, isLight, objectsOf, sumOfSizes, type StoredState } from '../format/handle.js';
+import { type HandleRecord, needsReplay, objectsOf, sumOfSizes, type StoredState } from '../format/handle.js';
 import { readHead } from '../format/head.js';
 import { hasKey, intersectAll, type Key, type KeyGroupRange, split } from '../format/key-groups.js';
 import { nonce } from '../format/objects.js';
@@ -37,7 +38,10 @@ async function amend(stored: StoredCheckpoint, amendment: Amendment): Promise<Ch
   // 1. Fence. If a job has committed since the checkpoint was read, building on that would undo its work.
   const job = await openJob({ store, operators: operatorsOf(checkpoint.handles), signal });
   try {
-    if ((await job.latest())?.id !== checkpoint.id) {
+    // A Kafka job with a changelog commits without the store, so its producer is fenced too.
+    const mark = checkpoint.handles[0]!.commits;
+    const found = mark && (await findCommits(mark, changelogs[0]!, { fence: true, signal }));
+    if ((await job.latest())?.id !== checkpoint.id || found?.through.next !== mark?.through?.next) {
       const message = `A job was still committing to ${store.location}, so nothing was changed; stop it and try again`;
       throw new KeyGroupsError('BUSY', message);
     }
@@ -62,14 +66,21 @@ async function amendHandle(
   checkpointId: number,
   amendment: Amendment,
 ): Promise<HandleRecord> {
-  // A handle has one changelog writer, so with a changelog it is opened whole. Otherwise one cell at a time is.
+  // A changelog has one writer and one replay for a handle, so with one it is opened whole. Otherwise one cell at a time is.
   const cells = split({ start: 0, end: old.keyGroups }, changelog ? 1 : old.cells);
   // What its backend `gained` is committed, so there is nothing left for a commit to check.
-  let handle: HandleRecord = { ...old, checkpointId, bytesUploaded: 0, gained: undefined };
+  let handle: HandleRecord = {
+    ...old,
+    checkpointId,
+    bytesUploaded: 0,
+    gained: undefined,
+    commits: undefined,
+  };
+  const logs = old.commits ? { fromChangelog: changelog } : { changelog };
   for (const range of cells.map((cell) => intersectAll([cell], old.ranges))) {
     const isTouched = range.length > 0 && amendment.touches(old, range);
-    if (!isTouched && !isLight(old)) continue;
-    await withWriters([{ ...restoring(stored, old), range, changelog }], async ([writer]) => {
+    if (!isTouched && !needsReplay(old)) continue;
+    await withWriters([{ ...restoring(stored, old), range, ...logs }], async ([writer]) => {
       writer!.inherit(handle);
       const changed = isTouched && (await amendment.apply(writer!, old));
       handle = withPiece(handle, await writer!.upload({ checkpointId, signal: stored.signal }), changed);

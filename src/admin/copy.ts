@@ -5,14 +5,14 @@ import { CheckedLater, integer, parseOptions, type Schemas, Signal } from '../ba
 import { ChangelogSchema } from '../changelog/open.js';
 import type { Changelog } from '../changelog/types.js';
 import { assertSnapshot, type CheckpointRecord, inSubtaskOrder, operatorsOf } from '../format/checkpoint.js';
-import { type HandleRecord, RUNTIME_FIELD } from '../format/handle.js';
+import { type HandleRecord, needsReplay, RUNTIME_FIELD } from '../format/handle.js';
 import { findCheckpoint, whileRetained } from '../format/head.js';
 import { MAX_KEY_GROUPS, groupsOf, keyGroupOf, split } from '../format/key-groups.js';
 import type { Checkpoint } from '../format/types.js';
 import { resolveStore } from '../store/location.js';
 import type { ObjectStore, StoreLocation } from '../store/object-store.js';
 import { assertNewStore, commitFirst, copyInto } from './new-store.js';
-import { moveRows, type StoredCheckpoint, withWriters } from './stored-rows.js';
+import { atLatestCommit, moveRows, type StoredCheckpoint, withWriters } from './stored-rows.js';
 
 export interface CopyOptions {
   store: StoreLocation;
@@ -53,8 +53,9 @@ export async function copyCheckpoint(options: CopyOptions): Promise<Checkpoint> 
     if (!head || !checkpoint)
       throw new KeyGroupsError('NOT_FOUND', `${source.location} has no checkpoint; check the location`);
     if (changelogs.length === 0) assertSnapshot(checkpoint);
+    const stored = { store: source, checkpoint, changelogs, signal };
     return await copyStored(
-      { store: source, checkpoint, changelogs, signal },
+      id === undefined ? await atLatestCommit(stored) : stored,
       target,
       head.retain,
       keyGroups,
@@ -72,9 +73,13 @@ export async function copyStored(
   keyGroups: number = stored.checkpoint.keyGroups,
 ): Promise<CheckpointRecord> {
   const { store, checkpoint, signal } = stored;
-  if (keyGroups === checkpoint.keyGroups && checkpoint.snapshotId === undefined) {
+  if (keyGroups === checkpoint.keyGroups && !checkpoint.handles.some(needsReplay)) {
     // A savepoint stands alone, and a job on it has no claim to the source's changelog.
-    const handles = checkpoint.handles.map((handle) => ({ ...handle, changelog: undefined }));
+    const handles = checkpoint.handles.map((handle) => ({
+      ...handle,
+      changelog: undefined,
+      commits: undefined,
+    }));
     const copy = (): Promise<CheckpointRecord[]> =>
       copyInto(stored, target, [{ ...checkpoint, handles }], retain);
     return (await whileRetained(store, checkpoint, signal, copy))[0]!;

@@ -10,10 +10,11 @@ import type { Backend, BackendOptions, SnapshotOptions } from '../backend/types.
 import { MAX_INT32 } from '../base/arguments.js';
 import { describe, invalid, typed } from '../base/errors.js';
 import { Cleanup } from '../base/task-group.js';
+import { latestCommit } from '../changelog/commits.js';
 import { Connection } from '../changelog/connection.js';
 import type { Changelog } from '../changelog/types.js';
 import { assertSnapshot, type CheckpointRecord } from '../format/checkpoint.js';
-import { type HandleRecord, isLight, parseHandle, type StoredState } from '../format/handle.js';
+import { type HandleRecord, needsReplay, parseHandle, type StoredState } from '../format/handle.js';
 import { NEVER } from '../format/rows.js';
 import { Catalog, type StateCatalog } from '../state/catalog.js';
 import type { ObjectStore } from '../store/object-store.js';
@@ -22,7 +23,7 @@ import type { ObjectStore } from '../store/object-store.js';
 export interface StoredCheckpoint {
   readonly store: ObjectStore;
   readonly checkpoint: CheckpointRecord;
-  /** Its operators' changelogs, in any order. Only a light checkpoint needs them. */
+  /** Its operators' changelogs, in any order. Only a light checkpoint needs them, and a Kafka job's commits. */
   readonly changelogs?: readonly Changelog[] | undefined;
   readonly signal: AbortSignal | undefined;
   /** Told of each further amount that has been downloaded. */
@@ -45,7 +46,8 @@ export async function changelogOf(
 ): Promise<Changelog | undefined> {
   const { checkpoint, changelogs = [], signal } = stored;
   if (changelogs.length === 0) assertSnapshot(checkpoint);
-  if (changelogs.length === 0 || !handle.changelog) return undefined;
+  if (changelogs.length === 0 || !(handle.changelog ?? handle.commits)) return undefined;
+  if (!handle.changelog) return changelogs[0]; // A Kafka job has one operator, and reading its commits checks the topic.
   for (const changelog of changelogs) {
     const connection = await Connection.open(changelog, undefined, signal);
     await connection.close();
@@ -55,6 +57,14 @@ export async function changelogOf(
     `Operator ${describe(handle.operator)} did not write checkpoint ${checkpoint.id} with ` +
       `${changelogs.map(({ location }) => location).join(' or ')}; name the changelog that it uses`,
   );
+}
+
+/** For the latest checkpoint. If a Kafka job's commits follow it and their changelog is named, it moves on to the last. */
+export async function atLatestCommit<T extends StoredCheckpoint>(stored: T): Promise<T> {
+  const { checkpoint, changelogs: [changelog] = [], signal } = stored;
+  return changelog
+    ? { ...stored, checkpoint: await latestCommit(checkpoint, changelog, { signal }) }
+    : stored;
 }
 
 /** The options that restore a whole handle. */
@@ -81,7 +91,7 @@ export async function withHandle<T>(
     ...restoring(stored, handle),
     ...part,
     // A replay may have to wait for whole files, so they are only held back when there is none.
-    ...(isLight(handle) ? { fromChangelog: await changelogOf(stored, handle) } : { onDemand: true }),
+    ...(needsReplay(handle) ? { fromChangelog: await changelogOf(stored, handle) } : { onDemand: true }),
     clip: 'range', // So that no time goes into deleting strays one by one.
     memoryBytes: READ_MEMORY_BYTES,
   };
@@ -97,7 +107,7 @@ export async function forEachPiece(
   handle: HandleRecord,
   use: (backend: Backend) => Promise<void>,
 ): Promise<void> {
-  const pieces = isLight(handle) ? [handle.ranges] : handle.shards.map(({ range }) => range);
+  const pieces = needsReplay(handle) ? [handle.ranges] : handle.shards.map(({ range }) => range);
   for (const range of pieces) await withHandle(stored, handle, { range }, use);
 }
 

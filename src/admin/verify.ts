@@ -20,7 +20,7 @@ import { DEFAULT_RETAIN } from '../job/job.js';
 import { gapIn, LogReader, type Writes } from '../rocksdb/write-log.js';
 import { DamagedObject, type ObjectStore } from '../store/object-store.js';
 import { assertNewStore, copyInto, forEachObject, notEmpty } from './new-store.js';
-import { changelogOf, type StoredCheckpoint, withHandle } from './stored-rows.js';
+import { atLatestCommit, changelogOf, type StoredCheckpoint, withHandle } from './stored-rows.js';
 
 const ATTEMPTS = 5;
 
@@ -79,7 +79,9 @@ export async function verify(
   for (const checkpoint of intact) {
     const { id, snapshotId } = checkpoint;
     // A replay finds its snapshot through the head.
-    const changelogs = snapshotId === undefined || broken ? [] : (options.changelogsOf?.(checkpoint) ?? []);
+    const isFollowed = id === listed.at(-1) && checkpoint.handles[0]!.commits !== undefined;
+    const changelogs =
+      (snapshotId === undefined && !isFollowed) || broken ? [] : (options.changelogsOf?.(checkpoint) ?? []);
     const replayed = changelogs.length > 0 || undefined;
     const fault = replayed && (await replayFault({ store, checkpoint, changelogs, signal }));
     if (fault) suspects.push(fault);
@@ -105,12 +107,13 @@ export async function verify(
   throw new KeyGroupsError('UNAVAILABLE', message);
 }
 
-/** Restores a light checkpoint as a job would, and says what is wrong with its changelog if that fails. */
+/** Restores a checkpoint through its changelog as a job would, and says what is wrong with its changelog if that fails. */
 async function replayFault(stored: StoredCheckpoint): Promise<Damage | undefined> {
   for (const handle of stored.checkpoint.handles) {
     const changelog = (await changelogOf(stored, handle))!;
     try {
-      await withHandle({ ...stored, changelogs: [changelog] }, handle, {}, () => {});
+      const latest = await atLatestCommit({ ...stored, changelogs: [changelog] });
+      await withHandle(latest, handle.commits ? latest.checkpoint.handles[0]! : handle, {}, () => {});
     } catch (error) {
       if (!hasCode(error, 'INEXACT', 'CORRUPT', 'NOT_FOUND')) throw error;
       const fault = `cannot be replayed (${messageOf(error)})`;

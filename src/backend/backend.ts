@@ -15,6 +15,8 @@ import { Keyspace, type Supervisor } from '../rows/keyspace.js';
 import type { Layout } from '../shards/layout.js';
 import { Maintenance } from '../shards/maintenance.js';
 import type { Meter, RestoreReport } from '../shards/report.js';
+import type { RowSink } from '../shards/write-behind.js';
+import type { StateCatalog } from '../state/catalog.js';
 import { StateRegistry } from '../state/registry.js';
 import { StoredRows } from '../state/stored-rows.js';
 import type { ListState, MapState, StateOptions, Timers, ValueState } from '../state/types.js';
@@ -118,6 +120,15 @@ export class LocalBackend implements Backend {
 
   supervise(supervisor: Supervisor): void {
     this.#keyspace.supervisor = supervisor;
+  }
+
+  logTo(log: RowSink): () => StateCatalog {
+    this.#keyspace.log = log;
+    return () => {
+      const { states, listSequence } = this.#registry.catalog;
+      this.#keyspace.flush();
+      return { states, listSequence };
+    };
   }
 
   value<V, K extends Key = Key>(name: string, options?: StateOptions<V>): ValueState<V, K> {

@@ -1,5 +1,6 @@
 // Which checkpoint and which key groups a backend restores. Nothing here touches a local file.
 import { describe, hasCode, invalid, KeyGroupsError } from '../base/errors.js';
+import { latestCommit } from '../changelog/commits.js';
 import {
   type CheckpointRecord,
   operatorsOf,
@@ -119,7 +120,7 @@ async function hasOutgrownSeed(
 }
 
 async function chooseCheckpoint(
-  { from, fromStore, changelog }: BackendOptions,
+  { from, fromStore, changelog, fromChangelog, bestEffort = false }: BackendOptions,
   { store, source, operator, signal }: Settings,
 ): Promise<{ checkpoint: CheckpointRecord | undefined; job: Head | undefined }> {
   if (from === null) return { checkpoint: undefined, job: await readHead(store, signal) };
@@ -130,7 +131,9 @@ async function chooseCheckpoint(
       fromStore === undefined && !changelog && operatorsOf(checkpoint.handles).includes(operator);
     return { checkpoint, job: selfEvident ? undefined : await readHead(store, signal) };
   }
-  const { head, checkpoint } = await findCheckpoint(source, undefined, signal);
+  const { head, checkpoint: stored } = await findCheckpoint(source, undefined, signal);
+  const log = fromChangelog ?? changelog;
+  const checkpoint = stored && log ? await latestCommit(stored, log, { bestEffort, signal }) : stored;
   if (fromStore === undefined) return { checkpoint, job: head };
   if (!checkpoint)
     throw new KeyGroupsError('NOT_FOUND', `${source.location} has no checkpoint; check fromStore`);

@@ -5,6 +5,8 @@ import type { LazyTuning } from '../shards/remote/lazy-restore.js';
 import type { PlanOptions, Progress, RestoreReport } from '../shards/report.js';
 import type { MaintenanceLimits } from '../shards/policy.js';
 import type { Supervisor } from '../rows/keyspace.js';
+import type { RowSink } from '../shards/write-behind.js';
+import type { StateCatalog } from '../state/catalog.js';
 import type { StoredRows } from '../state/stored-rows.js';
 import type { ListState, MapState, StateOptions, Timers, ValueState } from '../state/types.js';
 import type { StoreLocation } from '../store/object-store.js';
@@ -137,6 +139,8 @@ export interface Backend extends AsyncDisposable {
   readonly version: number;
   /** @internal */
   supervise(supervisor: Supervisor): void;
+  /** @internal For a backend without a changelog. `log` hears of every row; the result hands it those that wait. */
+  logTo(log: RowSink): () => StateCatalog;
 }
 
 /** Counters run from when the backend was opened. Later releases may add fields. */

@@ -98,6 +98,18 @@ export class Connection {
     }
   }
 
+  get commitLogId(): string | undefined {
+    return this.#connection.commitLog?.id;
+  }
+
+  reaches(offset: number, signal: AbortSignal | undefined): Promise<boolean> {
+    return this.#call('read', signal, () => this.#connection.commitLog!.reaches(offset));
+  }
+
+  fence(producerId: string, signal: AbortSignal | undefined): Promise<number> {
+    return this.#call('fence the writer of', signal, () => this.#connection.commitLog!.fence(producerId));
+  }
+
   async truncate(partition: number, offset: number): Promise<void> {
     await this.#call('truncate', undefined, async () => this.#connection.truncate?.(partition, offset));
   }

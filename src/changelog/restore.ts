@@ -4,18 +4,19 @@ import { hasCode, KeyGroupsError } from '../base/errors.js';
 import { cacheNameOf } from '../files/cache.js';
 import { type CheckpointRecord, isSnapshot } from '../format/checkpoint.js';
 import type { ChangelogMark, ChangelogPosition, HandleRecord } from '../format/handle.js';
-import { filesOf, partitionsOf } from '../format/handle.js';
+import { filesOf, needsReplay, partitionsOf } from '../format/handle.js';
 import { notRetained, readCheckpointRecord, readHead, retains } from '../format/head.js';
 import { intersectAll, type KeyGroupRange } from '../format/key-groups.js';
 import type { Layout } from '../shards/layout.js';
 import type { Meter } from '../shards/report.js';
 import { Catalog } from '../state/catalog.js';
 import type { ObjectStore } from '../store/object-store.js';
+import { replayCommits } from './commits.js';
 import type { Connection } from './connection.js';
 import type { Candidate, Piece, RecordSpan, ReplayPlan, Survey } from './plan.js';
 import { isOverdue, lengthOfAll, planReplay, uncommittedOf } from './plan.js';
 import { checksumOf, isIn } from './records.js';
-import type { OffsetSpan } from './types.js';
+import type { ChangelogRecord, OffsetSpan } from './types.js';
 
 /** A failed attempt rules out a snapshot or the changelog, so only a changelog that keeps changing uses all. */
 const ATTEMPTS = 8;
@@ -66,7 +67,15 @@ export async function restore<S>(
   // The checkpoint was taken without a changelog, or has nothing for this backend.
   const snapshot = sources.length > 0 ? checkpoint : undefined;
   const plan = { snapshotId: snapshot?.id, replay: [], trim: [], exact: true, complete: false };
-  return { shards: await open(snapshot), plan, records: 0, replayMs: 0 };
+  const shards = await open(snapshot);
+  if (!connection || !sources.some(needsReplay)) return { shards, plan, records: 0, replayMs: 0 };
+
+  // It stands for a Kafka job's commit.
+  const start = performance.now();
+  const apply = (rows: readonly ChangelogRecord[]): void =>
+    request.layout.write(rows.filter((row) => request.ranges.some((range) => isIn(range, row))));
+  const records = await replayCommits(connection, sources[0]!.commits!, apply, request);
+  return { shards, plan, records, replayMs: performance.now() - start };
 }
 
 /** One restore, which remembers the damage that its earlier attempts met. */

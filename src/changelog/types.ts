@@ -41,6 +41,17 @@ export interface ChangelogConnection {
   /** Drops what is below `offset`. A changelog that bounds its own size leaves this out. */
   truncate?(partition: number, offset: number): Promise<void>;
 
+  /** @internal Only one partition of a Kafka topic has it, since only that can hold a Kafka job's commits. */
+  readonly commitLog?:
+    | {
+        readonly id: string;
+        /** Unlike `bounds`, it is never answered by a former leader that has fallen behind. */
+        reaches(offset: number): Promise<boolean>;
+        /** Fences a transactional id, and resolves to an offset above all that it has committed. */
+        fence(producerId: string): Promise<number>;
+      }
+    | undefined;
+
   /** Releases every socket, file and timer. */
   close(): Promise<void>;
 }

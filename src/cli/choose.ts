@@ -1,24 +1,41 @@
 // Which checkpoints, operator and states a command is about, and whether it may go on. Nothing is downloaded yet.
 import pLimit from 'p-limit';
-import type { StoredCheckpoint } from '../admin/stored-rows.js';
+import { atLatestCommit, type StoredCheckpoint } from '../admin/stored-rows.js';
 import { describe, invalid, KeyGroupsError } from '../base/errors.js';
 import { type CheckpointRecord, operatorsOf, unknownOperator } from '../format/checkpoint.js';
 import type { HandleRecord, StoredState } from '../format/handle.js';
 import { findCheckpoint } from '../format/head.js';
 import type { Call, Options } from './command.js';
 import { CONCURRENT_READS, type Place } from './locate.js';
+import { count } from './terminal.js';
 
 export type Source = Place & StoredCheckpoint & { readonly retain: number };
 
-/** The checkpoint that was asked for, or else the latest, with its changelogs. */
-export async function sourceAt(place: Place, { options, signal, changelogsOf }: Call): Promise<Source> {
+/**
+ * The checkpoint that was asked for, or else the latest, with its changelogs. If a Kafka job's commits may follow it, it
+ * says which of them it reads.
+ */
+export async function sourceAt(place: Place, call: Call, { quiet = false } = {}): Promise<Source> {
+  const { options, signal, changelogsOf, terminal } = call;
   const { head, checkpoint } = await findCheckpoint(place.store, options.checkpoint, signal);
   if (!head || !checkpoint) throw noCheckpoint(place);
-  return { ...place, checkpoint, retain: head.retain, changelogs: changelogsOf(checkpoint), signal };
+  const found = { ...place, checkpoint, retain: head.retain, changelogs: changelogsOf(checkpoint), signal };
+  if (options.checkpoint !== undefined) return found;
+  const source = await atLatestCommit(found);
+  const { offsets, handles } = source.checkpoint;
+  const mark = handles[0]!.commits;
+  if (!mark || quiet) return source;
+  const at = Object.entries(offsets).map(([input, offset]) => `${input} at ${offset}`);
+  terminal.note(
+    mark.through
+      ? `Reading checkpoint ${checkpoint.id} and the ${count(mark.through.next - mark.next, 'commit')} after it, with ${at.join(', ')}`
+      : `Reading checkpoint ${checkpoint.id}, with ${at.join(', ')}; later commits may be in ${mark.topic}, which takes --changelog`,
+  );
+  return source;
 }
 
-export function sourcesOf(call: Call): Promise<Source[]> {
-  return pLimit(CONCURRENT_READS).map(call.places, (place) => sourceAt(place, call));
+export function sourcesOf(call: Call, how?: { quiet: boolean }): Promise<Source[]> {
+  return pLimit(CONCURRENT_READS).map(call.places, (place) => sourceAt(place, call, how));
 }
 
 export function noCheckpoint({ store }: Place): KeyGroupsError {
@@ -28,7 +45,13 @@ export function noCheckpoint({ store }: Place): KeyGroupsError {
 
 /** Refuses a light checkpoint without its changelog. Its snapshot never stands in for it unasked. */
 export function assertWhole({ partition, checkpoint, changelogs }: Source, { force }: Options): void {
-  if (checkpoint.snapshotId === undefined || changelogs?.length) return;
+  if (changelogs?.length) return;
+  const topic = checkpoint.handles[0]!.commits?.topic;
+  if (force && topic !== undefined)
+    throw invalid(
+      `Commits may follow checkpoint ${checkpoint.id} in ${topic}, and a change would undo them; name that topic with --changelog, or run the job and stop it cleanly`,
+    );
+  if (checkpoint.snapshotId === undefined) return;
   const [of, choice] =
     partition === undefined ? ['', ''] : [` of partition ${partition}`, `--partition ${partition} `];
   const otherwise = force

@@ -77,6 +77,23 @@ const ChangelogMarkSchema = v.object({
   positions: v.array(Position),
 });
 
+/** A Kafka job's snapshot has this while commits may follow it in the changelog. See changelog/commits.ts. */
+const CommitMarkSchema = v.object({
+  topic: v.string(),
+  /** The topic's id, and the partition. */
+  log: v.string(),
+  /** The transactional id that writes the commits. */
+  producerId: v.string(),
+  /** Drawn each time that the partition is opened. */
+  chain: Nonce,
+  /** The number of the first commit that the snapshot lacks, and an offset that is not above it. */
+  next: Count,
+  offset: Count,
+  /** Never stored. The handle stands for the commit before `next`, and a restore replays these offsets. */
+  through: v.optional(v.object({ ...spanFields, next: Count })),
+});
+
+export type CommitMark = v.InferOutput<typeof CommitMarkSchema>;
 export type ChangelogMark = v.InferOutput<typeof ChangelogMarkSchema>;
 export type ChangelogPosition = v.InferOutput<typeof Position>;
 
@@ -238,6 +255,7 @@ export const HandleSchema = v.pipe(
     listSequence: Count,
     shards: v.array(Shard),
     changelog: v.optional(ChangelogMarkSchema),
+    commits: v.optional(CommitMarkSchema),
   }),
   v.transform(({ ranges, ...handle }) => ({ ...handle, ranges: ranges ?? [{ ...handle.range }] })),
   v.check(
@@ -307,6 +325,12 @@ export function hasDefaultCodec({ defaultCodec, customCodec, codecIds }: StoredS
 
 export function isLight(handle: HandleRecord): boolean {
   return handle.changelog?.light === true;
+}
+
+/** Whether part of its state is only in a changelog. */
+export function needsReplay(handle: HandleRecord): boolean {
+  const { next, through } = handle.commits ?? {};
+  return isLight(handle) || (through !== undefined && through.next !== next);
 }
 
 export function kindOf(file: object): 'sst' | 'log' {

@@ -43,7 +43,10 @@ export function idInName(name: string): number | undefined {
 //   {"format":1,"crc32":"<8 hex digits, of the body's bytes>","body":<body>}\n
 
 export const FORMAT = 1;
-/** Only of a handle whose key groups are not one range, and of its checkpoint. A release before it says UNSUPPORTED. */
+/**
+ * Only of a handle whose key groups are not one range, of its checkpoint, and of a checkpoint that commits may follow.
+ * A release before it says UNSUPPORTED.
+ */
 export const FORMAT_WITH_GAPS = 2;
 
 /** The largest head or checkpoint record that we write or read. */

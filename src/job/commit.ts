@@ -57,7 +57,9 @@ export function assembleCheckpoint(given: readonly Handle[], job: Head, location
       subtask === (owners[at - 1]?.order === order ? owners[at - 1]!.subtask + 1 : 0),
   );
   return {
-    format: owners.some(({ handle }) => handle.ranges.length > 1) ? FORMAT_WITH_GAPS : FORMAT,
+    format: owners.some(({ handle }) => handle.ranges.length > 1 || handle.commits)
+      ? FORMAT_WITH_GAPS
+      : FORMAT,
     storeId: job.storeId,
     id: handles[0]!.checkpointId,
     createdAt: Math.max(0, Math.floor(Date.now())),

@@ -1,6 +1,6 @@
 // A changelog in a Kafka topic.
 import { checkInteger, MAX_INT32 } from '../base/arguments.js';
-import { describe, hasCode, invalid, KeyGroupsError } from '../base/errors.js';
+import { describe, hasCode, invalid, KeyGroupsError, messageOf } from '../base/errors.js';
 import { checkFields, type Fields } from '../base/options.js';
 import { builtIn } from '../changelog/connection.js';
 import type {
@@ -10,16 +10,16 @@ import type {
   ChangelogRecord,
   OffsetSpan,
 } from '../changelog/types.js';
-import { checkFormat, FORMAT } from '../format/objects.js';
+import { checkFormat, FORMAT, nonce } from '../format/objects.js';
 import {
   foreignClient,
   type KafkaClient,
   type KafkaConnection,
   type KafkaMessage,
+  type KafkaPartition,
   type KafkaRecord,
-  type KafkaTopic,
 } from './client/types.js';
-import { retrying } from './outage.js';
+import { retryIfFenced, retrying } from './outage.js';
 
 export interface KafkaChangelogOptions {
   client: KafkaClient;
@@ -31,6 +31,8 @@ export interface KafkaChangelogOptions {
 
 const FIELDS: Fields<KafkaChangelogOptions> = { client: true, topic: true, partition: true };
 const MAX_BATCH_BYTES = 256 * 1024;
+/** Of one record of a commit. */
+export const MAX_PART_BYTES = 64 * 1024;
 /** More than the header of a record batch. */
 const BATCH_OVERHEAD_BYTES = 128;
 
@@ -49,21 +51,12 @@ export function kafkaChangelog(options: KafkaChangelogOptions): Changelog {
       const connection = await foreignClient(client).connect();
       const log = new TopicLog(connection, topic, partition ?? 0);
       try {
-        const { partitionCount, config } = await log.describe();
-        if (!config)
-          throw invalid(
-            `The client may not read the configs of ${topic}; grant it DescribeConfigs on that topic`,
-          );
+        const { partitionCount, batchBytes, compaction } = await log.limits();
         if (partition !== undefined && partition >= partitionCount)
           throw invalid(
             `${topic} has no partition ${partition}; give it at least ${partition + 1} partitions`,
           );
         const partitions = partition === undefined ? partitionCount : 1;
-        const compaction = compactionOf(topic, config);
-        const batchBytes = Math.min(
-          MAX_BATCH_BYTES,
-          numberIn(topic, config, 'max.message.bytes') - BATCH_OVERHEAD_BYTES,
-        );
         return {
           id: await log.identify(partitions, offered),
           partitions,
@@ -72,6 +65,14 @@ export function kafkaChangelog(options: KafkaChangelogOptions): Changelog {
           bounds: (at) => log.bounds(at),
           append: (at, records) => log.append(at, records),
           read: (at, span) => log.read(at, span),
+          commitLog:
+            partition === undefined
+              ? undefined
+              : {
+                  id: await log.commitLogId(),
+                  reaches: (offset) => log.reaches(offset),
+                  fence: (producerId) => log.fence(producerId),
+                },
           close: () => log.close(),
         };
       } catch (cause) {
@@ -84,6 +85,52 @@ export function kafkaChangelog(options: KafkaChangelogOptions): Changelog {
       }
     },
   });
+}
+
+/**
+ * Compaction keeps what a job still needs, however long it is down, where retention would not. It can clean only
+ * segments that are closed.
+ */
+const COMMIT_TOPIC_CONFIG = {
+  'cleanup.policy': 'compact',
+  'min.compaction.lag.ms': '600000',
+  'segment.ms': '3600000',
+  'segment.bytes': String(128 * 2 ** 20),
+  'unclean.leader.election.enable': 'false',
+};
+
+/** Creates a Kafka job's changelog topic if it is missing and `mayCreate`. If it is not fit then, says how to make it so. */
+export async function provideTopic(
+  connection: KafkaConnection,
+  { topic, mayCreate }: { topic: string; mayCreate: boolean },
+  partitionCount: number,
+): Promise<void> {
+  const command = (verb: string): string =>
+    `kafka-topics.sh --bootstrap-server <broker> --${verb} --topic ${topic} --partitions ${partitionCount}`;
+  const missing = (why: string, cause: unknown): KeyGroupsError => {
+    const configs = Object.entries(COMMIT_TOPIC_CONFIG).map(([name, value]) => ` --config ${name}=${value}`);
+    const message = `There is no topic ${topic} for the changelog${why}; run \`${command('create')}${configs.join('')}\``;
+    return new KeyGroupsError('INVALID', message, { cause });
+  };
+  const found = await connection.partitionCount({ topic }).catch(async (error: unknown) => {
+    // A client that may not describe a topic is not told whether it exists.
+    if (!hasCode(error, 'NOT_FOUND', 'INVALID')) throw error;
+    if (!mayCreate) throw hasCode(error, 'NOT_FOUND') ? missing('', error) : error;
+    await connection
+      .createTopic({ topic, partitionCount, config: COMMIT_TOPIC_CONFIG })
+      .catch((cause: unknown) => {
+        throw hasCode(cause, 'UNAVAILABLE') ? cause : missing(` (${messageOf(cause)})`, cause);
+      });
+    return partitionCount;
+  });
+  if (found < partitionCount)
+    throw invalid(
+      `The changelog ${topic} has ${found} partitions, fewer than the input; run \`${command('alter')}\``,
+    );
+  // A restore must not be the first to find that it cannot read the topic.
+  const log = new TopicLog(connection, topic, 0);
+  await log.limits();
+  await log.identify(partitionCount, undefined);
 }
 
 function compactionOf(
@@ -115,12 +162,32 @@ function numberIn(topic: string, config: Readonly<Record<string, string>>, name:
 //
 // The first record that is left says what the log's id is, so the id outlives compaction and retention. An
 // empty log gets one from a marker, whose key, 0xffff and the id, is in no key group.
+//
+// The records of a Kafka job's commits are of format 2. Their header has no id, and their keys are 0xffff and a name.
 
 const HEADER = 'kg';
 const HEADER_BYTES = 17;
+const COMMIT_FORMAT = 2;
+const COMMIT_HEADERS = { [HEADER]: Buffer.of(COMMIT_FORMAT) };
+const NO_KEY_GROUP = Buffer.of(0xff, 0xff);
 const NO_KEY = Buffer.alloc(0);
 /** Long enough for a partition to get a new leader. */
 const OUTAGE_TIMEOUT_MS = 15_000;
+
+/** Long enough for any other producer's open transaction to time out. */
+const FENCE_TIMEOUT_MS = 60_000;
+
+export function commitRecord(name: string, value: Buffer): KafkaRecord {
+  return { key: Buffer.concat([NO_KEY_GROUP, Buffer.from(name)]), value, headers: COMMIT_HEADERS };
+}
+
+/** Tells a partition from that of a topic which was created again, if the brokers have topic ids. */
+export async function commitLogId(
+  connection: KafkaConnection,
+  { topic, partition }: KafkaPartition,
+): Promise<string> {
+  return `${(await connection.topicId({ topic })) ?? topic}/${partition}`;
+}
 
 const bufferOf = (bytes: Uint8Array): Buffer => Buffer.from(bytes.buffer, bytes.byteOffset, bytes.length);
 
@@ -138,22 +205,69 @@ class TopicLog {
     this.#first = first;
   }
 
-  describe(): Promise<KafkaTopic> {
-    return this.#retrying('describe', () => this.#connection.describe({ topic: this.#topic }));
+  async limits(): Promise<{
+    partitionCount: number;
+    batchBytes: number;
+    compaction: ChangelogCompaction | undefined;
+  }> {
+    const topic = this.#topic;
+    const { partitionCount, config } = await this.#retrying('describe', () =>
+      this.#connection.describe({ topic }),
+    );
+    if (!config)
+      throw invalid(
+        `The client may not read the configs of ${topic}; grant it DescribeConfigs on that topic`,
+      );
+    const batchBytes = Math.min(
+      MAX_BATCH_BYTES,
+      numberIn(topic, config, 'max.message.bytes') - BATCH_OVERHEAD_BYTES,
+    );
+    return { partitionCount, batchBytes, compaction: compactionOf(topic, config) };
   }
 
   /** Call before `append`. Of markers that race, the first in the partition wins. */
   async identify(partitions: number, offered: string | undefined): Promise<string | undefined> {
-    let id = await this.#findId(partitions);
+    let id = await this.#findId(partitions, offered !== undefined);
     if (id === undefined && offered !== undefined) {
       this.#use(offered);
       await this.append(0, [
         { key: Buffer.from(`ffff${offered}`, 'hex'), value: Buffer.from('keygroups changelog') },
       ]);
-      id = await this.#findId(partitions);
+      id = await this.#findId(partitions, true);
     }
     if (id !== undefined) this.#use(id);
     return id;
+  }
+
+  commitLogId(): Promise<string> {
+    return this.#retrying('describe', () => commitLogId(this.#connection, this.#at(0)));
+  }
+
+  async reaches(offset: number): Promise<boolean> {
+    const read = { ...this.#at(0), offset: BigInt(offset) };
+    return (await this.#retrying('read', () => this.#connection.read(read))) !== undefined;
+  }
+
+  /**
+   * It commits a record of its own, and reads up to that. The end that a broker reports would not do: a commit's
+   * marker is written after its producer is answered, and a former leader reports an old end.
+   */
+  fence(id: string): Promise<number> {
+    const [connection, at] = [this.#connection, this.#at(0)];
+    return this.#retrying('fence the writer of', async () => {
+      const producer = await connection.producer({ id, ...at }).catch(retryIfFenced);
+      let offset = (await connection.bounds(at)).end;
+      const record = commitRecord('fence', Buffer.from(nonce()));
+      await producer.send([{ ...at, ...record }]).catch(retryIfFenced);
+      for (const deadline = performance.now() + FENCE_TIMEOUT_MS; performance.now() < deadline;) {
+        const batch = await connection.read({ ...at, offset });
+        if (!batch) break;
+        const found = batch.messages.find(({ value }) => value?.equals(record.value!));
+        if (found) return Number(found.offset);
+        offset = batch.nextOffset;
+      }
+      throw new Error('a record that was committed cannot be read');
+    });
   }
 
   async bounds(partition: number): Promise<OffsetSpan> {
@@ -186,7 +300,7 @@ class TopicLog {
         timestamp,
       })),
       end,
-      // No transaction writes here, so only the cleaner leaves an offset without a record.
+      // Only the cleaner leaves an offset without a record, but for a Kafka job's commits, which do not go by this.
       compacted: messages.length < end - span.start,
     };
   }
@@ -216,24 +330,26 @@ class TopicLog {
     });
   }
 
-  async #findId(partitions: number): Promise<string | undefined> {
+  async #findId(partitions: number, toWrite: boolean): Promise<string | undefined> {
     for (let partition = 0; partition < partitions; partition++) {
       for (let span = await this.bounds(partition); span.start < span.end;) {
         const fetched = await this.#fetch(partition, span);
-        if (fetched?.messages[0]) return this.#idOf(fetched.messages[0]);
+        if (fetched?.messages[0]) return this.#idOf(fetched.messages[0], toWrite);
         span = fetched ? { start: fetched.end, end: span.end } : await this.bounds(partition);
       }
     }
     return undefined;
   }
 
-  #idOf({ headers }: KafkaMessage): string {
+  /** Undefined for a Kafka job's commits, which can only be read from here. */
+  #idOf({ headers }: KafkaMessage, toWrite: boolean): string | undefined {
     const header = headers[HEADER];
     if (header instanceof Buffer) {
-      checkFormat(header[0], `The changelog in ${this.#topic}`);
+      checkFormat(header[0], `The changelog in ${this.#topic}`, COMMIT_FORMAT);
+      if (header[0] === COMMIT_FORMAT && !toWrite) return undefined;
       if (header.length === HEADER_BYTES) return header.toString('hex', 1);
     }
-    throw invalid(`${this.#topic} holds messages that are not a changelog's; use a topic of its own`);
+    throw invalid(`${this.#topic} holds messages that are not this changelog's; use a topic of its own`);
   }
 
   #use(id: string): void {

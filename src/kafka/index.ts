@@ -26,7 +26,7 @@ export {
   type TestMessage,
 } from './test-consumer.js';
 export type { Partitioner } from './partitioners.js';
-export type { RepartitionOptions } from './repartition.js';
+export type { MovedPartition, RepartitionOptions } from './repartition.js';
 export { repartition } from './repartition.js';
 export { runConsumer, startConsumer } from './runtime/member.js';
 export type { Consumer, ConsumerOptions, EmittedRecord, PartitionContext } from './runtime/options.js';

@@ -1,6 +1,6 @@
 import { backoffMs, retry } from '../base/backoff.js';
 import { publish } from '../base/diagnostics.js';
-import { hasCode, typed } from '../base/errors.js';
+import { hasCode, KeyGroupsError, typed } from '../base/errors.js';
 
 export interface Task {
   /** Completes "Could not …". */
@@ -47,4 +47,10 @@ export function retrying<T>(
     return backoffMs(failures);
   };
   return retry(() => attempt(), waitMsAfter, { signal });
+}
+
+/** A former owner can fence a producer, and so can a timeout. Only the store knows who owns the partition. */
+export function retryIfFenced(cause: unknown): never {
+  if (!hasCode(cause, 'FENCED')) throw cause;
+  throw new KeyGroupsError('UNAVAILABLE', 'The producer was fenced; retry with a new one', { cause });
 }

@@ -1,6 +1,7 @@
 // Moves a stopped job's state to another number of partitions, or to other topics.
+import { isDeepStrictEqual } from 'node:util';
 import { assertNewStore, commitFirst } from '../admin/new-store.js';
-import { moveRows, type RowWriter, withHandle, withWriters } from '../admin/stored-rows.js';
+import { atLatestCommit, moveRows, type RowWriter, withHandle, withWriters } from '../admin/stored-rows.js';
 import { untilAborted, withLinkedAbort } from '../base/abort.js';
 import { checkOptional, checkSignal } from '../base/arguments.js';
 import { pause } from '../base/backoff.js';
@@ -10,8 +11,9 @@ import type { CheckpointRecord } from '../format/checkpoint.js';
 import type { HandleRecord } from '../format/handle.js';
 import { findCheckpoint } from '../format/head.js';
 import { IDS_PER_EPOCH } from '../format/objects.js';
-import type { Key } from '../index.js';
+import type { Changelog, Key, Offsets } from '../index.js';
 import type { ObjectStore } from '../store/object-store.js';
+import { kafkaChangelog } from './changelog.js';
 import { foreignClient, type KafkaClient, type KafkaConnection, type KafkaMessage } from './client/types.js';
 import { retrying } from './outage.js';
 import { checkPartitioner, commonCount, type PartitionOf, learnedPartitioner } from './partitioners.js';
@@ -51,6 +53,15 @@ export interface RepartitionOptions extends Omit<ConsumerOptions, 'handler' | 'd
   messageKeyOf?: ((key: Key, state: string) => string | Uint8Array | null) | undefined;
 }
 
+/** The commit of an old partition whose state was moved. */
+export interface MovedPartition {
+  readonly partition: number;
+  readonly checkpointId: number;
+  /** How many commits after that checkpoint were read from the changelog. */
+  readonly commits: number;
+  readonly offsets: Offsets;
+}
+
 /** Long enough for a partition to get a new leader, or for a producer to end its transaction. */
 const OUTAGE_TIMEOUT_MS = 30_000;
 /** While the job catches up, the time between its checkpoints, and between its reads of an input that is done. */
@@ -61,17 +72,17 @@ const CATCH_UP_INTERVAL_MS = 1000;
  * on. It is INEXACT if the job could then miss a message, or handle one without its key's state. The old store
  * is only read, unless the job has to catch up.
  */
-export async function repartition(options: RepartitionOptions): Promise<void> {
+export async function repartition(options: RepartitionOptions): Promise<MovedPartition[]> {
   const settings = checkOptions(options);
   try {
     const connection = await settings.client.connect();
-    await moveState(settings, new Logs(settings, connection)).finally(() => connection.close());
+    return await moveState(settings, new Logs(settings, connection)).finally(() => connection.close());
   } catch (error) {
     throw typed(error, `repartition the state of ${settings.group}`, settings.signal);
   }
 }
 
-async function moveState(settings: Settings, logs: Logs): Promise<void> {
+async function moveState(settings: Settings, logs: Logs): Promise<MovedPartition[]> {
   const { to, signal } = settings;
   // 1. Check, and let the job finish what only its old partitions can do.
   let job = await readJob(settings, logs);
@@ -99,9 +110,7 @@ async function moveState(settings: Settings, logs: Logs): Promise<void> {
   // 3. Copy and upload. That can take long, so check again afterwards.
   const handles = await fill(settings, job, starts, stores);
   const after = await readJob(settings, logs);
-  const idsOf = ({ old, newCount }: StoppedJob): string =>
-    [newCount, ...old.map(({ checkpoint }) => checkpoint?.id)].join();
-  if (idsOf(after) !== idsOf(job))
+  if (after.newCount !== job.newCount || !isDeepStrictEqual(commitsOf(after), commitsOf(job)))
     throw new KeyGroupsError(
       'BUSY',
       'The job ran, or a topic grew, during the copy; stop the job and try again',
@@ -111,6 +120,15 @@ async function moveState(settings: Settings, logs: Logs): Promise<void> {
   // 4. Commit. From here on it is too late to abort.
   for (const [partition, store] of stores.entries())
     await commitFirst(store, [handles[partition]!], job.retain, undefined);
+  return commitsOf(job);
+}
+
+function commitsOf({ old }: StoppedJob): MovedPartition[] {
+  return old.map(({ checkpoint }, partition) => {
+    const { id, offsets, handles } = checkpoint!;
+    const mark = handles[0]!.commits;
+    return { partition, checkpointId: id, commits: mark ? mark.through!.next - mark.next : 0, offsets };
+  });
 }
 
 interface Settings {
@@ -168,6 +186,7 @@ interface OldPartition {
   readonly store: ObjectStore;
   /** Undefined if the job was stopped before it had one. */
   readonly checkpoint: CheckpointRecord | undefined;
+  readonly changelogs: readonly Changelog[];
   readonly streamTime: number;
 }
 
@@ -184,7 +203,10 @@ interface StoppedJob {
   positionOf(topic: string, partition: number): Promise<Position>;
 }
 
-async function readJob({ group, from, to, partitionOf, signal }: Settings, logs: Logs): Promise<StoppedJob> {
+async function readJob(
+  { client, group, from, to, partitionOf, signal }: Settings,
+  logs: Logs,
+): Promise<StoppedJob> {
   const members = await logs.ask((connection) => connection.memberCount({ group }));
   if (members > 0) {
     const message = `The group ${group} has ${members} members; stop them all, and wait for any that were killed to time out`;
@@ -194,7 +216,11 @@ async function readJob({ group, from, to, partitionOf, signal }: Settings, logs:
   let first: { count: number; retain: number } | undefined;
   do {
     const store = await from.stores.find(old.length, signal);
-    const { head, checkpoint } = await findCheckpoint(store, undefined, signal);
+    const { head, checkpoint: snapshot } = await findCheckpoint(store, undefined, signal);
+    const topic = snapshot?.handles[0]!.commits?.topic;
+    const changelogs = topic === undefined ? [] : [kafkaChangelog({ client, topic, partition: old.length })];
+    const checkpoint =
+      snapshot && (await atLatestCommit({ store, checkpoint: snapshot, changelogs, signal })).checkpoint;
     const stored = checkpoint && storedSource(checkpoint);
     first ??= stored && { count: stored.partitionCount, retain: head!.retain };
     if (!first) {
@@ -207,7 +233,7 @@ async function readJob({ group, from, to, partitionOf, signal }: Settings, logs:
       throw inexact(
         `${store.location} was written for ${stored.partitionCount} partitions, but partition 0 for ${first.count}; rebuild the state`,
       );
-    old.push({ store, checkpoint, streamTime: stored?.streamTime ?? 0 });
+    old.push({ store, checkpoint, changelogs, streamTime: stored?.streamTime ?? 0 });
   } while (old.length < first.count);
 
   const newCount = await logs.partitionCount(to.topics);
@@ -238,6 +264,8 @@ async function whyUnfinished(
   for (const { store, checkpoint: from } of old) {
     if (!from) return `${store.location} has no checkpoint yet`;
     if (from.snapshotId !== undefined) return `Part of ${store.location} is only in its changelog`;
+    // The outbox is empty before any commit to a changelog.
+    if (from.handles[0]!.commits) continue;
     if (!from.handles.some(({ states }) => states.some(({ name }) => name === OUTBOX_STATE))) continue;
     // Output cannot move with its key, because Kafka keeps what was sent by partition.
     const { start, end } = await withHandle(
@@ -442,10 +470,10 @@ async function moveRowsOf(
   partition: number,
   writers: readonly RowWriter[],
 ): Promise<void> {
-  const [store, checkpoint] = [old[partition]!.store, old[partition]!.checkpoint!];
-  for (const whole of checkpoint.handles) {
+  const stored = { ...old[partition]!, checkpoint: old[partition]!.checkpoint!, signal };
+  for (const whole of stored.checkpoint.handles) {
     const handle = { ...whole, states: whole.states.filter(({ name }) => name !== OUTBOX_STATE) };
-    await moveRows({ store, checkpoint, signal }, handle, writers, ({ key }, { name }) => {
+    await moveRows(stored, handle, writers, ({ key }, { name }) => {
       const messageKey = messageKeyOf(key, name);
       if (!messageKey) return undefined;
       // A rule that does not explain where a key is now cannot be trusted with where it goes.

@@ -103,11 +103,11 @@ export class Keyspace {
   /** How many times rows were handed to a shard. */
   batches = 0;
   supervisor: Supervisor | undefined;
+  log: RowSink | undefined;
   /** By key group, the checkpoint id from which on all have its last write. Infinity until the next barrier. */
   readonly #savedFrom: Float64Array;
   /** The key groups that were lost, and may still have rows in the cache. */
   readonly #stale = new Set<number>();
-  readonly #log: RowSink | undefined;
   readonly #cells: readonly Cell[];
   /** By key group, its cell's index. */
   readonly #cellAt: Uint16Array;
@@ -125,7 +125,7 @@ export class Keyspace {
     this.cache = new RowCache(cacheBytes, () => this.flush());
     this.load = new Float64Array(keyGroups);
     this.#savedFrom = new Float64Array(keyGroups);
-    this.#log = log;
+    this.log = log;
     this.#cells = split({ start: 0, end: keyGroups }, cells).map((range) => {
       const batchRows = Math.max(MIN_BATCH_ROWS, Math.floor((PENDING_ROWS * widthOf(range)) / keyGroups));
       return { range, batch: new RowQueue(), batchRows, held: new RowQueue(), scans: new Set() };
@@ -300,7 +300,7 @@ export class Keyspace {
 
   /** Not with a changelog, which has no record for a range and has to hear of each key. */
   get canDeleteRanges(): boolean {
-    return !this.#log;
+    return !this.log;
   }
 
   /** Deletes each run with a range tombstone. No two are in the same key group. */
@@ -443,7 +443,7 @@ export class Keyspace {
       }
       const rows = this.#packed.subarray(0, words);
       // The indexes count deletes even while there is none of them.
-      if (deletes || cell.scans.size > 0 || !this.#indexes.isEmpty || this.#log)
+      if (deletes || cell.scans.size > 0 || !this.#indexes.isEmpty || this.log)
         unpackRows(rows, this.#beforeWrite);
       shard.writePacked(rows, behind);
     };
@@ -456,7 +456,7 @@ export class Keyspace {
       const { scans } = this.#cellOf(readKeyGroup(key));
       if (scans.size > 0) for (const scan of scans) if (scan.willRead(key)) scan.pin();
       this.#indexes.wrote(key, !value);
-      this.#log?.add(key, value);
+      this.log?.add(key, value);
     },
   };
 

@@ -34,7 +34,7 @@ export const copy: Definition = {
     option('--key-groups <n>', "the copy's number of key groups (default: the same)", keyGroupCount),
   ],
   async run(call, to) {
-    for (const source of await sourcesOf(call)) assertWhole(source, call.options);
+    for (const source of await sourcesOf(call, { quiet: true })) assertWhole(source, call.options);
     await prepareCopies(call, to);
   },
   async each(place, call, root) {
@@ -102,7 +102,8 @@ function renderStatus({ id, status, snapshotId, replayed }: admin.CheckpointStat
   const light = replayed
     ? ', and light: it restores from its changelog'
     : ', but light: its changelog is not checked';
-  return [String(id), snapshotId === undefined ? status : status + light];
+  const commits = replayed ? ', and so are the commits after it' : '';
+  return [String(id), status + (snapshotId === undefined ? commits : light)];
 }
 
 export const recover: Definition = {

@@ -2,7 +2,7 @@
 import { forEachPiece } from '../../admin/stored-rows.js';
 import type { Backend } from '../../backend/types.js';
 import { describe, hasCode, KeyGroupsError, messageOf } from '../../base/errors.js';
-import { filesOf, isLight, storedBytesOf, type StoredState } from '../../format/handle.js';
+import { filesOf, needsReplay, storedBytesOf, type StoredState } from '../../format/handle.js';
 import type { Key } from '../../format/key-groups.js';
 import { hasPassed, NEVER } from '../../format/rows.js';
 import { Catalog } from '../../state/catalog.js';
@@ -39,7 +39,10 @@ export const exportStates: Definition = {
     checkReadable(new Catalog(handles).states, call);
     // A light checkpoint lists no files, so with one the total is not known.
     const files = filesOf(handles.flatMap(({ shards }) => shards));
-    const onBytes = terminal.progress('Exporting', handles.some(isLight) ? undefined : storedBytesOf(files));
+    const onBytes = terminal.progress(
+      'Exporting',
+      handles.some(needsReplay) ? undefined : storedBytesOf(files),
+    );
     for (const source of sources) await exportSource({ ...source, onBytes }, call);
   },
 };

@@ -22,6 +22,7 @@ import {
   BrokerError,
   CODES,
   type Coordinated,
+  createTopic,
   findCoordinator,
   metadata,
   type Request,
@@ -67,6 +68,7 @@ export const BUSY: readonly Answer[] = [
   'UNSTABLE_OFFSET_COMMIT',
   'NOT_ENOUGH_REPLICAS', // Also what a leader says if it cannot reach a transaction's coordinator.
 ];
+const REPLICAS = 3;
 const MOMENT_MS = 10_000;
 
 export const nameOf = ({ host, port }: Address): string => `${host}:${port}`;
@@ -149,6 +151,27 @@ export class Cluster {
 
   async topicId(topic: string): Promise<string | undefined> {
     return (await this.#lookUp(topic)).id;
+  }
+
+  /** Only the controller of a cluster with ZooKeeper takes the request, so each broker is tried. */
+  async createTopic(request: Parameters<typeof createTopic>[0]): Promise<void> {
+    const brokers = this.#listed;
+    for (const [at, address] of brokers.entries()) {
+      try {
+        await this.ask(address, createTopic(request, Math.min(REPLICAS, brokers.length)));
+        break;
+      } catch (error) {
+        const isRefused = error instanceof BrokerError && !answered(error, 'NOT_CONTROLLER');
+        if (isRefused || at === brokers.length - 1) throw error;
+      }
+    }
+    // The brokers hear of it a moment later, one by one.
+    await repeatWhile(['UNKNOWN_TOPIC_OR_PARTITION', 'LEADER_NOT_AVAILABLE'], async () => {
+      const replies = await Promise.allSettled(brokers.map((one) => this.#learnFrom(one, [request.topic])));
+      for (const reply of replies)
+        if (reply.status === 'fulfilled' && reply.value[0]!.errorCode !== 0)
+          throw new BrokerError(reply.value[0]!.errorCode);
+    });
   }
 
   /** It does no I/O while the leader is known. */

@@ -104,6 +104,7 @@ async function connect(driver: Driver, timing: Timing, maxReadBytes: number): Pr
       })),
     partitionCount: ({ topic }) => call(`describe ${topic}`, () => cluster.partitionCount(topic)),
     topicId: ({ topic }) => call(`describe ${topic}`, () => cluster.topicId(topic)),
+    createTopic: (request) => call(`create ${request.topic}`, () => cluster.createTopic(request)),
     memberCount: ({ group }) =>
       call(`describe the group ${group}`, async () => {
         return (await cluster.askCoordinator({ type: 'group', key: group }, describeGroup(group))).length;
@@ -140,6 +141,9 @@ const MEANINGS: readonly [answers: Answer[], code: ErrorCode, remedy: string][] 
       'INVALID_TRANSACTION_TIMEOUT',
       'GROUP_MAX_SIZE_REACHED',
       'OFFSET_METADATA_TOO_LARGE',
+      'INVALID_REPLICATION_FACTOR',
+      'INVALID_CONFIG',
+      'POLICY_VIOLATION',
     ],
     'INVALID',
     "check the client's settings and permissions",

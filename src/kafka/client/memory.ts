@@ -61,6 +61,9 @@ function connect(cluster: MemoryCluster, maxMessages: number): KafkaConnection {
     describe: whileOpen(({ topic }) => cluster.describe(topic)),
     partitionCount: whileOpen(({ topic }) => cluster.describe(topic).partitionCount),
     topicId: whileOpen(({ topic }) => cluster.topicId(topic)),
+    createTopic: whileOpen(({ topic, partitionCount, config }) =>
+      cluster.setTopic(topic, partitionCount, config),
+    ),
     memberCount: whileOpen(() => 0),
     producer: whileOpen(({ id, partition }) => cluster.producer(id, partition)),
     async close() {
@@ -91,7 +94,11 @@ function assignAll(
   };
 }
 
-const DEFAULT_CONFIG = { 'cleanup.policy': 'delete', 'max.message.bytes': '1048588' };
+const DEFAULT_CONFIG = {
+  'cleanup.policy': 'delete',
+  'max.message.bytes': '1048588',
+  'delete.retention.ms': '86400000',
+};
 
 interface Topic {
   readonly id: string;
@@ -187,7 +194,7 @@ export class MemoryCluster {
         const transaction = this.transaction();
         for (const { record, ...at } of placed) transaction.append(at, record);
         transaction.end('committed');
-        state.progress = progress;
+        if (progress !== undefined) state.progress = progress;
       },
     };
   }

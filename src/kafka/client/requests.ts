@@ -2,7 +2,7 @@
 // version that brokers from Kafka 2.3 to 4 know, unless its comment says otherwise.
 // https://kafka.apache.org/protocol has the layouts.
 import { messageOf } from '../../base/errors.js';
-import type { KafkaPartition } from './types.js';
+import type { KafkaConnection, KafkaPartition } from './types.js';
 import type { WireReader, WireWriter } from './wire.js';
 
 export interface Request<T> {
@@ -60,6 +60,11 @@ export const CODES = {
   INVALID_TIMESTAMP: 32,
   UNSUPPORTED_SASL_MECHANISM: 33,
   UNSUPPORTED_VERSION: 35,
+  TOPIC_ALREADY_EXISTS: 36,
+  INVALID_REPLICATION_FACTOR: 38,
+  INVALID_CONFIG: 40,
+  NOT_CONTROLLER: 41,
+  POLICY_VIOLATION: 44,
   INVALID_PRODUCER_EPOCH: 47,
   INVALID_TRANSACTION_TIMEOUT: 50,
   CONCURRENT_TRANSACTIONS: 51,
@@ -223,6 +228,27 @@ export const topicConfig = (topic: string): Request<Record<string, string>> => (
       return entry;
     });
     return Object.fromEntries(entries);
+  },
+});
+
+const CREATE_WAIT_MS = 15_000;
+
+export const createTopic = (
+  { topic, partitionCount, config }: Parameters<KafkaConnection['createTopic']>[0],
+  replicas: number,
+): Request<void> => ({
+  api: ['CreateTopics', 19, 3],
+  heldMs: CREATE_WAIT_MS,
+  write(body) {
+    body.int32(1).string(topic).int32(partitionCount).int16(replicas).int32(0); // The broker places the replicas.
+    body.structs(Object.entries(config), ([name, value]) => body.string(name).string(value));
+    body.int32(CREATE_WAIT_MS).int8(0); // It is no dry run.
+  },
+  read(reply) {
+    reply.skip(6 + Buffer.byteLength(topic)); // The count of topics, and the name.
+    const [errorCode, message] = [reply.int16(), reply.string()];
+    if (errorCode !== 0 && errorCode !== CODES.TOPIC_ALREADY_EXISTS)
+      throw new BrokerError(errorCode, message && new Error(message));
   },
 });
 

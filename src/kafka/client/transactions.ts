@@ -1,4 +1,4 @@
-// Sends output in Kafka transactions, each with a note of how far the output has come.
+// Sends output in Kafka transactions, each perhaps with a note of how far the output has come.
 import pLimit from 'p-limit';
 import { pause } from '../../base/backoff.js';
 import { invalid, KeyGroupsError } from '../../base/errors.js';
@@ -117,7 +117,7 @@ export class Transactions {
     return { transactions, progress: progress || undefined };
   }
 
-  async send(records: readonly KafkaOutput[], progress: string): Promise<void> {
+  async send(records: readonly KafkaOutput[], progress: string | undefined): Promise<void> {
     if (this.#state !== 'ready') {
       throw new KeyGroupsError(
         'CLOSED',
@@ -135,19 +135,21 @@ export class Transactions {
     }
   }
 
-  async #transact(records: readonly KafkaOutput[], progress: string): Promise<void> {
+  async #transact(records: readonly KafkaOutput[], progress: string | undefined): Promise<void> {
     const id = this.#id;
     const group = id.transactionalId;
     const queues = await this.#route(records);
     const partitions = queues.map((queue) => queue[0]!);
     if (partitions.length > 0) await this.#askCoordinator(addPartitions(id, partitions));
-    await this.#askCoordinator(addGroup(id, group));
+    if (progress !== undefined) await this.#askCoordinator(addGroup(id, group));
+    else if (partitions.length === 0) return;
     await allEnded([
       this.#produce(queues),
-      this.#cluster.askCoordinator(
-        { type: 'group', key: group },
-        commitNote(id, group, this.#home, progress),
-      ),
+      progress !== undefined &&
+        this.#cluster.askCoordinator(
+          { type: 'group', key: group },
+          commitNote(id, group, this.#home, progress),
+        ),
     ]).catch((error: unknown) => this.#abortAfter(error));
     await this.#askCoordinator(endTransaction(id, 'commit')); // The commit point.
   }
@@ -264,7 +266,7 @@ function sizeOf({ key, value, headers }: KafkaOutput): number {
 }
 
 /** Rejects only when all have settled, so that no request of a transaction runs on behind its end. */
-async function allEnded(requests: readonly Promise<unknown>[]): Promise<void> {
+async function allEnded(requests: readonly unknown[]): Promise<void> {
   await Promise.allSettled(requests);
   await Promise.all(requests);
 }

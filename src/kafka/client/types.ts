@@ -55,6 +55,16 @@ export interface KafkaConnection {
    */
   topicId(request: { topic: string }): Promise<string | undefined>;
 
+  /**
+   * Resolves once the topic exists, whoever created it, and the brokers know of it. It has three replicas, or as many
+   * as there are brokers. INVALID if the broker does not allow it.
+   */
+  createTopic(request: {
+    topic: string;
+    partitionCount: number;
+    config: Readonly<Record<string, string>>;
+  }): Promise<void>;
+
   /** How many members a consumer group has now. One that does not exist has none. */
   memberCount(request: { group: string }): Promise<number>;
 
@@ -137,13 +147,13 @@ export interface KafkaProducer {
   /** What the last committed `send` with this id recorded, by whichever producer. Undefined if none did. */
   readonly progress: string | undefined;
   /**
-   * Commits the records, in order, together with `progress`, which has 1 to 1,000 characters.
+   * Commits the records, in order, together with any `progress`, which has 1 to 1,000 characters.
    *
    * If it rejects, the transaction may have been committed or not, and this producer is spent: open
    * another and look at its `progress`. FENCED means that a newer producer has this id, or that the broker
    * timed the transaction out.
    */
-  send(records: readonly KafkaOutput[], progress: string): Promise<void>;
+  send(records: readonly KafkaOutput[], progress?: string): Promise<void>;
 }
 
 export interface KafkaOutput {
@@ -236,6 +246,7 @@ const REQUIRED: Readonly<Record<PropertyKey, readonly string[]>> = {
     'describe',
     'partitionCount',
     'topicId',
+    'createTopic',
     'memberCount',
     'producer',
     'close',

@@ -1,5 +1,7 @@
+import { hasCode } from '../../base/errors.js';
 import { Outage } from '../outage.js';
 import { within } from '../waiting.js';
+import type { CommitLog } from './commit-log.js';
 import type { OpenPartition } from './own-partition.js';
 import type { Outbox, Sender } from './outbox.js';
 import { announce, type Ownership, taskOf, tolerate } from './ownership.js';
@@ -11,7 +13,13 @@ export interface Checkpointed {
   readonly processor: Processor;
   readonly outbox: Outbox;
   readonly sender: Sender;
+  /** With it, a checkpoint is a commit to the changelog, and the outbox stays empty. */
+  readonly log: CommitLog | undefined;
 }
+
+/** This far behind, output is late anyway, and longer transactions write a key that changes often fewer times. */
+const BACKLOG_MESSAGES = 10_000;
+const BACKLOG_INTERVAL_MS = 1000;
 
 /** Checkpoints one open partition, between its messages, and only if something has changed. */
 export class Checkpointer {
@@ -23,14 +31,13 @@ export class Checkpointer {
   readonly #outage: Outage;
   readonly #offsets: OffsetReporter;
   readonly #timer: NodeJS.Timeout;
-  /** The `#versionOf` what the store has. */
+  /** The `#versionOf` what is committed. */
   #stored: string | undefined;
-  /** Whether the last checkpoint was light, and when the last snapshot was begun. */
-  #onlyLogged = false;
-  #snapshotAt = performance.now();
+  #cutAt = -Infinity;
   #requested = false;
   #closed = false;
-  #failed = false;
+  /** After a failure, and after the last commit to a changelog. */
+  #isOver = false;
   #saving: Promise<void> | undefined;
 
   /** `onFailure` hears of a checkpoint that is not worth trying again, such as a fenced one. */
@@ -41,13 +48,22 @@ export class Checkpointer {
     this.#outage = new Outage(taskOf(owned, 'checkpoint'));
     this.#offsets = new OffsetReporter(owned);
     const { isStored, progress } = parts.open;
-    if (isStored) {
+    if (isStored && !parts.log) {
       this.#stored = this.#versionOf(progress);
       this.#offsets.report(progress.positions); // The last owner may have died before it did.
     }
     const { checkpointIntervalMs, changelog } = owned.settings;
     const intervalMs = Math.min(checkpointIntervalMs, changelog?.commitIntervalMs ?? Infinity);
-    this.#timer = setInterval(() => this.request(), intervalMs);
+    this.#timer = setInterval(() => {
+      const isBehind = parts.log && parts.processor.lag > BACKLOG_MESSAGES;
+      if (!isBehind || performance.now() - this.#cutAt >= BACKLOG_INTERVAL_MS) this.request();
+    }, intervalMs);
+    parts.log?.begun.catch((error: unknown) => {
+      this.#isOver = true;
+      // The state has moved on from what that snapshot has to hold, so the partition is opened again.
+      if (hasCode(error, 'UNAVAILABLE', 'SUPERSEDED')) parts.processor.onFailure(error);
+      else onFailure(error);
+    });
     this.request(); // Records a new partition's source.
     void this.#releaseHeldOutput();
   }
@@ -62,25 +78,36 @@ export class Checkpointer {
     this.#requested = true;
     this.#parts.processor.between(() => {
       this.#requested = false;
-      if (this.#saving || this.#failed || this.#closed) return;
+      if (this.#saving || this.#isOver || this.#closed) return;
       this.#saving = this.#saveInBackground().finally(() => (this.#saving = undefined));
     });
   }
 
+  /** Call it between messages. It resolves once the changelog's next commit has room for more. */
+  async room(): Promise<void> {
+    while (this.#parts.log?.isFull && this.#canSave) {
+      await this.#saving;
+      this.request();
+    }
+  }
+
   /** Takes a snapshot soon, while the processing goes on. It never rejects, and may never resolve once that stops. */
   async snapshot(): Promise<void> {
-    while (this.#saving) await this.#saving;
-    this.#snapshotAt = -Infinity;
+    await this.#idle();
+    this.#parts.log?.hurrySnapshot();
     this.request();
     await new Promise<void>((resolve) => this.#parts.processor.between(() => resolve(this.#saving)));
+    await this.#parts.log?.snapshotting;
   }
 
   /** Takes a snapshot now, if the processor has stopped between two messages, and ends the intervals. */
   async finish(): Promise<void> {
+    const { log } = this.#parts;
     clearInterval(this.#timer);
-    while (this.#saving) await this.#saving;
+    while (this.#saving || log?.snapshotting) await this.#idle();
     if (!this.#canSave) return;
-    const saving = this.#save(false);
+    if (log) this.#isOver = true;
+    const saving = this.#save(true);
     this.#saving = saving.catch(() => {}).finally(() => (this.#saving = undefined));
     await saving;
   }
@@ -94,12 +121,17 @@ export class Checkpointer {
   /** Gives the offsets a moment to reach Kafka. */
   async close(): Promise<void> {
     this.#closed = true;
-    await this.#saving;
+    await this.#idle();
     await this.#offsets.finish();
   }
 
+  async #idle(): Promise<void> {
+    await this.#saving;
+    await this.#parts.log?.snapshotting;
+  }
+
   get #canSave(): boolean {
-    return this.#parts.processor.isBetween && !this.#failed;
+    return this.#parts.processor.isBetween && !this.#isOver && !this.#closed;
   }
 
   /** Output that was still held back at its checkpoint should not have to wait for another interval. */
@@ -114,40 +146,42 @@ export class Checkpointer {
   }
 
   async #saveInBackground(): Promise<void> {
-    const { checkpointIntervalMs, changelog } = this.#owned.settings;
-    const light = changelog !== undefined && performance.now() - this.#snapshotAt < checkpointIntervalMs;
+    const saving = this.#save(false);
     try {
-      await this.#save(light).then(
+      // A commit to the changelog has had its tries, and no later one can do without it.
+      if (this.#parts.log) return await saving;
+      await saving.then(
         () => this.#outage.end(),
         (error: unknown) => this.#outage.bear(error, ['SUPERSEDED']),
       );
     } catch (error) {
-      this.#failed = true;
+      this.#isOver = true;
       this.#onFailure(error);
       this.#parts.outbox.changed.ring(); // A stop may be waiting for output that this would have released.
     }
   }
 
   /** The cut is made before this returns its promise. */
-  async #save(light: boolean): Promise<void> {
-    const { open, processor, outbox, sender } = this.#parts;
+  async #save(last: boolean): Promise<void> {
+    const { open, processor, outbox, sender, log } = this.#parts;
     const { progress } = processor;
     outbox.seal();
     const { end, heldFrom } = outbox;
-    if (this.#versionOf(progress) === this.#stored && (light || !this.#onlyLogged))
-      return this.#offsets.report();
+    const hasChanged = this.#versionOf(progress) !== this.#stored || log?.hasNewOutput === true;
+    if (!hasChanged) this.#offsets.report();
+    if (!hasChanged && !log) return;
 
-    const start = performance.now();
     const { settings, partition, partitionCount } = this.#owned;
     const source = sourceRecord({ group: settings.group, partition, partitionCount }, progress);
+    this.#cutAt = performance.now();
     this.#stored = undefined; // A checkpoint that fails may have been committed all the same.
-    const committing = open.job.checkpoint([open.backend], { ...source, light });
+    const committing =
+      log?.commit(source, { hasChanged, last }) ?? open.job.checkpoint([open.backend], source);
     const version = this.#versionOf(progress); // The cut has changed it, by writing the rows that were waiting.
-    const { snapshotId } = await committing;
+    await committing;
     this.#stored = version;
+    if (!hasChanged) return;
     this.committedAt = Date.now();
-    this.#onlyLogged = snapshotId !== undefined;
-    if (!this.#onlyLogged) this.#snapshotAt = start;
     sender.release({ end, heldFrom });
     this.#offsets.report(progress.positions);
     for (const { topic, offset } of progress.positions) announce(this.#owned, 'checkpointed', offset, topic);
@@ -167,7 +201,7 @@ const LAST_REPORT_WAIT_MS = 2000;
 /** Commits checkpointed offsets to Kafka. That copy is only for lag monitoring, so nothing waits long for it. */
 class OffsetReporter {
   readonly #owned: Ownership;
-  /** By topic, the offsets that the store has and Kafka has not. */
+  /** By topic, the offsets that are committed, and that the group does not have. */
   readonly #unreported = new Map<string, bigint>();
   #reporting: Promise<void> | undefined;
 

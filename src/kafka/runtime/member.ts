@@ -4,6 +4,7 @@ import { onAbort, untilAborted, withLinkedAbort } from '../../base/abort.js';
 import { pause } from '../../base/backoff.js';
 import { KeyGroupsError, typed } from '../../base/errors.js';
 import { readObject } from '../../store/object-store.js';
+import { provideTopic } from '../changelog.js';
 import type { KafkaAssignment, KafkaClaim, KafkaConnection } from '../client/types.js';
 import { retrying } from '../outage.js';
 import { commonCount, InputPartitioners } from '../partitioners.js';
@@ -157,7 +158,7 @@ export class Member {
     const counts = await Promise.all(topics.map((one) => this.connection.partitionCount({ topic: one })));
     const partitionCount = commonCount(topics, counts);
     checkAgainstTopic(this.settings, partitionCount);
-    await (await changelog?.logOf(partitionCount - 1).connect({}))?.close();
+    if (changelog) await provideTopic(this.connection, changelog, partitionCount);
   }
 
   /** A location proves nothing: one path is another directory on each machine, and one bucket has many names. */

@@ -18,10 +18,9 @@ import {
   type Fields,
 } from '../../base/options.js';
 import { DEFAULT_KEY_GROUPS } from '../../format/key-groups.js';
-import type { Backend, BackendOptions, Changelog } from '../../index.js';
+import type { Backend, BackendOptions } from '../../index.js';
 import { MAX_RETAIN } from '../../job/job.js';
 import type { StoreLocation } from '../../store/object-store.js';
-import { kafkaChangelog } from '../changelog.js';
 import { type KafkaClient, type KafkaMessage, foreignClient } from '../client/types.js';
 import { type Partitioner, checkPartitioner, type PartitionOf } from '../partitioners.js';
 import { MIN_PARTITION_MEMORY_BYTES } from './memory-shares.js';
@@ -88,8 +87,8 @@ export interface ConsumerOptions {
   lazyTuning?: BackendOptions['lazyTuning'];
   /** Default 10,000. */
   checkpointIntervalMs?: number | undefined;
-  /** Commits between snapshots, through a second topic. */
-  changelog?: ConsumerChangelogOptions | undefined;
+  /** Commits state and output several times a second, in Kafka transactions. The store then gets only snapshots. */
+  changelog?: boolean | ConsumerChangelogOptions | undefined;
   /** Divided among the assigned partitions. At least 1 MiB for each of the topic's. Default 256 MiB. */
   memoryBytes?: number | undefined;
   /** Divided likewise. See `openBackend`. Default 131,072. */
@@ -244,7 +243,10 @@ export function checkOptions(options: ConsumerOptions): Settings {
       ...deadLetterTopics,
     ],
     onError,
-    changelog: changelog === undefined ? undefined : checkConsumerChangelog(changelog, client, topics),
+    changelog:
+      changelog === undefined || changelog === false
+        ? undefined
+        : checkConsumerChangelog(changelog, group, topics),
     stores: new PartitionStores(store, topics),
     partitioner,
     partitionOf: checkPartitioner(partitioner),
@@ -292,9 +294,9 @@ function isAddress(advertise: unknown): boolean {
 
 /** Each input partition logs to the partition with its number. */
 export interface ConsumerChangelogOptions {
-  /** It must exist, with at least as many partitions as the input. */
-  topic: string;
-  /** Between light checkpoints. `checkpointIntervalMs` is then the time between snapshots. Default 250. */
+  /** It must exist, with at least as many partitions as the input. Default `<group>-changelog`, which is created. */
+  topic?: string | undefined;
+  /** Between commits, or up to 1,000 under a backlog. `checkpointIntervalMs` is then between snapshots. Default 100. */
   commitIntervalMs?: number | undefined;
   /**
    * For a partition that cannot be restored exactly. `'snapshot'` goes back to its last snapshot, and handles
@@ -304,24 +306,36 @@ export interface ConsumerChangelogOptions {
 }
 
 export interface ConsumerChangelog {
+  readonly topic: string;
+  readonly mayCreate: boolean;
   readonly commitIntervalMs: number;
   readonly onInexact: 'fail' | 'snapshot' | 'best-effort';
-  logOf(partition: number): Changelog;
 }
 
 const FIELDS: Fields<ConsumerChangelogOptions> = { topic: true, commitIntervalMs: true, onInexact: true };
 
 function checkConsumerChangelog(
-  options: ConsumerChangelogOptions,
-  client: KafkaClient,
+  options: true | ConsumerChangelogOptions,
+  group: string,
   inputs: readonly string[],
 ): ConsumerChangelog {
-  const { topic, commitIntervalMs = 250, onInexact = 'fail' } = checkFields('changelog', options, FIELDS);
-  checkOtherTopic('changelog.topic', topic, inputs);
+  const {
+    topic,
+    commitIntervalMs = 100,
+    onInexact = 'fail',
+  } = options === true ? {} : checkFields('changelog', options, FIELDS);
+  const mayCreate = topic === undefined;
   return {
+    topic: mayCreate
+      ? checkOtherTopic(
+          'changelog.topic, which by default is named after the group,',
+          `${group}-changelog`,
+          inputs,
+        )
+      : checkOtherTopic('changelog.topic', topic, inputs),
+    mayCreate,
     commitIntervalMs: checkInteger('changelog.commitIntervalMs', commitIntervalMs, 1, MAX_INT32),
     onInexact: checkOneOf('changelog.onInexact', onInexact, ['fail', 'snapshot', 'best-effort']),
-    logOf: (partition) => kafkaChangelog({ client, topic, partition }),
   };
 }
 

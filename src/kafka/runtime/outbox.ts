@@ -1,5 +1,5 @@
-// Emitted records wait in the partition's own state, so a checkpoint holds them together with the changes and
-// offsets that led to them. They are stored in numbered chunks, and are sent exactly once:
+// Without a changelog, emitted records wait in the partition's own state, so a checkpoint holds them together with the
+// changes and offsets that led to them. They are stored in numbered chunks, and are sent exactly once:
 //
 // 1. A chunk is sent only after a checkpoint that holds it is committed. So every later owner has the same chunk
 //    under the same number, whatever the handler would do on a replay.
@@ -15,7 +15,7 @@ import type { Backend, ValueState } from '../../index.js';
 import type { StoredRows } from '../../state/stored-rows.js';
 import { pack, unpack } from '../../state/msgpack.js';
 import type { KafkaOutput, KafkaProducer } from '../client/types.js';
-import { retrying } from '../outage.js';
+import { retryIfFenced, retrying } from '../outage.js';
 import { javaPartition } from '../partitioners.js';
 import { Bell } from '../waiting.js';
 import { assertTakes, type CheckedRecord, type Field, type Limits } from './emit.js';
@@ -26,7 +26,7 @@ export const OUTBOX_STATE = 'keygroups:outbox';
 /** Its key for the `Span`. The chunks' keys are their numbers. */
 export const SPAN_KEY = 'span';
 
-const CHUNK_BYTES = 64 * 1024;
+export const CHUNK_BYTES = 64 * 1024;
 /** Of one transaction, which is all the output that a partition has in memory. */
 const TRANSACTION_BYTES = 2 ** 20;
 /** A note that is older is written again before more output relies on it. Kafka keeps one for a week by default. */
@@ -110,10 +110,10 @@ export class Outbox implements Span {
   readonly #backend: Backend;
   readonly #open = new RecordWriter();
 
-  constructor({ settings, name }: Ownership, backend: Backend) {
+  constructor(owned: Ownership, backend: Backend) {
     ({ start: this.start, end: this.end, heldFrom: this.heldFrom } = outboxSpan(backend));
     this.chunks = new StoredChunks(backend);
-    this.origin = { writer: nonce(), producerId: `${settings.group}.output.${name}`, topic: settings.topic };
+    this.origin = { writer: nonce(), producerId: producerIdOf(owned), topic: owned.settings.topic };
     this.#backend = backend;
   }
 
@@ -250,7 +250,7 @@ export class Sender {
     try {
       await this.#commit(
         producer,
-        await this.#route(batch, signal),
+        await routed(this.#owned, batch, signal),
         `${batch.at(-1)!.writer} ${end}`,
         signal,
       );
@@ -274,28 +274,6 @@ export class Sender {
     const [writer, number] = note?.split(' ') ?? [];
     const end = Number(number);
     return end > start && end <= this.released && chunks.get(end - 1).writer === writer ? end : start;
-  }
-
-  /** Keys get their partitions as late as possible, since a topic may grow while they wait. */
-  async #route(batch: readonly Chunk[], signal: AbortSignal): Promise<KafkaOutput[]> {
-    const { settings, member } = this.#owned;
-    const counts = new Map<string, number>();
-    const routed: KafkaOutput[] = [];
-    for (const chunk of batch) {
-      const clientRoutes = settings.partitionOf === javaPartition || !chunk.partitions;
-      for (const record of recordsOf(chunk)) {
-        if (!record) continue;
-        const { topic, key, partition } = record;
-        if (clientRoutes || key === null || partition !== undefined) {
-          routed.push(record);
-          continue;
-        }
-        if (!counts.has(topic))
-          counts.set(topic, await untilAborted(member.connection.partitionCount({ topic }), signal));
-        routed.push({ ...record, partition: settings.partitionOf(key, counts.get(topic)!) });
-      }
-    }
-    return routed;
   }
 
   async #producerFor({ producerId: id, topic }: Outbox['origin'], signal: AbortSignal): Promise<Producer> {
@@ -350,10 +328,33 @@ export class Sender {
   }
 }
 
-/** A former owner can fence the producer, and so can a timeout. Only the store knows who owns the partition. */
-function retryIfFenced(cause: unknown): never {
-  if (!hasCode(cause, 'FENCED')) throw cause;
-  throw new KeyGroupsError('UNAVAILABLE', 'The producer was fenced; retry with a new one', { cause });
+export function producerIdOf({ settings, name }: Ownership): string {
+  return `${settings.group}.output.${name}`;
+}
+
+/** Keys get their partitions as late as possible, since a topic may grow while they wait. */
+export async function routed(
+  { settings, member }: Ownership,
+  chunks: readonly Omit<Chunk, keyof Outbox['origin']>[],
+  signal: AbortSignal,
+): Promise<KafkaOutput[]> {
+  const counts = new Map<string, number>();
+  const records: KafkaOutput[] = [];
+  for (const chunk of chunks) {
+    const clientRoutes = settings.partitionOf === javaPartition || !chunk.partitions;
+    for (const record of recordsOf(chunk)) {
+      if (!record) continue;
+      const { topic, key, partition } = record;
+      if (clientRoutes || key === null || partition !== undefined) {
+        records.push(record);
+        continue;
+      }
+      if (!counts.has(topic))
+        counts.set(topic, await untilAborted(member.connection.partitionCount({ topic }), signal));
+      records.push({ ...record, partition: settings.partitionOf(key, counts.get(topic)!) });
+    }
+  }
+  return records;
 }
 
 /** What errors and the command call a record. */

@@ -2,7 +2,9 @@
 import { backoffMs, pause } from '../../base/backoff.js';
 import { onAbort, untilAborted, withLinkedAbort } from '../../base/abort.js';
 import { typed, hasCode, KeyGroupsError, invalid } from '../../base/errors.js';
+import { latestCommit } from '../../changelog/commits.js';
 import type { CheckpointRecord } from '../../format/checkpoint.js';
+import { needsReplay } from '../../format/handle.js';
 import { findCheckpoint, readHead } from '../../format/head.js';
 import { epochOf } from '../../format/objects.js';
 import { type Backend, type Job, openBackend, openJob } from '../../index.js';
@@ -10,6 +12,7 @@ import type { ObjectStore } from '../../store/object-store.js';
 import { Outage, retrying } from '../outage.js';
 import { within } from '../waiting.js';
 import { Checkpointer } from './checkpointer.js';
+import { changelogOf, CommitLog } from './commit-log.js';
 import { PartitionClock } from './inputs.js';
 import { loadOutboxSpan, Outbox, Sender } from './outbox.js';
 import { announce, type Ownership, taskOf, tolerate } from './ownership.js';
@@ -20,6 +23,8 @@ import { checkSource, NO_EPOCH, type Progress, storedPosition, storedSource } fr
 /** This much output, about 32 MiB, brings the next checkpoint forward. At four times that, processing waits. */
 const CHUNKS_PER_CHECKPOINT = 512;
 const MAX_CHUNKS = 4 * CHUNKS_PER_CHECKPOINT;
+/** A stop waits at least this long for its last transaction, however little it waits for a handler. */
+const LAST_COMMIT_MS = 5000;
 
 /** A partition that is processing. */
 export interface LivePartition {
@@ -27,6 +32,7 @@ export interface LivePartition {
   readonly processor: Processor;
   readonly checkpointer: Checkpointer;
   readonly outbox: Outbox;
+  readonly log: CommitLog | undefined;
   /** Aborts when it no longer is. */
   readonly signal: AbortSignal;
 }
@@ -81,11 +87,11 @@ async function work(
   sending: AbortController,
 ): Promise<KeyGroupsError | undefined> {
   const { signal } = processing;
-  const { stopTimeoutMs } = owned.settings;
+  const { stopTimeoutMs, changelog } = owned.settings;
   const failures: unknown[] = [];
   let stateFailure: KeyGroupsError | undefined;
   const fail = (error: unknown): void => {
-    if (signal.aborted && error === signal.reason) return;
+    if ([signal, sending.signal].some(({ aborted, reason }) => aborted && error === reason)) return;
     failures.push(error);
     processing.abort();
   };
@@ -93,14 +99,16 @@ async function work(
   // 1. Process until the partition is revoked, the consumer stops or something fails.
   const outbox = new Outbox(owned, open.backend);
   const sender = new Sender(owned, open, outbox);
-  const processor = new Processor(owned, open, outbox, signal, (error) => {
+  const log = changelog && outbox.isEmpty ? new CommitLog(owned, open, sending.signal, fail) : undefined;
+  const processor = new Processor(owned, open, log ?? outbox, signal, (error) => {
     stateFailure ??= typed(error, `use the state of ${owned.name}`) as KeyGroupsError;
     processing.abort();
     sending.abort();
   });
   open.backend.supervise(processor);
-  const checkpointer = new Checkpointer(owned, { open, processor, outbox, sender }, fail);
+  const checkpointer = new Checkpointer(owned, { open, processor, outbox, sender, log }, fail);
   const room = async (): Promise<void> => {
+    if (log?.isFull) await untilAborted(checkpointer.room(), signal);
     if (outbox.end - sender.committed >= CHUNKS_PER_CHECKPOINT) checkpointer.request();
     if (outbox.end - outbox.start > MAX_CHUNKS) await untilAborted(sender.downTo(MAX_CHUNKS), signal);
     if (open.backend.needsDrain)
@@ -111,7 +119,9 @@ async function work(
   const senderEnded = sender.run(sending.signal).catch((error: unknown) => {
     if (!sending.signal.aborted) fail(error);
   });
-  processor.feed().catch(fail);
+  // Output from before the changelog was switched on goes first. Once it is sent, the partition is opened again.
+  if (changelog && !log) void sender.downTo(0).then(() => processor.between(() => processing.abort()));
+  else processor.feed().catch(fail);
   let overran = false;
   const running = processor.run(room);
   running.catch((error: unknown) => {
@@ -122,6 +132,7 @@ async function work(
     processor,
     checkpointer,
     outbox,
+    log,
     signal,
   });
   await new Promise<void>((resolve) => onAbort(signal, resolve));
@@ -141,14 +152,18 @@ async function work(
 
   // 3. Checkpoint, and send the output that this releases. A second checkpoint records that it was sent, so a
   //    job that was stopped cleanly does not depend on Kafka to remember.
+  const commitMs = Math.max(stopTimeoutMs, LAST_COMMIT_MS);
+  const deadline =
+    log && setTimeout(() => sending.abort(timedOut(`The commit of ${owned.name}`, commitMs)), commitMs);
   try {
-    await checkpointer.finish();
+    await checkpointer.finish().finally(() => clearTimeout(deadline));
+    if (log?.isUnfinished && hasCode(sending.signal.reason, 'UNAVAILABLE')) throw sending.signal.reason;
     if (outbox.start < sender.committed && !failures.some(isFenced)) {
       if (!(await within(stopTimeoutMs, Promise.race([checkpointer.outputSent(), senderEnded]))))
         tolerate(taskOf(owned, 'send the output of'), timedOut(`The output of ${owned.name}`, stopTimeoutMs));
     }
     sending.abort();
-    if (!failures.some(isFenced)) await checkpointer.finish();
+    if (!log && !failures.some(isFenced)) await checkpointer.finish();
   } catch (error) {
     // A rebalance goes on without this checkpoint, and the next owner replays a little.
     if (hasCode(error, 'UNAVAILABLE', 'SUPERSEDED') && !owned.member.isStopping)
@@ -207,10 +222,7 @@ async function openPartition(owned: Ownership, signal: AbortSignal): Promise<Ope
     if (checkpoint) checkSource(owned, checkpoint);
     else await checkNewPartition(owned, store, signal);
     await leavePointers();
-    const restored = await restore(owned, store, checkpoint, signal).catch((error: unknown) => {
-      if (!hasCode(error, 'INEXACT') || settings.changelog?.onInexact !== 'snapshot') throw error;
-      return rewind(owned, store, error as KeyGroupsError, signal);
-    });
+    const restored = await restoreLatest(owned, store, checkpoint, signal);
     return { job, location: store.location, assertNotFenced, ...restored };
   } catch (error) {
     await job.close();
@@ -229,24 +241,56 @@ async function checkNewPartition(owned: Ownership, store: ObjectStore, signal: A
   if (witness.checkpoint) checkSource(owned, witness.checkpoint);
 }
 
-/** Restores the snapshot that an INEXACT error offers, and goes on from its offsets. */
-async function rewind(
+/** Restores the last commit after the checkpoint. If that is lost, it does as `onInexact` says. */
+async function restoreLatest(
   owned: Ownership,
   store: ObjectStore,
-  error: KeyGroupsError,
+  checkpoint: CheckpointRecord | undefined,
   signal: AbortSignal,
 ): Promise<Restored> {
-  tolerate(taskOf(owned, 'restore'), error);
-  const { checkpoint } = await findCheckpoint(store, error.snapshotId, signal).catch((cause: unknown) => {
-    throw fencedIfExpired(store, cause);
-  });
-  return { ...(await restore(owned, store, checkpoint, signal)), isStored: false };
+  const onInexact = owned.settings.changelog?.onInexact ?? 'fail';
+  const mark = checkpoint?.handles[0]!.commits;
+  const restoreCommit = async (bestEffort: boolean, snapshot = checkpoint): Promise<Restored> => {
+    // The snapshot names its own topic, so the changelog may have been moved or switched off since.
+    const from = mark
+      ? await latestCommit(snapshot!, changelogOf(owned, mark.topic), { fence: true, bestEffort, signal })
+      : snapshot;
+    return restore(owned, store, from, bestEffort, signal);
+  };
+  try {
+    return await restoreCommit(false);
+  } catch (error) {
+    // The snapshot before a damaged one leads to the same state, if the commits since then are still there.
+    if (mark && hasCode(error, 'CORRUPT')) {
+      const id = (await readHead(store, signal))?.checkpoints.findLast(({ id }) => id < checkpoint.id)?.id;
+      const { checkpoint: earlier } = await findCheckpoint(store, id, signal);
+      if (id === undefined || earlier?.handles[0]!.commits?.chain !== mark.chain) throw error;
+      tolerate(taskOf(owned, 'restore'), error);
+      return restoreCommit(false, earlier).catch((again: unknown) => {
+        throw hasCode(again, 'INEXACT') ? error : again;
+      });
+    }
+    if (!hasCode(error, 'INEXACT') || onInexact === 'fail') throw error;
+    tolerate(taskOf(owned, 'restore'), error);
+    if (onInexact === 'best-effort') {
+      const restored = await restoreCommit(true).catch((again: unknown) => {
+        if (!mark || !hasCode(again, 'INEXACT')) throw again;
+      });
+      if (restored) return restored;
+    }
+    const id = (error as KeyGroupsError).snapshotId ?? checkpoint!.id;
+    const found = await findCheckpoint(store, id, signal).catch((cause: unknown) => {
+      throw fencedIfExpired(store, cause);
+    });
+    return { ...(await restore(owned, store, found.checkpoint, false, signal)), isStored: false };
+  }
 }
 
 async function restore(
   owned: Ownership,
   store: ObjectStore,
   from: CheckpointRecord | undefined,
+  bestEffort: boolean,
   signal: AbortSignal,
 ): Promise<Restored> {
   const { dir, memoryBytes, settings, partition } = owned;
@@ -265,6 +309,10 @@ async function restore(
   );
   const streamTime = (from && storedSource(from)?.streamTime) ?? 0;
   const clock = new PartitionClock(owned, streamTime);
+  // A light checkpoint is one that 5703241 left.
+  const handle = from?.handles[0];
+  const logTopic =
+    handle && needsReplay(handle) ? (handle.commits?.topic ?? settings.changelog?.topic) : undefined;
   // The signal ends only the opening. A lazy backend must go on fetching for the last handler and checkpoint.
   const opening = new AbortController();
   const unlink = onAbort(signal, () => opening.abort(signal.reason));
@@ -275,8 +323,8 @@ async function restore(
     shards: settings.shards ?? (from ? undefined : 1),
     memoryBytes,
     writeBackRows: Math.floor(settings.writeBackRows * (memoryBytes / settings.memoryBytes)),
-    changelog: settings.changelog?.logOf(partition),
-    bestEffort: settings.changelog?.onInexact === 'best-effort',
+    fromChangelog: logTopic === undefined ? undefined : changelogOf(owned, logTopic),
+    bestEffort,
     now: clock.now,
     lazy: settings.lazy,
     lazyTuning: settings.lazyTuning,
@@ -291,7 +339,7 @@ async function restore(
     backend,
     clock,
     progress: { positions, streamTime },
-    isStored: isOurs && stored.every(Boolean) && from.snapshotId === undefined,
+    isStored: isOurs && stored.every(Boolean) && from.snapshotId === undefined && !handle!.commits,
   };
 }
 

@@ -52,7 +52,7 @@ export class Processor implements Supervisor {
   constructor(
     owned: Ownership,
     open: OpenPartition,
-    outbox: Outbox,
+    output: Pick<Outbox, 'add'>,
     signal: AbortSignal,
     onStateFailure: (error: unknown) => void,
   ) {
@@ -60,7 +60,7 @@ export class Processor implements Supervisor {
     this.#owned = owned;
     this.#backend = open.backend;
     this.#clock = clock;
-    this.#emitter = new Emitter(owned, (record) => outbox.add(record));
+    this.#emitter = new Emitter(owned, (record) => output.add(record));
     this.#signal = signal;
     this.#inputs = new Inputs(owned, open.progress.positions, clock, signal);
     this.#step = owned.settings.onOpen ? 'onOpen' : 'none';

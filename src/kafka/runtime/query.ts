@@ -7,6 +7,7 @@ import type { KafkaAssignment } from '../client/types.js';
 import type { InputPartitioners } from '../partitioners.js';
 import { Bell, within } from '../waiting.js';
 import { bytesOf, must } from './options.js';
+import { CHUNK_BYTES } from './outbox.js';
 import type { LivePartition } from './own-partition.js';
 import { isThenable } from './processor.js';
 
@@ -165,7 +166,7 @@ function notOpen(partition: number, phase: 'warming' | 'restoring', since: numbe
 }
 
 function statusOf(partition: number, live: LivePartition, isStaying: boolean): PartitionStatus {
-  const { backend, processor, checkpointer, outbox, signal } = live;
+  const { backend, processor, checkpointer, outbox, log, signal } = live;
   const phase = processor.isOpening ? 'opening' : isStaying ? 'running' : 'leaving';
   return {
     partition,
@@ -174,7 +175,9 @@ function statusOf(partition: number, live: LivePartition, isStaying: boolean): P
     lastProgressAt: Math.round(Date.now() - (performance.now() - processor.progressAt)),
     lastCommitAt: checkpointer.committedAt,
     ...processor.counts,
-    waitingOutput: outbox.isEmpty ? 0 : Math.max(1, outbox.end - outbox.start),
+    waitingOutput: outbox.isEmpty
+      ? Math.ceil((log?.unsentBytes ?? 0) / CHUNK_BYTES)
+      : Math.max(1, outbox.end - outbox.start),
     stats: signal.aborted ? undefined : backend.stats(),
   };
 }

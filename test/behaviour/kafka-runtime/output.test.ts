@@ -1,6 +1,6 @@
 import { cpSync, rmSync } from 'node:fs';
 import { join } from 'node:path';
-import { KeyGroupsError, openJob, readCheckpoint } from 'keygroups';
+import { KeyGroupsError, openJob } from 'keygroups';
 import type { ConsumerOptions, KafkaProducer, PartitionContext } from 'keygroups/kafka';
 import { expect, it } from 'vitest';
 import { checkPartitioner } from '../../../src/kafka/partitioners.js';
@@ -215,31 +215,6 @@ it.each([
   await expect(job.start({ client: sendingWith(around) }).done).rejects.toThrow('crash');
   await job.sendKeys(0, 'c');
   await job.expectOutput(job.start({ group: `${job.group}-2`, onGroupChange: 'continue' }), 'abc');
-});
-
-it('sends the output that only a changelog holds', async () => {
-  const [job, log] = await Promise.all([echoJob(), clusterTopic(1)]);
-  const options = { checkpointIntervalMs: 3_600_000, changelog: { topic: log.topic, commitIntervalMs: 10 } };
-  // The handler's failure rules out a snapshot on the way down.
-  let sends = 0;
-  const first = job.start({
-    ...options,
-    client: sendingWith(() => new Promise(() => sends++)),
-    stopTimeoutMs: 20,
-    handler({ key, offset }, _, { emit }) {
-      if (offset > 0n) throw new Error('crash');
-      emit({ topic: job.outputTopic, value: key });
-    },
-  });
-  await first.until(() => expect(first.seen('checkpointed')).toContain(0));
-  await job.sendKeys(0, 'a');
-  await first.until(() => expect(sends).toBe(1));
-  await job.sendKeys(0, 'b');
-  await expect(first.done).rejects.toThrow(coded('HANDLER'));
-  expect(await readCheckpoint(join(job.store, `${job.topic}-0`))).toHaveProperty('snapshotId');
-  const second = job.start(options);
-  await job.expectOutput(second, 'ab');
-  expect(second.handled).toEqual(['0@1']);
 });
 
 it('sends nothing that a fenced owner or a failed handler emitted', async () => {

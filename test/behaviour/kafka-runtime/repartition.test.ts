@@ -4,7 +4,7 @@ import { type ConsumerOptions, repartition, type RepartitionOptions } from 'keyg
 import { expect, it } from 'vitest';
 import { javaPartition, PARTITIONERS } from '../../../src/kafka/partitioners.js';
 import { coded } from '../../support/coded.js';
-import { count, freshJob, NEVER_MS, patchedClient } from '../../support/kafka-consumer.js';
+import { count, freshJob, patchedClient } from '../../support/kafka-consumer.js';
 import { tempDir } from '../../support/temp-dir.js';
 import { clusterClient, clusterTopic, eventually, readTopic } from '../../support/test-cluster.js';
 
@@ -168,21 +168,15 @@ it('lets a job that was behind catch up, on the very error that it gave', async 
   );
 });
 
-it.each(['output that is not sent', 'state that is only in its changelog'])(
-  'finishes a job that crashed with %s',
-  async (what) => {
-    const [{ job, move, to }, output, log] = await Promise.all([
-      stoppedJob(),
-      clusterTopic(1),
-      clusterTopic(2),
-    ]);
+it.each([false, true])(
+  'finishes a job that crashed with output that is not sent, with changelog: %s',
+  async (changelog) => {
+    const [{ job, move, to }, output] = await Promise.all([stoppedJob(), clusterTopic(1)]);
     const handler: ConsumerOptions['handler'] = (message, backend, { emit }) => {
       count(message, backend);
       emit({ topic: output.topic, value: message.value });
     };
-    const options = what.startsWith('state')
-      ? { changelog: { topic: log.topic, commitIntervalMs: 10 }, checkpointIntervalMs: NEVER_MS }
-      : { checkpointIntervalMs: 10 };
+    const options = { checkpointIntervalMs: 10 };
     const crashing = job.start({
       ...options,
       client: patchedClient(() => ({ producer: () => new Promise(() => {}) })),
@@ -199,8 +193,8 @@ it.each(['output that is not sent', 'state that is only in its changelog'])(
     await eventually(async () => expect(await job.memberCount()).toBe(0));
     await job.grow(3);
 
-    await expect(move()).rejects.toThrow(coded('INEXACT', /(output|changelog).*with handler and dir/));
-    await move({ ...options, handler, dir: tempDir() });
+    await expect(move()).rejects.toThrow(coded('INEXACT', /output.*with handler and dir/));
+    await move({ ...options, changelog, handler, dir: tempDir() });
     const member = job.start({ handler, store: to });
     await member.until(() => expect(member.handled).toHaveLength(1));
     expect(await member.query(STAYER, (backend) => backend.value('counts').get(STAYER))).toBe(3);

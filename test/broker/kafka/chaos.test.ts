@@ -22,11 +22,15 @@ interface Member {
   output: string;
 }
 
+let spawned = 0;
+
+/** Two members have a changelog, the next two have none, and so on. So partitions move in all four ways. */
 function spawnMember(
   { topic, group, store, output }: TestJob & { output: string },
   { dir = tempDir(), ...more }: { dir?: string; standby?: 'all'; dieWhile?: Phase } = {},
 ): Member {
-  const options = JSON.stringify({ topic, group, store, dir, ...more, outputTopics: [output] });
+  const changelog = spawned++ % 4 < 2;
+  const options = JSON.stringify({ topic, group, store, dir, changelog, ...more, outputTopics: [output] });
   const child = fork(new URL('chaos-member.js', import.meta.url), [options], { silent: true, execArgv: [] });
   const member: Member = {
     child,
@@ -79,7 +83,7 @@ async function died(member: Member): Promise<void> {
 }
 
 it(
-  'counts and emits exactly while members join, leave, are paused, and are killed in the middle of a handover',
+  'counts and emits exactly, with and without a changelog, while members join, leave, are paused, and are killed in the middle of a handover',
   { timeout: 400_000 },
   async () => {
     for (const [name, value] of Object.entries(minioEnv())) vi.stubEnv(name, value);
