@@ -11,16 +11,10 @@ const MAX_BYTES_PER_PARTITION = 256 * 1024;
 const KEY_PREFIX = 'user-';
 
 /** Messages a second. */
-export type Throughput = Record<
-  | 'kafkajs'
-  | 'stateless'
-  | 'counting'
-  /** Until the last message is handled, which is when Kafka Streams' clock stops. */
-  | 'withOutputHandled'
-  /** Until the last output is committed. Output waits for a checkpoint, so some of it is sent after the last message. */
-  | 'withOutputSent',
-  number
->;
+export type Throughput = Record<'kafkajs' | 'stateless' | 'counting', number>;
+
+/** Messages a second, with one output record each, until the job has stopped with all of them committed. */
+export type OutputThroughput = Record<'changelog' | 'outbox', number>;
 
 interface Backlog {
   readonly bench: KafkaBench;
@@ -52,7 +46,26 @@ class Meter {
   }
 }
 
-export async function measureThroughput(bench: KafkaBench): Promise<Throughput> {
+export function measureThroughput(bench: KafkaBench): Promise<Throughput> {
+  return inTurns(bench, {
+    kafkajs: plainKafkajs,
+    stateless: (backlog) => keygroups(backlog, 'stateless'),
+    counting: (backlog) => keygroups(backlog, 'counting'),
+  });
+}
+
+export function measureOutput(bench: KafkaBench): Promise<OutputThroughput> {
+  return inTurns(bench, {
+    changelog: (backlog) => keygroups(backlog, 'with output', true),
+    outbox: (backlog) => keygroups(backlog, 'with output'),
+  });
+}
+
+/** The contenders take turns, so that a noisy moment does not fall on one of them alone. */
+async function inTurns<Name extends string>(
+  bench: KafkaBench,
+  contenders: Record<Name, (backlog: Backlog) => Promise<number>>,
+): Promise<Record<Name, number>> {
   const backlog = { bench, topic: await createTopic(PARTITIONS), counts: new Uint32Array(bench.keys) };
   const value = Buffer.alloc(100, 'v');
   await send(backlog.topic, bench.messages, () => {
@@ -60,21 +73,15 @@ export async function measureThroughput(bench: KafkaBench): Promise<Throughput> 
     backlog.counts[user]!++;
     return { key: KEY_PREFIX + user, value };
   });
-  const rounds: Throughput[] = [];
-  // The contenders take turns, so that a noisy moment does not fall on one of them alone.
+  const rates = (Object.keys(contenders) as Name[]).map((name) => ({ name, byRun: [] as number[] }));
   for (let round = 0; round <= bench.runs; round++) {
     progress(round === 0 ? 'Throughput, rehearsing' : `Throughput, run ${round} of ${bench.runs}`);
-    const kafkajs = await plainKafkajs(backlog);
-    const stateless = (await keygroups(backlog, 'stateless')).handled;
-    const counting = (await keygroups(backlog, 'counting')).handled;
-    const { handled, stopped } = await keygroups(backlog, 'with output');
-    if (round > 0)
-      rounds.push({ kafkajs, stateless, counting, withOutputHandled: handled, withOutputSent: stopped });
+    for (const { name, byRun } of rates) byRun.push(await contenders[name](backlog));
   }
-  const names = Object.keys(rounds[0]!) as (keyof Throughput)[];
-  return Object.fromEntries(
-    names.map((name) => [name, median(rounds.map((round) => round[name]))]),
-  ) as Throughput;
+  return Object.fromEntries(rates.map(({ name, byRun }) => [name, median(byRun.slice(1))])) as Record<
+    Name,
+    number
+  >;
 }
 
 async function plainKafkajs({ bench, topic }: Backlog): Promise<number> {
@@ -99,7 +106,8 @@ async function plainKafkajs({ bench, topic }: Backlog): Promise<number> {
 async function keygroups(
   backlog: Backlog,
   work: 'stateless' | 'counting' | 'with output',
-): Promise<{ handled: number; stopped: number }> {
+  changelog = false,
+): Promise<number> {
   const { bench, topic } = backlog;
   const meter = new Meter(bench.messages);
   const group = randomUUID();
@@ -111,7 +119,7 @@ async function keygroups(
     topic,
     store,
     dir: join(bench.dir, group),
-    checkpointIntervalMs: 3000,
+    ...(changelog ? { changelog } : { checkpointIntervalMs: 3000 }),
     handler(message, backend, { emit }) {
       const key = meter.tick(message.key);
       if (work === 'stateless') return;
@@ -129,7 +137,7 @@ async function keygroups(
   const stopped = meter.perSecondUntilNow();
   if (work !== 'stateless') await checkState(backlog, store);
   if (output) await checkOutput(backlog, output);
-  return { handled: meter.perSecond, stopped };
+  return output ? stopped : meter.perSecond;
 }
 
 async function checkState({ bench, topic, counts }: Backlog, prefix: string): Promise<void> {
