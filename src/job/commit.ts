@@ -152,6 +152,7 @@ export class Committer {
    * again if this fails, or if the handles turn out otherwise.
    */
   async draft(checkpoint: CheckpointRecord, signal: AbortSignal | undefined): Promise<void> {
+    await this.#checkGains(checkpoint); // `recover` takes every whole record for a checkpoint.
     if (await this.#store.create(checkpointName(checkpoint.id), encodeCheckpoint(checkpoint), { signal }))
       this.#drafts.add(checkpoint);
   }
@@ -218,7 +219,7 @@ export class Committer {
    */
   async #checkGains({ id, handles }: CheckpointRecord): Promise<void> {
     if (!handles.some(({ gained }) => gained)) return;
-    const latest = (this.#latest ??= (await findCheckpoint(this.#store, undefined)).checkpoint);
+    const latest = this.#latest ?? (await findCheckpoint(this.#store, undefined)).checkpoint;
     if (!latest || latest.id === id) return;
     const committed = latest.handles.flatMap(({ gained = [] }) => gained);
     for (const { range, from, by } of handles.flatMap(({ gained = [] }) => gained)) {

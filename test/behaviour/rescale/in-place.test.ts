@@ -230,6 +230,7 @@ describe('a rescale', () => {
       await expect((await job()).checkpoint(fleet.backends)).rejects.toMatchObject(
         failure('INVALID', `checkpoint ${from.id}`),
       );
+    expect((await fleet.names('checkpoints')).at(-1)).toContain(String(from.id));
     await fleet.open(even(2));
     fleet.expectRight();
   });
