@@ -1,15 +1,15 @@
 /** Wakes whoever waits for something to change. A waiter looks at the thing itself, and waits again. */
-export class Bell {
+export class Notifier {
   #next: Promise<void> | undefined;
-  #wake: (() => void) | undefined;
+  #resolve: (() => void) | undefined;
 
   next(): Promise<void> {
-    return (this.#next ??= new Promise((resolve) => (this.#wake = resolve)));
+    return (this.#next ??= new Promise((resolve) => (this.#resolve = resolve)));
   }
 
-  readonly ring = (): void => {
-    this.#wake?.();
-    this.#next = this.#wake = undefined;
+  readonly notify = (): void => {
+    this.#resolve?.();
+    this.#next = this.#resolve = undefined;
   };
 }
 

@@ -2,7 +2,7 @@
 import { randomUUID } from 'node:crypto';
 import { invalid, KeyGroupsError } from '../../base/errors.js';
 import { commonCount, javaPartition } from '../partitioners.js';
-import { Bell, within } from '../waiting.js';
+import { Notifier, within } from '../waiting.js';
 import type {
   KafkaAssignment,
   KafkaBatch,
@@ -28,7 +28,7 @@ export function memoryClient(cluster: MemoryCluster, maxMessages = 1000): KafkaC
 
 function connect(cluster: MemoryCluster, maxMessages: number): KafkaConnection {
   /** One for each read that waits. */
-  const reads = new Set<Bell>();
+  const reads = new Set<Notifier>();
   let closed = false;
 
   const whileOpen =
@@ -43,7 +43,7 @@ function connect(cluster: MemoryCluster, maxMessages: number): KafkaConnection {
     const readNow = (): KafkaBatch | undefined => log.read(request, maxMessages);
     const batch = readNow();
     if (batch?.nextOffset !== request.offset || batch.truncatedAt !== undefined) return batch;
-    const wake = new Bell();
+    const wake = new Notifier();
     reads.add(wake);
     log.readers.add(wake);
     await within(READ_WAIT_MS, wake.next());
@@ -68,7 +68,7 @@ function connect(cluster: MemoryCluster, maxMessages: number): KafkaConnection {
     producer: whileOpen(({ id, partition }) => cluster.producer(id, partition)),
     async close() {
       closed = true;
-      for (const wake of reads) wake.ring();
+      for (const wake of reads) wake.notify();
     },
   };
 }
@@ -222,8 +222,8 @@ interface Entry {
 
 /** One partition's log. An entry's offset is its index. */
 export class PartitionLog {
-  /** Rung when it grows. */
-  readonly readers = new Set<Bell>();
+  /** Notified when it grows. */
+  readonly readers = new Set<Notifier>();
   readonly #at: KafkaPartition;
   readonly #entries: Entry[] = [];
   #start = 0;
@@ -261,7 +261,7 @@ export class PartitionLog {
       headers: { ...record.headers },
     };
     this.#entries.push({ leaderEpoch: this.#leaderEpoch, message, transaction });
-    for (const reader of this.readers) reader.ring();
+    for (const reader of this.readers) reader.notify();
     return offset;
   }
 

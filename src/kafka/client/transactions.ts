@@ -3,7 +3,7 @@ import pLimit from 'p-limit';
 import { pause } from '../../base/backoff.js';
 import { invalid, KeyGroupsError } from '../../base/errors.js';
 import { javaPartition } from '../partitioners.js';
-import { Bell } from '../waiting.js';
+import { Notifier } from '../waiting.js';
 import { BUSY, type Cluster, nameOf, repeatWhile } from './cluster.js';
 import { encodeBatch, headerPairs } from './record-batches.js';
 import {
@@ -48,7 +48,7 @@ export class OutputLimits {
   batchBytes = MAX_BATCH_BYTES;
   readonly #closed: AbortSignal;
   readonly #inOrder = pLimit(1);
-  readonly #ended = new Bell();
+  readonly #ended = new Notifier();
   #openBytes = 0;
   #throttledUntil = -Infinity;
 
@@ -74,7 +74,7 @@ export class OutputLimits {
       await transaction();
     } finally {
       this.#openBytes -= bytes;
-      this.#ended.ring();
+      this.#ended.notify();
     }
   }
 }

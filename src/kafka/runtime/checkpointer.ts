@@ -157,7 +157,7 @@ export class Checkpointer {
     } catch (error) {
       this.#isOver = true;
       this.#onFailure(error);
-      this.#parts.outbox.changed.ring(); // A stop may be waiting for output that this would have released.
+      this.#parts.outbox.changed.notify(); // A stop may be waiting for output that this would have released.
     }
   }
 

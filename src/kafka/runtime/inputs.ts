@@ -5,7 +5,7 @@ import { KeyGroupsError } from '../../base/errors.js';
 import { ignoreRejection } from '../../base/user-code.js';
 import type { KafkaBatch, KafkaBounds, KafkaMessage } from '../client/types.js';
 import { retrying } from '../outage.js';
-import { Bell } from '../waiting.js';
+import { Notifier } from '../waiting.js';
 import { type Ownership, announce, taskOf } from './ownership.js';
 import { checkMovedBy } from '../partitioners.js';
 import { isRecreated, NO_EPOCH, partitionCountChanged, type Position } from './source-record.js';
@@ -110,7 +110,7 @@ export class Input {
   messages: readonly KafkaMessage[] = [];
   readonly #owned: Ownership;
   readonly #signal: AbortSignal;
-  readonly #emptied = new Bell();
+  readonly #emptied = new Notifier();
   #taken = 0;
   /** The positions before and after the batch on offer. */
   #before: Position;
@@ -157,7 +157,7 @@ export class Input {
 
   take(): KafkaMessage {
     const message = this.messages[this.#taken++]!;
-    if (this.#taken === this.messages.length) this.#emptied.ring();
+    if (this.#taken === this.messages.length) this.#emptied.notify();
     return message;
   }
 

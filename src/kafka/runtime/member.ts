@@ -8,7 +8,7 @@ import { provideTopic } from '../changelog.js';
 import type { KafkaAssignment, KafkaClaim, KafkaConnection } from '../client/types.js';
 import { retrying } from '../outage.js';
 import { commonCount, InputPartitioners } from '../partitioners.js';
-import { Bell, within } from '../waiting.js';
+import { Notifier, within } from '../waiting.js';
 import { OutputTopics } from './emit.js';
 import { LocalCache } from './local-cache.js';
 import { shareMemory } from './memory-shares.js';
@@ -101,7 +101,7 @@ export class Member {
   readonly #cache: LocalCache;
   readonly #held = new Map<number, Held>();
   readonly #failures: unknown[] = [];
-  readonly #changed = new Bell();
+  readonly #changed = new Notifier();
   /** Abort when a stop begins, and when it has closed the last partition. */
   readonly #stopping = new AbortController();
   readonly #stopped = new AbortController();
@@ -114,7 +114,7 @@ export class Member {
     this.outputs = new OutputTopics(connection);
     this.partitioners = directory.partitioners = new InputPartitioners(settings, connection);
     this.#cache = cache;
-    cache.onWarm = this.#changed.ring;
+    cache.onWarm = this.#changed.notify;
     this.directory = directory;
   }
 
@@ -199,7 +199,7 @@ export class Member {
     this.directory.follow(assignment, claim.holding);
 
     // 3. Wait for a reason to join again.
-    onAbort(revoked, this.#changed.ring);
+    onAbort(revoked, this.#changed.notify);
     while (!revoked.aborted && !this.#hasNews(claim))
       await untilAborted(this.#changed.next(), this.#stopped.signal);
   }
@@ -318,7 +318,7 @@ export class Member {
 
   #endIfStopped(): void {
     if (this.#stopping.signal.aborted && this.#held.size === 0) this.#stopped.abort();
-    this.#changed.ring();
+    this.#changed.notify();
   }
 
   #closeAll(): void {

@@ -17,7 +17,7 @@ import { pack, unpack } from '../../state/msgpack.js';
 import type { KafkaOutput, KafkaProducer } from '../client/types.js';
 import { retryIfFenced, retrying } from '../outage.js';
 import { javaPartition } from '../partitioners.js';
-import { Bell } from '../waiting.js';
+import { Notifier } from '../waiting.js';
 import { assertTakes, type CheckedRecord, type Field, type Limits } from './emit.js';
 import type { OpenPartition } from './own-partition.js';
 import { type Ownership, taskOf } from './ownership.js';
@@ -106,7 +106,7 @@ export class Outbox implements Span {
   readonly chunks: StoredChunks;
   readonly origin: Pick<Chunk, 'writer' | 'producerId' | 'topic'>;
   /** Rings when there is more for the sender to do, and when it has done some. */
-  readonly changed = new Bell();
+  readonly changed = new Notifier();
   readonly #backend: Backend;
   readonly #open = new RecordWriter();
 
@@ -124,7 +124,7 @@ export class Outbox implements Span {
   add(record: CheckedRecord): void {
     if (this.#open.length === 0 && performance.now() - this.notedAt > NOTE_MAX_AGE_MS) {
       this.heldFrom ??= this.end;
-      this.changed.ring();
+      this.changed.notify();
     }
     this.#open.write(record);
     if (this.#open.length >= CHUNK_BYTES) this.seal();
@@ -187,7 +187,7 @@ export class Sender {
   release({ end, heldFrom = end }: Omit<Span, 'start'>): void {
     this.committed = end;
     this.released = heldFrom;
-    this.#outbox.changed.ring();
+    this.#outbox.changed.notify();
   }
 
   /** Resolves once no more than this many chunks are in the outbox. */
@@ -212,7 +212,7 @@ export class Sender {
         await retrying(task, signal, () => this.#leaveNotes(signal));
         outbox.stopHolding();
       }
-      outbox.changed.ring();
+      outbox.changed.notify();
     }
   }
 

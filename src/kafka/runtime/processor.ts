@@ -5,7 +5,7 @@ import { hasCode, invalid, KeyGroupsError, messageOf } from '../../base/errors.j
 import type { Backend } from '../../index.js';
 import type { Supervisor } from '../../rows/keyspace.js';
 import type { KafkaMessage } from '../client/types.js';
-import { Bell, within } from '../waiting.js';
+import { Notifier, within } from '../waiting.js';
 import { Emitter } from './emit.js';
 import { type Input, Inputs, type PartitionClock } from './inputs.js';
 import type { EmittedRecord, PartitionContext } from './options.js';
@@ -36,7 +36,7 @@ export class Processor implements Supervisor {
   readonly #onStateFailure: (error: unknown) => void;
   readonly #inputs: Inputs;
   readonly #context: PartitionContext;
-  readonly #changed = new Bell();
+  readonly #changed = new Notifier();
   readonly #waiting: (() => void)[] = [];
   /** The latest batch of each input that `prefetch` was given. */
   readonly #prefetched = new Map<Input, unknown>();
@@ -122,9 +122,9 @@ export class Processor implements Supervisor {
   /** Reads the inputs and keeps time for `run`, until the signal aborts. It never resolves. */
   feed(): Promise<never> {
     const { onTick, tickIntervalMs } = this.#owned.settings;
-    const { ring } = this.#changed;
-    const ticking = onTick ? [this.ticker.run(tickIntervalMs, ring, this.#signal)] : [];
-    return Promise.race([this.#inputs.pump(ring), ...ticking]);
+    const { notify } = this.#changed;
+    const ticking = onTick ? [this.ticker.run(tickIntervalMs, notify, this.#signal)] : [];
+    return Promise.race([this.#inputs.pump(notify), ...ticking]);
   }
 
   /** Once the signal aborts, it returns between two steps. It awaits `room` before each turn. */
@@ -170,7 +170,7 @@ export class Processor implements Supervisor {
 
   async #runSteps(room: () => Promise<void>): Promise<void> {
     const { turns } = this.#owned.member;
-    const cancel = onAbort(this.#signal, this.#changed.ring);
+    const cancel = onAbort(this.#signal, this.#changed.notify);
     try {
       if (this.isOpening) await this.#call('onOpen');
       while (!this.#isStopped) {
@@ -385,8 +385,8 @@ export class Ticker {
   /** How many have run. */
   ticks = 0;
   readonly #inputs: Inputs;
-  readonly #taken = new Bell();
-  readonly #alarm = new Bell();
+  readonly #taken = new Notifier();
+  readonly #alarm = new Notifier();
   #due: 'no' | 'once caught up' | 'now' = 'no';
   #askedAt = -Infinity;
 
@@ -406,19 +406,19 @@ export class Ticker {
 
   /** Ends the wait for the next tick. */
   hurry(): void {
-    this.#alarm.ring();
+    this.#alarm.notify();
   }
 
   done(): void {
     this.ticks++;
     this.#due = 'no';
-    this.#taken.ring();
+    this.#taken.notify();
   }
 
   /** Runs until `signal` aborts. It never resolves. */
   async run(intervalMs: number, onDue: () => void, signal: AbortSignal): Promise<never> {
     for (let startedAt = performance.now(); ;) {
-      const timer = setTimeout(this.#alarm.ring, Math.max(0, startedAt + intervalMs - performance.now()));
+      const timer = setTimeout(this.#alarm.notify, Math.max(0, startedAt + intervalMs - performance.now()));
       await untilAborted(this.#alarm.next(), signal).finally(() => clearTimeout(timer));
       startedAt = performance.now();
       // The reads report a broker's failures, and the group a topic's growth.

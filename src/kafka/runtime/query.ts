@@ -5,7 +5,7 @@ import { ignoreRejection } from '../../base/user-code.js';
 import type { Backend, BackendStats } from '../../index.js';
 import type { KafkaAssignment } from '../client/types.js';
 import type { InputPartitioners } from '../partitioners.js';
-import { Bell, within } from '../waiting.js';
+import { Notifier, within } from '../waiting.js';
 import { bytesOf, must } from './options.js';
 import { CHUNK_BYTES } from './outbox.js';
 import type { LivePartition } from './own-partition.js';
@@ -61,7 +61,7 @@ export class Directory {
   isStopping = false;
   /** The partitions that are held. One that is being restored has the time when that began. */
   readonly #held = new Map<number, LivePartition | number>();
-  readonly #changed = new Bell();
+  readonly #changed = new Notifier();
   #assignment: KafkaAssignment | undefined;
   /** The partitions for which the others name this member, until the next assignment. */
   #named = new Set<number>();
@@ -80,7 +80,7 @@ export class Directory {
     this.#named = new Set([...assignment.partitions, ...holding]);
     this.#incoming = new Map(assignment.incoming.map((one) => [one, this.#incoming.get(one) ?? Date.now()]));
     this.#isRebalancing = assignment.revoked.aborted;
-    this.#changed.ring();
+    this.#changed.notify();
   }
 
   /** The partition, if it is processing here. */
@@ -92,12 +92,12 @@ export class Directory {
   set(partition: number, state: LivePartition | 'restoring' | 'released'): void {
     if (state === 'released') this.#held.delete(partition);
     else this.#held.set(partition, state === 'restoring' ? Date.now() : state);
-    this.#changed.ring();
+    this.#changed.notify();
   }
 
   close(): void {
     this.#closed = true;
-    this.#changed.ring();
+    this.#changed.notify();
   }
 
   status(): ConsumerStatus {
