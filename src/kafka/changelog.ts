@@ -12,7 +12,7 @@ import type {
 } from '../changelog/types.js';
 import { checkFormat, FORMAT, nonce } from '../format/objects.js';
 import {
-  foreignClient,
+  checkClient,
   type KafkaClient,
   type KafkaConnection,
   type KafkaMessage,
@@ -38,9 +38,8 @@ const BATCH_OVERHEAD_BYTES = 128;
 
 /** A changelog in a Kafka topic. Each backend makes a connection of its own. */
 export function kafkaChangelog(options: KafkaChangelogOptions): Changelog {
-  const { client, topic, partition } = checkFields('The options of kafkaChangelog', options, FIELDS);
-  if (typeof client?.connect !== 'function')
-    throw invalid(`client must be a KafkaClient, such as kafkajsClient(kafka), not ${describe(client)}`);
+  const { topic, partition } = checkFields('The options of kafkaChangelog', options, FIELDS);
+  const client = checkClient(options.client);
   if (typeof topic !== 'string' || topic === '')
     throw invalid(`topic must be a name, not ${describe(topic)}`);
   if (partition !== undefined) checkInteger('partition', partition, 0, MAX_INT32);
@@ -48,7 +47,7 @@ export function kafkaChangelog(options: KafkaChangelogOptions): Changelog {
   return builtIn({
     location: `the Kafka topic ${topic}${partition === undefined ? '' : `, partition ${partition}`}`,
     async connect({ id: offered }) {
-      const connection = await foreignClient(client).connect();
+      const connection = await client.connect();
       const log = new TopicLog(connection, topic, partition ?? 0);
       try {
         const { partitionCount, batchBytes, compaction } = await log.limits();

@@ -14,13 +14,12 @@ import { IDS_PER_EPOCH } from '../format/objects.js';
 import type { Changelog, Key, Offsets } from '../index.js';
 import type { ObjectStore } from '../store/object-store.js';
 import { kafkaChangelog } from './changelog.js';
-import { foreignClient, type KafkaClient, type KafkaConnection, type KafkaMessage } from './client/types.js';
+import { checkClient, type KafkaClient, type KafkaConnection, type KafkaMessage } from './client/types.js';
 import { retrying } from './outage.js';
 import { checkPartitioner, commonCount, type PartitionOf, learnedPartitioner } from './partitioners.js';
 import { runConsumer } from './runtime/member.js';
 import {
   bytesOf,
-  checkClient,
   checkGroup,
   checkTopics,
   CONSUMER_OPTIONS,
@@ -153,7 +152,6 @@ function checkOptions(options: RepartitionOptions): Settings {
     ...jobOptions
   } = checkFields('The options of repartition', options, FIELDS);
   const { client, group, store, signal } = options;
-  checkClient(client);
   checkGroup(group);
   checkOptional('messageKeyOf', messageKeyOf, 'function');
   const topics = checkTopics(options);
@@ -161,7 +159,7 @@ function checkOptions(options: RepartitionOptions): Settings {
   const toTopics = to.topic === undefined && to.topics === undefined ? topics : checkTopics(to);
   checkSignal(signal);
   return {
-    client: foreignClient(client),
+    client: checkClient(client),
     group,
     from: { topics, stores: new PartitionStores(store, topics) },
     to: { topics: toTopics, stores: new PartitionStores(to.store, toTopics) },

@@ -16,11 +16,7 @@ import { within } from '../waiting.js';
 import type { Decompress } from './record-batches.js';
 import {
   type Address,
-  type Answer,
-  answered,
   apiVersions,
-  BrokerError,
-  CODES,
   type Coordinated,
   createTopic,
   findCoordinator,
@@ -29,6 +25,7 @@ import {
   type TopicMetadata,
   type Traffic,
 } from './requests.js';
+import { type Answer, answered, BrokerError, CODES } from './failures.js';
 import type { KafkaPartition } from './types.js';
 import { WireReader, WireWriter } from './wire.js';
 

@@ -1,15 +1,16 @@
 // A whole `KafkaConnection` on top of a library's sockets, and the options that both libraries share.
 import * as v from 'valibot';
 import { checkInteger, MAX_INT32 } from '../../base/arguments.js';
-import { type ErrorCode, isBug, KeyGroupsError, messageOf, typed } from '../../base/errors.js';
+import { KeyGroupsError } from '../../base/errors.js';
 import { CheckedLater, integer, parseOptions, type Schemas } from '../../base/options.js';
 import { InFlight } from '../../base/task-group.js';
 import { within } from '../waiting.js';
 import { Cluster, type Driver } from './cluster.js';
+import { answered, typedFailure } from './failures.js';
 import { type Call, GroupMember, type Timing } from './group.js';
 import { TopicReader } from './reader.js';
 import { encodeBatch } from './record-batches.js';
-import { type Answer, answered, describeGroup, produce, topicConfig } from './requests.js';
+import { describeGroup, produce, topicConfig } from './requests.js';
 import { OutputLimits, Transactions } from './transactions.js';
 import type { KafkaClient, KafkaConnection } from './types.js';
 
@@ -119,54 +120,4 @@ async function connect(driver: Driver, timing: Timing, maxReadBytes: number): Pr
       }),
     close: () => (closed ??= close()),
   };
-}
-
-const MEANINGS: readonly [answers: Answer[], code: ErrorCode, remedy: string][] = [
-  [
-    ['INCONSISTENT_GROUP_PROTOCOL'],
-    'INVALID',
-    'its members have another store or other topics, or run another program or an earlier release of keygroups. Give all members one store that they can all reach, and each job a group of its own; to change any of these, stop them all first (one that was killed counts until its session times out)',
-  ],
-  [
-    [
-      'TOPIC_AUTHORIZATION_FAILED',
-      'GROUP_AUTHORIZATION_FAILED',
-      'CLUSTER_AUTHORIZATION_FAILED',
-      'TRANSACTIONAL_ID_AUTHORIZATION_FAILED',
-      'UNSUPPORTED_SASL_MECHANISM',
-      'SASL_AUTHENTICATION_FAILED',
-      'INVALID_TOPIC',
-      'INVALID_GROUP_ID',
-      'INVALID_SESSION_TIMEOUT',
-      'INVALID_TRANSACTION_TIMEOUT',
-      'GROUP_MAX_SIZE_REACHED',
-      'OFFSET_METADATA_TOO_LARGE',
-      'INVALID_REPLICATION_FACTOR',
-      'INVALID_CONFIG',
-      'POLICY_VIOLATION',
-    ],
-    'INVALID',
-    "check the client's settings and permissions",
-  ],
-  [
-    ['MESSAGE_TOO_LARGE', 'RECORD_LIST_TOO_LARGE'],
-    'INVALID',
-    "a value is too large for the topic, so raise the topic's max.message.bytes, and retry",
-  ],
-  [
-    ['INVALID_RECORD', 'INVALID_TIMESTAMP'],
-    'INVALID',
-    'a compacted topic takes no record without a key, and a topic may limit timestamps',
-  ],
-  [['INVALID_PRODUCER_EPOCH', 'PRODUCER_FENCED'], 'FENCED', 'a newer producer has taken over'],
-  [['UNSUPPORTED_VERSION'], 'UNSUPPORTED', 'use Kafka 2.5 or later'],
-];
-
-/** Gives a failure a code. `doing` completes "Could not …". */
-function typedFailure(error: unknown, doing: string): unknown {
-  if (error instanceof KeyGroupsError || isBug(error)) return typed(error, doing);
-  const meaning = MEANINGS.find(([answers]) => answered(error, ...answers));
-  const remedy = meaning?.[2] ?? 'check that the brokers can be reached, and retry later';
-  const message = `Could not ${doing}: ${messageOf(error)}; ${remedy}`;
-  return new KeyGroupsError(meaning?.[1] ?? 'UNAVAILABLE', message, { cause: error });
 }

@@ -13,8 +13,8 @@ import {
   protocolName,
 } from './assignment.js';
 import type { Cluster } from './cluster.js';
+import { answered } from './failures.js';
 import {
-  answered,
   commitOffset,
   describeGroup,
   type Generation,

@@ -6,7 +6,8 @@ import type { Cluster, CompressionCodecs, Kafka, Logger } from 'kafkajs';
 import { describe, foreign, hasCode, invalid, KeyGroupsError, messageOf } from '../../base/errors.js';
 import { type Driver, type Link, nameOf } from './cluster.js';
 import { type ClientOptions, clientOn, notInstalled } from './connection.js';
-import { type Address, BrokerError } from './requests.js';
+import type { Address } from './requests.js';
+import { BrokerError } from './failures.js';
 import type { KafkaClient } from './types.js';
 
 /** Adapts a kafkajs `Kafka`, which holds the brokers, TLS, SASL and logging settings. */

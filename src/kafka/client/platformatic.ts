@@ -11,7 +11,8 @@ import { foreign, hasCode, invalid, KeyGroupsError, messageOf } from '../../base
 import { CheckedLater, integer, parseOptions, type Schemas } from '../../base/options.js';
 import type { Link } from './cluster.js';
 import { type ClientOptions, clientOn, notInstalled } from './connection.js';
-import { type Address, BrokerError } from './requests.js';
+import type { Address } from './requests.js';
+import { BrokerError } from './failures.js';
 import type { KafkaClient } from './types.js';
 
 type Library = typeof Platformatic;

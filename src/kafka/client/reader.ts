@@ -4,9 +4,6 @@ import { type Cluster, nameOf, repeatWhile } from './cluster.js';
 import { committedMessages, damaged, type Decompress } from './record-batches.js';
 import {
   type Address,
-  type Answer,
-  BrokerError,
-  CODES,
   endOfEpoch,
   fetch,
   type FetchedPartition,
@@ -16,6 +13,7 @@ import {
   READ_COMMITTED,
   READ_UNCOMMITTED,
 } from './requests.js';
+import { type Answer, BrokerError, CODES } from './failures.js';
 import type { KafkaBatch, KafkaBounds, KafkaPartition, KafkaRead } from './types.js';
 
 interface Read extends KafkaRead {

@@ -1,7 +1,7 @@
 // Every request that keygroups sends to a broker: how it is written, and how its reply is read. Each has a fixed
 // version that brokers from Kafka 2.3 to 4 know, unless its comment says otherwise.
 // https://kafka.apache.org/protocol has the layouts.
-import { messageOf } from '../../base/errors.js';
+import { BrokerError, CODES } from './failures.js';
 import type { KafkaConnection, KafkaPartition } from './types.js';
 import type { WireReader, WireWriter } from './wire.js';
 
@@ -29,75 +29,6 @@ export interface Address {
 }
 
 const NONE = -1;
-
-// Errors
-
-/** The error codes of Kafka's protocol that call for something other than a later try. */
-export const CODES = {
-  UNKNOWN_SERVER_ERROR: -1,
-  OFFSET_OUT_OF_RANGE: 1,
-  CORRUPT_MESSAGE: 2,
-  UNKNOWN_TOPIC_OR_PARTITION: 3,
-  LEADER_NOT_AVAILABLE: 5,
-  NOT_LEADER_OR_FOLLOWER: 6,
-  MESSAGE_TOO_LARGE: 10,
-  OFFSET_METADATA_TOO_LARGE: 12,
-  COORDINATOR_LOAD_IN_PROGRESS: 14,
-  COORDINATOR_NOT_AVAILABLE: 15,
-  NOT_COORDINATOR: 16,
-  INVALID_TOPIC: 17,
-  RECORD_LIST_TOO_LARGE: 18,
-  NOT_ENOUGH_REPLICAS: 19,
-  ILLEGAL_GENERATION: 22,
-  INCONSISTENT_GROUP_PROTOCOL: 23,
-  INVALID_GROUP_ID: 24,
-  UNKNOWN_MEMBER_ID: 25,
-  INVALID_SESSION_TIMEOUT: 26,
-  REBALANCE_IN_PROGRESS: 27,
-  TOPIC_AUTHORIZATION_FAILED: 29,
-  GROUP_AUTHORIZATION_FAILED: 30,
-  CLUSTER_AUTHORIZATION_FAILED: 31,
-  INVALID_TIMESTAMP: 32,
-  UNSUPPORTED_SASL_MECHANISM: 33,
-  UNSUPPORTED_VERSION: 35,
-  TOPIC_ALREADY_EXISTS: 36,
-  INVALID_REPLICATION_FACTOR: 38,
-  INVALID_CONFIG: 40,
-  NOT_CONTROLLER: 41,
-  POLICY_VIOLATION: 44,
-  INVALID_PRODUCER_EPOCH: 47,
-  INVALID_TRANSACTION_TIMEOUT: 50,
-  CONCURRENT_TRANSACTIONS: 51,
-  TRANSACTIONAL_ID_AUTHORIZATION_FAILED: 53,
-  OPERATION_NOT_ATTEMPTED: 55,
-  SASL_AUTHENTICATION_FAILED: 58,
-  OFFSET_NOT_AVAILABLE: 78,
-  MEMBER_ID_REQUIRED: 79,
-  GROUP_MAX_SIZE_REACHED: 81,
-  INVALID_RECORD: 87,
-  UNSTABLE_OFFSET_COMMIT: 88,
-  PRODUCER_FENCED: 90,
-} as const;
-
-export type Answer = keyof typeof CODES;
-
-/** A broker answered with an error code. The socket is still good. */
-export class BrokerError extends Error {
-  override readonly name = 'BrokerError';
-  readonly kafkaCode: number;
-
-  /** `cause` is the library's own error, whose message explains the code. */
-  constructor(kafkaCode: number, cause?: unknown) {
-    const name = Object.entries(CODES).find(([, code]) => code === kafkaCode)?.[0];
-    const answer = `the broker answered with ${name ?? `Kafka error code ${kafkaCode}`}`;
-    super(cause ? `${answer} (${messageOf(cause)})` : answer, { cause });
-    this.kafkaCode = kafkaCode;
-  }
-}
-
-export function answered(error: unknown, ...answers: readonly Answer[]): boolean {
-  return error instanceof BrokerError && answers.some((answer) => CODES[answer] === error.kafkaCode);
-}
 
 function check(errorCode: number): void {
   if (errorCode !== 0) throw new BrokerError(errorCode);

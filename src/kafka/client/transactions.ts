@@ -10,8 +10,6 @@ import {
   addGroup,
   addPartitions,
   type Address,
-  answered,
-  BrokerError,
   byTopic,
   commitNote,
   endTransaction,
@@ -21,6 +19,7 @@ import {
   readNote,
   type Request,
 } from './requests.js';
+import { answered, BrokerError } from './failures.js';
 import type { KafkaOutput, KafkaPartition } from './types.js';
 
 /** How long a dead producer's open transaction holds readers back, unless its successor fences it first. */

@@ -1,5 +1,5 @@
 // The interface between keygroups and a Kafka client, and the check that a client has all of it.
-import { KeyGroupsError } from '../../base/errors.js';
+import { describe, invalid, KeyGroupsError } from '../../base/errors.js';
 import { callUser } from '../../base/user-code.js';
 
 /**
@@ -273,9 +273,14 @@ const OPENERS: readonly PropertyKey[] = ['connect', 'join', 'producer'];
 
 /**
  * The same client, which is refused if it lacks a member, and whose failures are never taken for bugs of
- * keygroups, whatever their class. The same goes for what it opens.
+ * keygroups, whatever their class.
  */
-export function foreignClient<T extends object = KafkaClient>(object: T): T {
+export function checkClient(client: KafkaClient): KafkaClient {
+  if (typeof client?.connect === 'function') return withForeignCalls(client);
+  throw invalid(`client must be a KafkaClient, such as kafkajsClient(kafka), not ${describe(client)}`);
+}
+
+function withForeignCalls<T extends object>(object: T): T {
   // The target is a stand-in, because a Proxy may not replace the methods of a frozen object.
   return new Proxy({} as T, {
     get(_, name) {
@@ -286,7 +291,7 @@ export function foreignClient<T extends object = KafkaClient>(object: T): T {
           const result = (await Reflect.apply(member, object, args)) as Record<string, unknown> | undefined;
           if (name === 'read' && !result) return undefined;
           const lacking = REQUIRED[name]?.filter((one) => result?.[one] === undefined) ?? [];
-          if (lacking.length === 0) return OPENERS.includes(name) ? foreignClient(result!) : result;
+          if (lacking.length === 0) return OPENERS.includes(name) ? withForeignCalls(result!) : result;
           if (name === 'connect') await (result as Partial<KafkaConnection> | undefined)?.close?.();
           throw new KeyGroupsError(
             'UNSUPPORTED',

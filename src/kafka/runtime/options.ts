@@ -21,7 +21,7 @@ import { DEFAULT_KEY_GROUPS } from '../../format/key-groups.js';
 import type { Backend, BackendOptions } from '../../index.js';
 import { MAX_RETAIN } from '../../job/job.js';
 import type { StoreLocation } from '../../store/object-store.js';
-import { type KafkaClient, type KafkaMessage, foreignClient } from '../client/types.js';
+import { checkClient, type KafkaClient, type KafkaMessage } from '../client/types.js';
 import { type Partitioner, checkPartitioner, type PartitionOf } from '../partitioners.js';
 import { MIN_PARTITION_MEMORY_BYTES } from './memory-shares.js';
 import { PartitionStores } from './partition-stores.js';
@@ -226,15 +226,14 @@ export const CONSUMER_OPTIONS = {
 /** A member that joins and then fails disturbs its whole group, so all that can be checked here is. */
 export function checkOptions(options: ConsumerOptions): Settings {
   const given = parseOptions('The options of a consumer', options, CONSUMER_OPTIONS);
-  const { client, group, store, changelog, partitioner, onError = 'fail' } = options;
-  checkClient(client);
+  const { client, group, store, changelog = false, partitioner, onError = 'fail' } = options;
   checkGroup(group);
   const topics = checkTopics(options);
   const deadLetterTopics =
     onError === 'fail' || onError === 'skip' ? [] : [checkDeadLetters(onError, topics)];
   return {
     ...given,
-    client: foreignClient(client),
+    client: checkClient(client),
     group,
     topic: topics.toSorted()[0]!,
     topics,
@@ -243,10 +242,7 @@ export function checkOptions(options: ConsumerOptions): Settings {
       ...deadLetterTopics,
     ],
     onError,
-    changelog:
-      changelog === undefined || changelog === false
-        ? undefined
-        : checkConsumerChangelog(changelog, group, topics),
+    changelog: changelog === false ? undefined : checkChangelog(changelog, group, topics),
     stores: new PartitionStores(store, topics),
     partitioner,
     partitionOf: checkPartitioner(partitioner),
@@ -267,12 +263,8 @@ export function checkAgainstTopic({ topic, memoryBytes, standby }: Settings, par
 }
 
 function checkDeadLetters(onError: { deadLetterTopic: string }, inputs: readonly string[]): string {
-  must(
-    typeof onError === 'object' && onError !== null,
-    'onError',
-    onError,
-    `'fail', 'skip' or { deadLetterTopic }`,
-  );
+  const isObject = typeof onError === 'object' && onError !== null;
+  must(isObject, 'onError', onError, `'fail', 'skip' or { deadLetterTopic }`);
   const { deadLetterTopic } = checkFields('onError', onError, { deadLetterTopic: true });
   return checkOtherTopic('onError.deadLetterTopic', deadLetterTopic, inputs);
 }
@@ -314,25 +306,17 @@ export interface ConsumerChangelog {
 
 const FIELDS: Fields<ConsumerChangelogOptions> = { topic: true, commitIntervalMs: true, onInexact: true };
 
-function checkConsumerChangelog(
+function checkChangelog(
   options: true | ConsumerChangelogOptions,
   group: string,
   inputs: readonly string[],
 ): ConsumerChangelog {
-  const {
-    topic,
-    commitIntervalMs = 100,
-    onInexact = 'fail',
-  } = options === true ? {} : checkFields('changelog', options, FIELDS);
-  const mayCreate = topic === undefined;
+  const given = options === true ? {} : checkFields('changelog', options, FIELDS);
+  const { topic = `${group}-changelog`, commitIntervalMs = 100, onInexact = 'fail' } = given;
+  const mayCreate = given.topic === undefined;
+  const name = mayCreate ? 'changelog.topic, which by default is named after the group,' : 'changelog.topic';
   return {
-    topic: mayCreate
-      ? checkOtherTopic(
-          'changelog.topic, which by default is named after the group,',
-          `${group}-changelog`,
-          inputs,
-        )
-      : checkOtherTopic('changelog.topic', topic, inputs),
+    topic: checkOtherTopic(name, topic, inputs),
     mayCreate,
     commitIntervalMs: checkInteger('changelog.commitIntervalMs', commitIntervalMs, 1, MAX_INT32),
     onInexact: checkOneOf('changelog.onInexact', onInexact, ['fail', 'snapshot', 'best-effort']),
@@ -341,11 +325,6 @@ function checkConsumerChangelog(
 
 export function must(holds: boolean, name: string, value: unknown, expected: string): void {
   if (!holds) throw invalid(`${name} must be ${expected}, not ${describe(value)}`);
-}
-
-export function checkClient(client: KafkaClient): void {
-  const expected = 'a KafkaClient, such as kafkajsClient(kafka)';
-  must(typeof client?.connect === 'function', 'client', client, expected);
 }
 
 export function checkGroup(group: string): void {

@@ -1,7 +1,7 @@
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import { expect, it } from 'vitest';
 import type { Cluster } from '../../../src/kafka/client/cluster.js';
-import { BrokerError, CODES } from '../../../src/kafka/client/requests.js';
+import { BrokerError, CODES } from '../../../src/kafka/client/failures.js';
 import { OutputLimits, Transactions } from '../../../src/kafka/client/transactions.js';
 
 const newLimits = () => new OutputLimits(new AbortController().signal);
