@@ -105,7 +105,7 @@ export class Outbox implements Span {
   notedAt = -Infinity;
   readonly chunks: StoredChunks;
   readonly origin: Pick<Chunk, 'writer' | 'producerId' | 'topic'>;
-  /** Rings when there is more for the sender to do, and when it has done some. */
+  /** Notified when there is more for the sender to do, and when it has done some. */
   readonly changed = new Notifier();
   readonly #backend: Backend;
   readonly #open = new RecordWriter();
