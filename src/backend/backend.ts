@@ -126,7 +126,7 @@ export class LocalBackend implements Backend {
     this.#keyspace.log = log;
     return () => {
       const { states, listSequence } = this.#registry.catalog;
-      this.#keyspace.flush();
+      this.#keyspace.flushToLog();
       return { states, listSequence };
     };
   }

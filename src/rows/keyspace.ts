@@ -368,13 +368,18 @@ export class Keyspace {
     this.#write(() => this.shards.all.forEach((shard) => shard.settle()));
   }
 
+  /** Like `flush`, for a caller who needs only the log to have them. Another thread may write them later. */
+  flushToLog(): void {
+    for (const { range } of this.#cells) this.flushGroup(range.start, true);
+  }
+
   /** Hands the shards the writes that wait in this key group's cell. */
-  flushGroup(group: number): void {
+  flushGroup(group: number, behind = false): void {
     this.assertUsable();
     const cell = this.#cellOf(group);
     this.#roomToHold += cell.held.count;
-    if (cell.batch.count > 0) this.#drain(cell, cell.batch, false);
-    if (cell.held.count > 0) this.#drain(cell, cell.held, false);
+    if (cell.batch.count > 0) this.#drain(cell, cell.batch, behind);
+    if (cell.held.count > 0) this.#drain(cell, cell.held, behind);
   }
 
   /** Refuses all further use. Writes that are still waiting are dropped, like all since the last snapshot. */

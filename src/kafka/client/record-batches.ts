@@ -10,7 +10,7 @@ import { crc32c } from '@node-rs/crc32';
 import { KeyGroupsError } from '../../base/errors.js';
 import type { FetchedPartition, ProducerId } from './requests.js';
 import type { KafkaMessage, KafkaOutput, KafkaPartition } from './types.js';
-import { WireReader, WireWriter } from './wire.js';
+import { varintBytes, WireReader, WireWriter } from './wire.js';
 
 /** `codec` is the number in a record batch's attributes, from 1 to 4. */
 export type Decompress = (codec: number, bytes: Buffer) => Buffer | Promise<Buffer>;
@@ -35,6 +35,7 @@ const CONTROL = 0x20;
 /** Up to the end of the CRC. */
 const MIN_LENGTH = 9;
 const LAST_CODEC = 4;
+const ROOM_PER_RECORD = 64;
 const NO_HEADERS: KafkaMessage['headers'] = Object.freeze(Object.create(null));
 
 /**
@@ -181,7 +182,7 @@ export function encodeBatch(
   const now = Date.now();
   const firstTimestamp = records[0]?.timestamp ?? now;
   const maxTimestamp = records.reduce((max, { timestamp = now }) => Math.max(max, timestamp), 0);
-  const [batch, record] = [new WireWriter(), new WireWriter()];
+  const batch = new WireWriter(false, records.length * ROOM_PER_RECORD);
   batch.int64(0).int32(0).int32(-1).int8(2).int32(0); // The length and the CRC are filled in last.
   batch
     .int16(producer ? TRANSACTIONAL : 0)
@@ -193,22 +194,31 @@ export function encodeBatch(
     .int16(producer?.producerEpoch ?? -1)
     .int32(sequence)
     .int32(records.length);
-  for (const [index, { key, value, headers, timestamp = now }] of records.entries()) {
-    record
-      .int8(0)
-      .varint(timestamp - firstTimestamp)
-      .varint(index)
-      .varbytes(key)
-      .varbytes(value);
-    const pairs = headerPairs(headers);
-    record.varint(pairs.length);
-    for (const [name, bytes] of pairs) record.varbytes(Buffer.from(name)).varbytes(bytes);
-    batch.varbytes(record.finish());
+  for (let index = 0; index < records.length; index++) {
+    const { key, value, headers, timestamp = now } = records[index]!;
+    const delta = timestamp - firstTimestamp;
+    const encodedHeaders = headers && encodeHeaders(headers);
+    const fields = fieldBytes(key) + fieldBytes(value) + (encodedHeaders?.length ?? 1);
+    batch.varint(1 + varintBytes(delta) + varintBytes(index) + fields);
+    batch.int8(0).varint(delta).varint(index).varbytes(key).varbytes(value);
+    if (encodedHeaders) batch.raw(encodedHeaders);
+    else batch.varint(0);
   }
   const bytes = batch.finish();
   bytes.writeInt32BE(bytes.length - 12, 8);
   bytes.writeUInt32BE(crc32c(bytes.subarray(21)), 17);
   return bytes;
+}
+
+function fieldBytes(field: Buffer | null): number {
+  return field ? varintBytes(field.length) + field.length : 1;
+}
+
+function encodeHeaders(headers: KafkaOutput['headers']): Buffer {
+  const pairs = headerPairs(headers);
+  const writer = new WireWriter().varint(pairs.length);
+  for (const [name, bytes] of pairs) writer.varbytes(Buffer.from(name)).varbytes(bytes);
+  return writer.finish();
 }
 
 export function headerPairs(headers: KafkaOutput['headers']): [name: string, value: Buffer | null][] {

@@ -101,13 +101,24 @@ export class WireReader {
   }
 }
 
+const SHORT_BYTES = 32;
+
+/** Seven bits a byte, and one bit for the sign. */
+export function varintBytes(value: number): number {
+  let bytes = 1;
+  for (let limit = 64; value >= limit || value < -limit; limit *= 128) bytes++;
+  return bytes;
+}
+
 export class WireWriter {
   readonly #flexible: boolean;
-  #bytes = Buffer.allocUnsafe(256);
+  #bytes: Buffer;
   #at = 0;
 
-  constructor(flexible = false) {
+  /** It grows past `room` if need be. */
+  constructor(flexible = false, room = 256) {
     this.#flexible = flexible;
+    this.#bytes = Buffer.allocUnsafe(room);
   }
 
   /** A view of what was written, which the next write replaces. */
@@ -118,8 +129,13 @@ export class WireWriter {
   }
 
   raw(bytes: Uint8Array): this {
-    this.#roomFor(bytes.length).set(bytes, this.#at);
-    this.#at += bytes.length;
+    const { length } = bytes;
+    const target = this.#roomFor(length);
+    const at = this.#at;
+    // For a few bytes, a loop costs less than the native call.
+    if (length > SHORT_BYTES) target.set(bytes, at);
+    else for (let index = 0; index < length; index++) target[at + index] = bytes[index]!;
+    this.#at += length;
     return this;
   }
 

@@ -5,6 +5,7 @@ import { checkInteger, checkObject, MAX_INT32 } from '../../base/arguments.js';
 import { describe, hasCode, invalid } from '../../base/errors.js';
 import { checkFields, type Fields } from '../../base/options.js';
 import type { KafkaConnection, KafkaMessage, KafkaTopic } from '../client/types.js';
+import { varintBytes } from '../client/wire.js';
 import { retrying } from '../outage.js';
 import { checkTopic, type EmittedRecord } from './options.js';
 import { type Ownership, taskOf } from './ownership.js';
@@ -22,8 +23,11 @@ const FIELDS: Fields<EmittedRecord & Pick<KafkaMessage, 'offset'>> = {
 /** Just under what a topic takes by default. */
 const MAX_RECORD_BYTES = 1_000_000;
 const BATCH_HEADER_BYTES = 61;
+/** More than a record or a header takes beside its contents. */
+const FRAMING_BYTES = 24;
 /** What a message without a timestamp has. */
 const NO_TIMESTAMP = -1;
+const NO_HEADERS: CheckedRecord['headers'] = [];
 const DESCRIPTION_MAX_AGE_MS = 10_000;
 
 export type Field = string | Uint8Array | null;
@@ -115,7 +119,7 @@ function checkRecord(emitted: EmittedRecord, time: number, ownPartition: number)
     topic,
     key: checkField('key', key),
     value: checkField('value', value),
-    headers: headers === undefined ? [] : checkHeaders(headers),
+    headers: headers === undefined ? NO_HEADERS : checkHeaders(headers),
     timestamp:
       timestamp === NO_TIMESTAMP
         ? Date.now()
@@ -187,7 +191,7 @@ export function assertTakes(limits: Limits, record: EmittedRecord): void {
 }
 
 function checkLimits(record: CheckedRecord, limits: Limits): void {
-  const { topic, key, timestamp, partition } = record;
+  const { topic, key, value, headers, timestamp, partition } = record;
   const { partitionCount, batchBytes, needsKey, behindMs, aheadMs } = limits;
   if (partition !== undefined && partition >= partitionCount)
     throw invalid(`${topic} has no partition ${partition}; choose one below ${partitionCount}`);
@@ -198,8 +202,10 @@ function checkLimits(record: CheckedRecord, limits: Limits): void {
     throw invalid(`${topic} refuses the timestamp ${timestamp}; give emit another, or raise its ${setting}`);
   }
   // Measuring text is slow, and most records would fit even if each character took three bytes.
-  if (sizeOf(record, mostBytesOf) <= Math.min(MAX_RECORD_BYTES, batchBytes - BATCH_HEADER_BYTES)) return;
-  const bytes = sizeOf(record, (field) => Buffer.byteLength(field));
+  let mostBytes = FRAMING_BYTES + mostBytesOf(key) + mostBytesOf(value);
+  for (const [name, one] of headers) mostBytes += FRAMING_BYTES + mostBytesOf(name) + mostBytesOf(one);
+  if (mostBytes <= Math.min(MAX_RECORD_BYTES, batchBytes - BATCH_HEADER_BYTES)) return;
+  const bytes = sizeOf(record);
   if (bytes > MAX_RECORD_BYTES)
     throw invalid(`An emitted record is over the limit of ${MAX_RECORD_BYTES} bytes; split it`);
   if (BATCH_HEADER_BYTES + bytes > batchBytes) {
@@ -210,33 +216,25 @@ function checkLimits(record: CheckedRecord, limits: Limits): void {
 }
 
 /** As the only record of a batch, where its attributes, timestamp and offset take a byte each. */
-function sizeOf(
-  { key, value, headers }: CheckedRecord,
-  lengthOf: (field: string | Uint8Array) => number,
-): number {
-  const fieldBytes = (field: Field): number => withLength(field === null ? 0 : lengthOf(field));
+function sizeOf({ key, value, headers }: CheckedRecord): number {
+  const fieldBytes = (field: Field): number => withLength(field === null ? 0 : Buffer.byteLength(field));
   let bytes = 3 + fieldBytes(key) + fieldBytes(value) + varintBytes(headers.length);
   for (const [name, one] of headers) bytes += fieldBytes(name) + fieldBytes(one);
   return withLength(bytes);
 }
 
-function mostBytesOf(field: string | Uint8Array): number {
-  return typeof field === 'string' ? 3 * field.length : field.length;
+function mostBytesOf(field: Field): number {
+  return typeof field === 'string' ? 3 * field.length : (field?.length ?? 0);
 }
 
 function withLength(bytes: number): number {
   return varintBytes(bytes) + bytes;
 }
 
-/** Seven bits a byte, and one bit for the sign. */
-function varintBytes(value: number): number {
-  return Math.ceil((33 - Math.clz32(value)) / 7);
-}
-
 /** The limits of the topics that a member emits to. */
 export class OutputTopics {
   readonly #connection: KafkaConnection;
-  readonly #known = new Map<string, { limits: Limits; askedAt: number }>();
+  readonly #known = new Map<string, { limits: Limits; isOld: boolean }>();
 
   constructor(connection: KafkaConnection) {
     this.#connection = connection;
@@ -245,8 +243,8 @@ export class OutputTopics {
   /** An old answer is used while the broker is asked again. */
   known(topic: string): Limits | undefined {
     const known = this.#known.get(topic);
-    if (known && performance.now() - known.askedAt > DESCRIPTION_MAX_AGE_MS) {
-      known.askedAt = performance.now();
+    if (known?.isOld) {
+      this.#keep(topic, known.limits);
       this.lookUp(topic).catch((error: unknown) => {
         if (hasCode(error, 'NOT_FOUND')) this.#known.delete(topic);
       });
@@ -257,7 +255,14 @@ export class OutputTopics {
   /** Asks the broker now. NOT_FOUND if there is no such topic. */
   async lookUp(topic: string): Promise<Limits> {
     const limits = limitsOf(await this.#connection.describe({ topic }));
-    this.#known.set(topic, { limits, askedAt: performance.now() });
+    this.#keep(topic, limits);
     return limits;
+  }
+
+  /** A timer marks it as old, which spares each record a look at the clock. */
+  #keep(topic: string, limits: Limits): void {
+    const known = { limits, isOld: false };
+    this.#known.set(topic, known);
+    setTimeout(() => (known.isOld = true), DESCRIPTION_MAX_AGE_MS).unref();
   }
 }
