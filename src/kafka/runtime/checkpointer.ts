@@ -17,9 +17,13 @@ export interface Checkpointed {
   readonly log: CommitLog | undefined;
 }
 
-/** This far behind, output is late anyway, and longer transactions write a key that changes often fewer times. */
+/** This far behind, output is late anyway, and what matters is to catch up. */
 const BACKLOG_MESSAGES = 10_000;
-const BACKLOG_INTERVAL_MS = 1000;
+/** Longer transactions write a key that changes often fewer times. */
+const BACKLOG_COMMIT_MS = 1000;
+/** On a busy host, snapshots would follow each other without a break. They get a tenth of the time, up to this wait. */
+const BACKLOG_SNAPSHOT_MS = 10_000;
+const BACKLOG_WAIT_FACTOR = 10;
 
 /** Checkpoints one open partition, between its messages, and only if something has changed. */
 export class Checkpointer {
@@ -33,7 +37,8 @@ export class Checkpointer {
   readonly #timer: NodeJS.Timeout;
   /** The `#versionOf` what is committed. */
   #stored: string | undefined;
-  #cutAt = -Infinity;
+  /** Under a backlog, the interval starts no checkpoint before this `performance.now()`. */
+  #backlogDueAt = -Infinity;
   #requested = false;
   #closed = false;
   /** After a failure, and after the last commit to a changelog. */
@@ -55,8 +60,8 @@ export class Checkpointer {
     const { checkpointIntervalMs, changelog } = owned.settings;
     const intervalMs = Math.min(checkpointIntervalMs, changelog?.commitIntervalMs ?? Infinity);
     this.#timer = setInterval(() => {
-      const isBehind = parts.log && parts.processor.lag > BACKLOG_MESSAGES;
-      if (!isBehind || performance.now() - this.#cutAt >= BACKLOG_INTERVAL_MS) this.request();
+      const isDue = !this.#saving && performance.now() >= this.#backlogDueAt;
+      if (isDue || parts.processor.lag <= BACKLOG_MESSAGES) this.request();
     }, intervalMs);
     parts.log?.begun.catch((error: unknown) => {
       this.#isOver = true;
@@ -173,7 +178,7 @@ export class Checkpointer {
 
     const { settings, partition, partitionCount } = this.#owned;
     const source = sourceRecord({ group: settings.group, partition, partitionCount }, progress);
-    this.#cutAt = performance.now();
+    const cutAt = performance.now();
     this.#stored = undefined; // A checkpoint that fails may have been committed all the same.
     const committing =
       log?.commit(source, { hasChanged, last }) ?? open.job.checkpoint([open.backend], source);
@@ -182,6 +187,8 @@ export class Checkpointer {
     this.#stored = version;
     if (!hasChanged) return;
     this.committedAt = Date.now();
+    const snapshotMs = Math.min(BACKLOG_SNAPSHOT_MS, BACKLOG_WAIT_FACTOR * (performance.now() - cutAt));
+    this.#backlogDueAt = cutAt + (log ? BACKLOG_COMMIT_MS : snapshotMs);
     sender.release({ end, heldFrom });
     this.#offsets.report(progress.positions);
     for (const { topic, offset } of progress.positions) announce(this.#owned, 'checkpointed', offset, topic);

@@ -85,7 +85,7 @@ export interface ConsumerOptions {
   lazy?: boolean | undefined;
   /** @internal For tests, which hold the files back. */
   lazyTuning?: BackendOptions['lazyTuning'];
-  /** Default 10,000. */
+  /** Under a backlog, slow checkpoints stretch a shorter one up to the default. Default 10,000. */
   checkpointIntervalMs?: number | undefined;
   /** Commits state and output several times a second, in Kafka transactions. The store then gets only snapshots. */
   changelog?: boolean | ConsumerChangelogOptions | undefined;
