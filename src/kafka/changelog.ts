@@ -348,7 +348,7 @@ class TopicLog {
       if (header[0] === COMMIT_FORMAT && !toWrite) return undefined;
       if (header.length === HEADER_BYTES) return header.toString('hex', 1);
     }
-    throw invalid(`${this.#topic} holds messages that are not this changelog's; use a topic of its own`);
+    throw invalid(`${this.#topic} holds messages that are not a changelog's; use a topic of its own`);
   }
 
   #use(id: string): void {

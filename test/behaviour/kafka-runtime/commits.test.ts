@@ -404,7 +404,9 @@ it('repartitions from the last commit, and says which that was', async () => {
 it('spends most of a backlog on messages, however slow its checkpoints are without a changelog', async () => {
   const job = await freshJob(1);
   await job.sendKeys(0, 'a'.repeat(11_000));
-  const store = job.intercepted(({ method, name }) => method !== 'get' && name.startsWith('heads/') && sleep(300));
+  const store = job.intercepted(
+    ({ method, name }) => method !== 'get' && name.startsWith('heads/') && sleep(300),
+  );
   const member = job.start({ store, checkpointIntervalMs: 1, handler: () => sleep(10) });
   await member.until(() => expect(member.seen('checkpointed')).toHaveLength(1));
   await sleep(1000);
