@@ -93,6 +93,7 @@ describe('switching', () => {
   it("forks without touching the source's log", async () => {
     const { rig, run } = await committed();
     await run.write({ a: 'uncommitted' }).flush();
+    await run.close(); // It truncates in the background.
     const before = await readAll(await connect(rig.changelog), 0);
     const fork = await newRig();
     await expect(fork.start({ fromStore: rig.store, changelog: rig.changelog })).rejects.toThrow(

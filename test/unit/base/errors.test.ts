@@ -105,6 +105,7 @@ it("retries a TypeError from the user's Kafka client", async () => {
     'topicId',
     'memberCount',
     'producer',
+    'createTopic',
   ];
   const failing = Object.fromEntries(methods.map((name) => [name, fail]));
   const connection = Object.freeze({ ...failing, close: async () => {} });
