@@ -220,9 +220,9 @@ it('commits no snapshot whose transaction was not committed', async () => {
 it('sends nothing until the store says that commits follow, and goes on when later snapshots fail', async () => {
   const job = await loggedJob();
   let [isDown, refused] = [true, 0];
-  const store = job.intercepted(({ name }) => {
+  const store = job.intercepted(async ({ name }) => {
     if (!isDown || !name.startsWith('checkpoints/')) return;
-    refused++;
+    if (refused++ === 0) await sleep(300); // Long enough for a transaction that did not wait.
     throw outage();
   });
   await job.sendKeys(0, 'a');
