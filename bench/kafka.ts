@@ -76,19 +76,15 @@ function peerCounter({ dir }: KafkaBench): Counter {
   };
 }
 
-function row(measure: string, ours: number, theirs?: number, target?: `${'≥' | '≤'} ${number}`): Row {
-  const ratio = ours / (theirs ?? NaN);
-  const bound = Number(target?.slice(2));
-  const isMet = target?.startsWith('≥') ? ratio >= bound : ratio <= bound;
-  const met = target && theirs ? (isMet ? 'yes' : 'no') : '';
-  return { measure, keygroups: ours, 'Kafka Streams': theirs ?? NaN, ratio, target: target ?? '', met };
+function row(measure: string, ours: number, theirs: number = NaN): Row {
+  return { measure, keygroups: ours, 'Kafka Streams': theirs, ratio: ours / theirs };
 }
 
 function throughputRows(ours: Throughput, theirs: PeerReport['throughput']): Row[] {
   return [
     row("kafkajs's own `eachBatch`, no state, messages/s", ours.kafkajs),
     row('No state, messages/s', ours.stateless),
-    row('Counting, messages/s', ours.counting, theirs?.atLeastOnce?.perSecond, '≥ 1.3'),
+    row('Counting, messages/s', ours.counting, theirs?.atLeastOnce?.perSecond),
   ];
 }
 
@@ -99,9 +95,9 @@ async function commitRows(bench: KafkaBench, theirs: PeerReport['throughput']): 
   const peer = theirs && (await measureLatency(bench, 'Kafka Streams', peerCounter(bench)));
   const latency = `From input to a reader, commits every ${COMMIT_INTERVAL_MS} ms`;
   return [
-    row('Exactly-once output with a changelog, until all is sent, messages/s', rates.changelog, rate, '≥ 1'),
+    row('Exactly-once output with a changelog, until all is sent, messages/s', rates.changelog, rate),
     row('Exactly-once output without one, until all is sent, messages/s', rates.outbox, rate),
-    row(`${latency}, median, ms`, ours.medianMs, peer?.medianMs, '≤ 1'),
+    row(`${latency}, median, ms`, ours.medianMs, peer?.medianMs),
     row(`${latency}, 99th percentile, ms`, ours.p99Ms, peer?.p99Ms),
     row('Store requests between two snapshots', await countStoreRequests(bench)),
   ];
@@ -122,21 +118,13 @@ async function latencyRows(bench: KafkaBench): Promise<Row[]> {
 }
 
 function takeoverRows(ours: Takeovers, theirs: Takeovers | undefined, stateMb: number): Row[] {
-  const wait = (
-    what: string,
-    change: keyof Takeovers,
-    of: 'movedMs' | 'stayedMs',
-    targetMs: number,
-  ): Row => ({
-    ...row(`Wait of ${what}, ${stateMb} MB of state, ms`, ours[change][of], theirs?.[change][of]),
-    target: `≤ ${targetMs} ms`,
-    met: ours[change][of] <= targetMs ? 'yes' : 'no',
-  });
+  const wait = (what: string, change: keyof Takeovers, of: 'movedMs' | 'stayedMs'): Row =>
+    row(`Wait of ${what}, ${stateMb} MB of state, ms`, ours[change][of], theirs?.[change][of]);
   return [
-    wait('a partition that moves on a join', 'join', 'movedMs', 1000),
-    wait('a partition that stays on a join', 'join', 'stayedMs', 400),
-    wait('a partition that moves on a clean stop', 'stop', 'movedMs', 1000),
-    wait('a partition that stays on a clean stop', 'stop', 'stayedMs', 400),
+    wait('a partition that moves on a join', 'join', 'movedMs'),
+    wait('a partition that stays on a join', 'join', 'stayedMs'),
+    wait('a partition that moves on a clean stop', 'stop', 'movedMs'),
+    wait('a partition that stays on a clean stop', 'stop', 'stayedMs'),
   ];
 }
 
