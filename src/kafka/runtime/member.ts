@@ -191,7 +191,8 @@ export class Member {
       if (this.#assignment === assignment) this.#closeAll();
     });
 
-    // 2. Close, open and warm.
+    // 2. Close, open and warm. A stop that began while others were in the group has nobody to wait for once they are gone.
+    if (this.#stopping.signal.aborted && assignment.memberCount === 1) this.#closeAll();
     for (const [partition, held] of this.#held)
       if (!partitions.includes(partition) && !held.isEnding) void this.#handOver(partition, held);
     if (!lost.aborted && !this.#stopping.signal.aborted) this.#openAssigned(assignment);
