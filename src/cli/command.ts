@@ -71,7 +71,7 @@ export function checkpointOption(otherwise: string = 'the latest'): Option {
 export const FORCE = option('--force', 'go ahead, and fence any running job');
 export const CHANGELOG = option(
   '--changelog <location>',
-  'for light checkpoints: a directory, kafka://host:port/topic or a .js module; repeat it for each operator',
+  "for light checkpoints and a Kafka job's commits: a directory, kafka://host:port/topic or a .js module; repeat it for each operator",
   append,
 );
 const OPERATOR = option('--operator <name>', 'the operator (default: the only one that has the state)');

@@ -141,7 +141,7 @@ function compactionOf(
   if (lagMs > 0) return { lagMs, tombstoneMs: numberIn(topic, config, 'delete.retention.ms') };
   throw invalid(
     `${topic} is compacted without a lag, so an uncommitted record could replace a committed one at once; ` +
-      'set its min.compaction.lag.ms above the longest time that the job may be down',
+      'set its min.compaction.lag.ms: to any lag for a Kafka job, and otherwise above the longest time that the job may be down',
   );
 }
 

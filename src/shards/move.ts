@@ -102,13 +102,18 @@ export async function restore(layout: Layout, request: RestoreRequest): Promise<
 }
 
 /** Brings the files that `restore` would need into the cache. They stay pinned until the result is closed. */
-export async function prefetch(cache: FileCache, request: StoredPieces): Promise<Fetch> {
+export async function prefetch(
+  cache: FileCache,
+  request: StoredPieces,
+  filesAtOnce = Infinity,
+): Promise<Fetch> {
   const { checkpoint, plan, store, meter, signal } = request;
   const files = filesToFetch(checkpoint, plan.shards);
   const fetch = await Fetch.onThisThread(cache, files, meter, store);
   try {
     // One file that has expired does not stop the others, most of which the next checkpoint will need too.
-    const arrivals = files.map(({ id }) => fetch.arrived([id]));
+    const limit = pLimit(filesAtOnce);
+    const arrivals = files.map(({ id }) => limit(() => fetch.arrived([id])));
     const unlessMissing = (error: unknown): void => {
       if (!hasCode(error, 'CORRUPT')) throw error;
     };
@@ -123,6 +128,9 @@ export async function prefetch(cache: FileCache, request: StoredPieces): Promise
   }
 }
 
+/** The job's records share the event loop with these downloads, and more would lengthen each of its turns. */
+const PREPARED_FILES_AT_ONCE = 2;
+
 /** Gets ready for a `restore` after which the layout has so many `groups`. It takes over what it can of `earlier`. */
 export async function prepare(
   layout: Layout,
@@ -130,7 +138,10 @@ export async function prepare(
   { groups, earlier }: { groups: number; earlier: Prepared | undefined },
 ): Promise<Prepared> {
   const { checkpoint, plan, meter, signal } = request;
-  const prepared = new Prepared(layout.local.cache, await prefetch(layout.local.cache, request));
+  const prepared = new Prepared(
+    layout.local.cache,
+    await prefetch(layout.local.cache, request, PREPARED_FILES_AT_ONCE),
+  );
   // What is merged in could not be brought up to date afterwards.
   const recipes = plan.shards.map((shard) => ({ ...recipeFor(checkpoint, shard), merge: [] }));
   const undo = new Cleanup();

@@ -1,6 +1,7 @@
 // Lists the output that waits in a Kafka job's checkpoints, and takes records out of it.
 import { isUtf8 } from 'node:buffer';
 import { describe, invalid, KeyGroupsError } from '../../base/errors.js';
+import { isSnapshot } from '../../format/checkpoint.js';
 import { reviewOutput, type WaitingRecord } from '../../kafka/stored-job.js';
 import { assertForced, assertWhole, sourcesOf, unloggedNote } from '../choose.js';
 import { append, type Call, CHANGELOG, type Definition, FORCE, option } from '../command.js';
@@ -38,7 +39,9 @@ async function reviewAll(call: Call): Promise<void> {
     throw invalid('Each partition numbers its own records; give --partition with --set-aside');
   if (isChange) assertForced(call);
   const partitions = await sourcesOf(call);
-  for (const stored of partitions) assertWhole(stored, { force: true }); // It only ever takes the latest.
+  // It only ever takes the latest. The commits that may follow a snapshot leave no output waiting.
+  for (const stored of partitions)
+    if (isChange || !isSnapshot(stored.checkpoint)) assertWhole(stored, { force: true });
 
   const unmatched = new Set([...setAside, ...setAsideTopic]);
   for (const stored of partitions) {

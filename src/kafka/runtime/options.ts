@@ -124,7 +124,7 @@ export interface PartitionContext {
    * does not count. It is checkpointed.
    */
   readonly streamTime: number;
-  /** Aborts when the partition is revoked or the consumer stops. */
+  /** Aborts when the partition closes, which after a stop may be once the others have warmed it. */
   readonly signal: AbortSignal;
   /**
    * Sends a record once the checkpoint that holds it is committed. A read-committed reader sees it exactly
