@@ -99,7 +99,7 @@ export class Download {
   /** Each starts a part that waits for its turn, and settles when that part has. */
   readonly #waiting = new Set<() => Promise<void>>();
   readonly #fastLanes = new Set<FastLane>();
-  /** Aborted when the file becomes urgent, and so is no longer paused. */
+  /** Aborted when the file is hurried, and so is no longer paused. */
   readonly #patience = new AbortController();
   readonly #listeners = new Set<() => void>();
   #attempt: Promise<void> | undefined;
@@ -123,7 +123,6 @@ export class Download {
   /** Resolves to its path, ahead of all other downloads. The signal ends the wait but not the download. */
   async fetchUrgently(signal: AbortSignal): Promise<string> {
     this.hurry('urgent');
-    this.#patience.abort();
     await untilAborted(this.fetch(), signal);
     return this.path;
   }
@@ -132,6 +131,7 @@ export class Download {
   hurry(lane: FastLane): void {
     if (this.#fastLanes.has(lane)) return;
     this.#fastLanes.add(lane);
+    this.#patience.abort();
     for (const start of this.#waiting) void this.#downloader.lanes[lane](start);
   }
 
@@ -284,7 +284,7 @@ export async function downloadsResumed(): Promise<void> {
   await pause;
 }
 
-/** Pauses this thread's downloads, but for urgent ones, until `work` has settled. */
+/** Pauses this thread's downloads, but for hurried ones, until `work` has settled. */
 export function pauseDownloadsFor(work: Promise<unknown>): void {
   if (pausers++ === 0) pause = new Promise((resolve) => (resume = resolve));
   void untilAborted(work, AbortSignal.timeout(MAX_PAUSE_MS))
