@@ -44,15 +44,13 @@ it.each(['before', 'after'] as const)(
     let contents = await fill(backend);
     let previous = await job.checkpoint([backend]);
     let failures = 0;
-    for (let failed = true; failed; failures++) {
+    for (let reached = true; reached; failures++) {
       await job.collect();
       const next = await fill(backend, failures + 1);
       let calls = 0;
       rig.store.intercept = failing((call) => !call.startsWith('delete') && calls++ === failures, when);
-      failed = await job.checkpoint([backend]).then(
-        () => false,
-        () => true,
-      );
+      await job.checkpoint([backend]).catch(() => {}); // It survives the failure of its early record.
+      reached = calls > failures;
       rig.store.intercept = passThrough;
       const latest = await job.checkpoint([backend]);
       await job.collect();
@@ -60,7 +58,7 @@ it.each(['before', 'after'] as const)(
       [previous, contents] = [latest, next];
     }
     expect(await rig.restore(previous)).toEqual(contents);
-    expect(failures).toBeGreaterThan(6);
+    expect(failures).toBeGreaterThan(5); // Two heads, a log, the record and the fence.
   },
 );
 
