@@ -2,7 +2,7 @@
 import { describe, expect, it, onTestFinished } from 'vitest';
 import { openBackend, openJob, readCheckpoint, s3Store } from 'keygroups';
 import { type Fault, faultyProxy } from '../../support/faulty-proxy.js';
-import { freshBucket, hasMinio, minioClient, minioEndpoint } from '../../support/minio.js';
+import { freshBucket, hasMinio, isSeaweedFs, minioClient, minioEndpoint } from '../../support/minio.js';
 import { failure, fill, patiently, recorded, Rig } from '../../support/rig.js';
 import { tempDir } from '../../support/temp-dir.js';
 
@@ -21,7 +21,9 @@ describe.skipIf(!hasMinio)('on S3', () => {
     const retries = recorded('keygroups:retry');
     const open = async (prefix: string) => (await openJob({ store: s3Store({ ...place, prefix }) })).close();
     await Promise.all(['a', 'b', 'c', 'd'].map(open));
-    expect(retries).toEqual([]);
+    // SeaweedFS answers some racing creates with a 500 of its own, which it is right to retry.
+    const needless = retries.filter(({ error }) => !(isSeaweedFs && error.name === 'InternalError'));
+    expect(needless).toEqual([]);
   });
 
   it.each<Fault>([
