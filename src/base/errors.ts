@@ -54,6 +54,12 @@ export function hasCode(error: unknown, ...codes: string[]): boolean {
   return codes.includes((error as { code?: string } | null | undefined)?.code ?? '');
 }
 
+/** For `catch`: a file that does not exist gives undefined. */
+export function ifMissing(error: unknown): undefined {
+  if (hasCode(error, 'ENOENT')) return undefined;
+  throw error;
+}
+
 export function messageOf(error: unknown): string {
   return error instanceof Error ? error.message : describe(error);
 }
@@ -129,11 +135,14 @@ export function isBug(error: unknown): boolean {
   return BUGS.includes(error.name) || error.message.endsWith(' failed!');
 }
 
+/** RocksDB blames direct I/O, which we never ask for, when a file that would not open does so at the second try. */
+const OUT_OF_FILES = /too many open files|\bE[MN]FILE\b|Direct I\/O is not supported/i;
+
 /** What to do if the machine has run out of something. RocksDB and V8 say so only in their messages. */
 export function shortageRemedy(error: unknown): string | undefined {
   const message = messageOf(error);
   if (hasCode(error, 'ENOSPC', 'EDQUOT')) return 'free some disk space and retry';
-  if (hasCode(error, 'EMFILE', 'ENFILE') || /too many open files|\bE[MN]FILE\b/i.test(message))
+  if (hasCode(error, 'EMFILE', 'ENFILE') || OUT_OF_FILES.test(message))
     return 'raise the limit on open files (ulimit -n), or use fewer shards';
   if (/allocation failed|failed to allocate/i.test(message)) return 'free some memory, or lower memoryBytes';
   return undefined;

@@ -7,6 +7,7 @@
 //   part    | chain: 12 bytes | the commit's number: u48 BE | index: u32 BE | count of parts: u32 BE | bytes |
 //
 // A chain's commits are numbered without a gap, so a reader can tell that one is missing, whatever removed it.
+import { asBuffer } from '../base/bytes.js';
 import { hasCode, KeyGroupsError } from '../base/errors.js';
 import type { CheckpointRecord } from '../format/checkpoint.js';
 import type { CommitMark } from '../format/handle.js';
@@ -139,7 +140,7 @@ async function* commitsIn(
   try {
     for await (const { records } of connection.read(0, span, signal)) {
       for (const { value } of records) {
-        const part = value && Buffer.from(value.buffer, value.byteOffset, value.length);
+        const part = value && asBuffer(value);
         if (!part || part.length <= BYTES_AT || part.toString('hex', 0, NUMBER_AT) !== chain) continue;
         const [number, index] = [part.readUIntBE(NUMBER_AT, 6), part.readUInt32BE(INDEX_AT)];
         if (number < next) continue;

@@ -4,7 +4,7 @@ import { readdir, readFile, stat } from 'node:fs/promises';
 import { join } from 'node:path';
 import { crc32 } from '@node-rs/crc32';
 import * as v from 'valibot';
-import { describe, hasCode, invalid, KeyGroupsError } from '../base/errors.js';
+import { describe, ifMissing, invalid, KeyGroupsError } from '../base/errors.js';
 import { integer, parseOptions } from '../base/options.js';
 import { CHANGELOG_ID, KeyGroups } from '../format/handle.js';
 import { MAX_KEY_GROUPS } from '../format/key-groups.js';
@@ -155,11 +155,6 @@ class FilePartition {
   #pathOf(name: string): string {
     return join(this.#files.location, name);
   }
-}
-
-function ifMissing(error: unknown): undefined {
-  if (hasCode(error, 'ENOENT')) return undefined;
-  throw error;
 }
 
 // One append to a file changelog:

@@ -1,6 +1,7 @@
 // JSON for everything that the default codec can hold. An object whose only key starts with `$` is a tag;
 // a stored object of that shape is wrapped in `$object`, so every text has one reading.
 import { describe, invalid, KeyGroupsError, messageOf } from '../base/errors.js';
+import { TYPED_ARRAYS } from '../state/msgpack.js';
 import { jsonText } from './terminal.js';
 
 export function taggedJson(value: unknown): string {
@@ -47,18 +48,8 @@ function base64({ buffer, byteOffset, byteLength }: ArrayBufferView): string {
 
 // Reading it back. Text that has no exact reading is INVALID.
 
-const TYPED_ARRAYS = [
-  Int8Array,
-  Uint8ClampedArray,
-  Int16Array,
-  Uint16Array,
-  Int32Array,
-  Uint32Array,
-  Float32Array,
-  Float64Array,
-  BigInt64Array,
-  BigUint64Array,
-];
+/** A Uint8Array is written as `$bytes` instead. */
+const TAGGED_ARRAYS = TYPED_ARRAYS.filter((Type) => Type !== Uint8Array);
 const ERRORS = [EvalError, RangeError, ReferenceError, SyntaxError, TypeError, URIError];
 const MAX_DEPTH = 1000;
 
@@ -165,7 +156,7 @@ function fromText(tag: string, text: string): unknown {
 function fromItems(tag: string, items: unknown[]): unknown {
   if (tag === '$set') return new Set(items);
   if (tag === '$map') return items.every(isPair) ? new Map(items) : undefined;
-  const Type = TYPED_ARRAYS.find(({ name }) => tag === `$${name}`);
+  const Type = TAGGED_ARRAYS.find(({ name }) => tag === `$${name}`);
   const type = tag.startsWith('$Big') ? 'bigint' : 'number';
   if (!Type || !items.every((item) => typeof item === type)) return undefined;
   const array = new (Type as new (items: unknown[]) => ArrayLike<unknown>)(items);

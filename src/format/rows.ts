@@ -16,6 +16,7 @@
 //
 // The payload is what the state's codec made; a timer has none. Other first bytes are free for later use.
 import { isName } from '../base/arguments.js';
+import { asBuffer } from '../base/bytes.js';
 import {
   keyGroupPrefix,
   MAX_ENCODED_KEY_BYTES,
@@ -163,10 +164,6 @@ export function textOf(storedKey: Uint8Array, start = 0): string {
 
 function kindOf(storedKey: Uint8Array): StateKind | undefined {
   return KINDS[storedKey[2]! - 1];
-}
-
-function asBuffer(bytes: Uint8Array): Buffer {
-  return Buffer.isBuffer(bytes) ? bytes : Buffer.from(bytes.buffer, bytes.byteOffset, bytes.length);
 }
 
 // A run is the rows whose stored keys share a prefix. Every scan reads runs, of one of two sorts:

@@ -1,5 +1,6 @@
 // A changelog in a Kafka topic.
 import { checkInteger, MAX_INT32 } from '../base/arguments.js';
+import { asBuffer } from '../base/bytes.js';
 import { describe, hasCode, invalid, KeyGroupsError, messageOf } from '../base/errors.js';
 import { checkFields, type Fields } from '../base/options.js';
 import { builtIn } from '../changelog/connection.js';
@@ -188,8 +189,6 @@ export async function commitLogId(
   return `${(await connection.topicId({ topic })) ?? topic}/${partition}`;
 }
 
-const bufferOf = (bytes: Uint8Array): Buffer => Buffer.from(bytes.buffer, bytes.byteOffset, bytes.length);
-
 class TopicLog {
   readonly #connection: KafkaConnection;
   readonly #topic: string;
@@ -278,8 +277,8 @@ class TopicLog {
   async append(partition: number, changes: readonly ChangelogRecord[]): Promise<OffsetSpan> {
     const headers = this.#headers;
     const records = changes.map(({ key, value }) => ({
-      key: bufferOf(key),
-      value: value ? bufferOf(value) : null,
+      key: asBuffer(key),
+      value: value ? asBuffer(value) : null,
       headers,
     }));
     const start = Number(

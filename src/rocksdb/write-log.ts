@@ -5,6 +5,7 @@
 //
 //   put: | 1 | key | value |      delete: | 0 | key |      delete a range: | 15 | first key | end |
 import { closeSync, openSync, readSync, writeSync } from 'node:fs';
+import { asBuffer } from '../base/bytes.js';
 import { internal } from '../base/errors.js';
 import type { Bounds } from './database.js';
 import { frameRecord, readFragments, readRecords, VarintReader } from './record-log.js';
@@ -174,7 +175,7 @@ export class LogReader {
 
   read(piece: Uint8Array): void {
     if (this.#damaged) return;
-    const view = Buffer.from(piece.buffer, piece.byteOffset, piece.length);
+    const view = asBuffer(piece);
     const bytes = this.#unread.length > 0 ? Buffer.concat([this.#unread, view]) : view;
     const { end, damaged } = readFragments(bytes, this.#offset, (payload, endsRecord, after) => {
       let batch = payload.subarray(0, HEADER_BYTES);

@@ -6,7 +6,8 @@
 //   install   puts the new shards into the layout, in one turn of the event loop (layout.ts)
 //
 // `restore` takes its pieces from a checkpoint, `prefetch` is its first two steps, and `prepare` also opens the
-// best pieces. `replace` takes them from shards that are in use. Until the install nothing relies on what was built, so a failure or a crash loses nothing.
+// best pieces. `replace` takes them from shards that are in use. Until the install nothing relies on what was built,
+// so a failure or a crash loses nothing.
 import assert from 'node:assert';
 import { setImmediate } from 'node:timers/promises';
 import pLimit, { type LimitFunction } from 'p-limit';

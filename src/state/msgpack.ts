@@ -101,7 +101,7 @@ export function unpack(source: Buffer, start: number, end: number): unknown {
 const MAX_RECURSION = 200;
 const BYTE_ORDER_MARK = 0xfeff;
 
-const TYPED_ARRAYS = [
+export const TYPED_ARRAYS = [
   Int8Array,
   Uint8Array,
   Uint8ClampedArray,

@@ -2,7 +2,7 @@
 import { randomUUID } from 'node:crypto';
 import { link, open, readdir, rename, stat, unlink, type FileHandle, mkdir } from 'node:fs/promises';
 import { dirname, join, resolve } from 'node:path';
-import { describe, hasCode, invalid, typed, withTypedErrors } from '../base/errors.js';
+import { describe, hasCode, ifMissing, invalid, typed, withTypedErrors } from '../base/errors.js';
 import { chunksOf, withBody } from './bodies.js';
 import {
   markBuiltIn,
@@ -207,11 +207,6 @@ async function statObject(root: string, name: string): Promise<StoredObject | un
 function* batchesOf(items: readonly string[]): Generator<string[]> {
   for (let start = 0; start < items.length; start += BATCH_FILES)
     yield items.slice(start, start + BATCH_FILES);
-}
-
-function ifMissing(error: unknown): undefined {
-  if (hasCode(error, 'ENOENT')) return undefined;
-  throw error;
 }
 
 /** Removes what crashed writers left. It is only tidying, so a failure is left for the next call. */

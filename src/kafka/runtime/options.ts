@@ -3,6 +3,7 @@ import { isDate } from 'node:util/types';
 import * as v from 'valibot';
 import { MAX_WRITE_BACK_ROWS } from '../../backend/settings.js';
 import { checkInteger, MAX_INT32, checkOneOf } from '../../base/arguments.js';
+import { asBuffer } from '../../base/bytes.js';
 import { describe, invalid } from '../../base/errors.js';
 import {
   callback,
@@ -348,6 +349,6 @@ export function checkTopics({ topic, topics }: { topic?: unknown; topics?: unkno
 /** A message's key or value as bytes. */
 export function bytesOf(name: string, value: unknown): Buffer {
   if (typeof value === 'string') return Buffer.from(value);
-  if (value instanceof Uint8Array) return Buffer.from(value.buffer, value.byteOffset, value.length);
+  if (value instanceof Uint8Array) return asBuffer(value);
   throw invalid(`${name} must be a string or a Uint8Array, not ${describe(value)}`);
 }

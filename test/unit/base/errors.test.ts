@@ -3,7 +3,7 @@ import { S3Client } from '@aws-sdk/client-s3';
 import { fileChangelog, s3Store } from 'keygroups';
 import { expect, it, vi } from 'vitest';
 import { type KafkaClient, runConsumer } from 'keygroups/kafka';
-import { typed } from '../../../src/base/errors.js';
+import { shortageRemedy, typed } from '../../../src/base/errors.js';
 import { retrying } from '../../../src/kafka/outage.js';
 import { coded } from '../../support/coded.js';
 import { interceptFsPromises, interceptRocksDB } from '../../support/intercepted-calls.js';
@@ -113,4 +113,9 @@ it("retries a TypeError from the user's Kafka client", async () => {
   const [store, dir] = [rig.dir(), rig.dir()];
   await runConsumer({ client, group: 'g', topic: 't', store, dir, handler() {}, signal: stop.signal });
   expect(errors).toMatchObject([{ error: failure('UNAVAILABLE') }, { error: failure('UNAVAILABLE') }]);
+});
+
+it("takes RocksDB's complaint about direct I/O for the limit on open files", () => {
+  const error = new Error('Invalid argument: Direct I/O is not supported by the specified DB.');
+  expect(shortageRemedy(error)).toContain('ulimit -n');
 });
