@@ -8,7 +8,10 @@ it('uploads the state less than three times for 60 checkpoints that queued up', 
   const rig = new Rig();
   const job = await rig.job({ retain: 100 });
   const backend = await rig.backend({ memoryBytes: 2 ** 24 });
-  const contents = set(backend, rows(3000));
+  // Tables, and logs too short to be flushed. A flush among the cuts would add new files with the same rows.
+  const contents = set(backend, rows(2500));
+  await backend.compact();
+  Object.assign(contents, set(backend, rows(500, 0, 2500)));
   const outage = hold(rig.store, /./);
   const queued = Array.from({ length: 60 }, (_, index) => {
     Object.assign(contents, set(backend, { counter: `${index}` }));
