@@ -291,6 +291,8 @@ class SparseTable {
     if (!chunks) throw missingObject(store, object);
     let position = range.start;
     for await (const chunk of chunks) {
+      // A reply that is late must not overwrite a block that was mended from the whole file meanwhile.
+      if (this.#whole !== whole) return this.copy(range, signal);
       const length = Math.min(chunk.length, range.end - position);
       withFile(this.#path, 'r+', (fd) => {
         for (let done = 0; done < length;) done += writeSync(fd, chunk, done, length - done, position + done);
