@@ -7,7 +7,7 @@ import { setImmediate as nextTurn } from 'node:timers/promises';
 import type { Row, StoredRow, StoredRows } from '../state/stored-rows.js';
 import { openBackend } from '../backend/open.js';
 import type { Backend, BackendOptions, SnapshotOptions } from '../backend/types.js';
-import { MAX_INT32 } from '../base/arguments.js';
+import { MAX_INT32 } from '../base/options.js';
 import { describe, invalid, typed } from '../base/errors.js';
 import { Cleanup } from '../base/task-group.js';
 import { latestCommit } from '../changelog/commits.js';

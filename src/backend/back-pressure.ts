@@ -1,4 +1,4 @@
-import { pause } from '../base/backoff.js';
+import { pause } from '../base/waiting.js';
 import { hasCode } from '../base/errors.js';
 import type { Keyspace } from '../rows/keyspace.js';
 

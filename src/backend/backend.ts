@@ -1,7 +1,6 @@
-import { checkInteger } from '../base/arguments.js';
+import { checkInteger, checkFields, parseOptions, Signal } from '../base/options.js';
 import { publish } from '../base/diagnostics.js';
 import { hasCode, invalid, typed } from '../base/errors.js';
-import { checkFields, parseOptions, Signal } from '../base/options.js';
 import { type Cleanup, InFlight } from '../base/task-group.js';
 import { ignoreRejection } from '../base/user-code.js';
 import type { ChangelogWriter } from '../changelog/writer.js';

@@ -10,8 +10,7 @@ import { prepareForLazy } from '../shards/remote/lazy-restore.js';
 import { Meter } from '../shards/report.js';
 import { LocalBackend } from './backend.js';
 import { publishRestore, restoreTarget, withStoredPieces } from './restore.js';
-import { checkOptions } from './settings.js';
-import { findTarget, followingLatest, type Target } from './target.js';
+import { checkOptions, findTarget, followingLatest, type Target } from './target.js';
 import type { Backend, BackendOptions } from './types.js';
 
 /** Restores key groups of a checkpoint into a local directory. It never writes to the store. */

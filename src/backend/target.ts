@@ -1,6 +1,22 @@
-// Which checkpoint and which key groups a backend restores. Nothing here touches a local file.
+// From a backend's options to the checkpoint and the key groups that it restores. Nothing here touches a local file.
+import { availableParallelism } from 'node:os';
+import { resolve } from 'node:path';
+import * as v from 'valibot';
 import { describe, hasCode, invalid, KeyGroupsError } from '../base/errors.js';
+import {
+  callback,
+  CheckedLater,
+  Flag,
+  integer,
+  LocalDirectory,
+  type Parsed,
+  parseOptions,
+  type Schemas,
+  SHARED_OPTIONS,
+  Signal,
+} from '../base/options.js';
 import { latestCommit } from '../changelog/commits.js';
+import { CHANGELOG_OPTIONS, type ChangelogSettings, checkChangelogOptions } from '../changelog/open.js';
 import {
   type CheckpointRecord,
   operatorsOf,
@@ -10,10 +26,87 @@ import {
 } from '../format/checkpoint.js';
 import type { HandleRecord } from '../format/handle.js';
 import { findCheckpoint, readHead, type Head } from '../format/head.js';
-import { checkRanges, DEFAULT_KEY_GROUPS, intersectAll, type KeyGroupRange } from '../format/key-groups.js';
-import { cellsOf } from '../shards/plan.js';
-import { checkOptions, type Settings } from './settings.js';
+import {
+  MAX_KEY_GROUPS,
+  checkRanges,
+  DEFAULT_KEY_GROUPS,
+  intersectAll,
+  type KeyGroupRange,
+} from '../format/key-groups.js';
+import { PLAN_OPTIONS, type PlanSettings, planSettings, cellsOf } from '../shards/plan.js';
+import { DEFAULT_LIMITS, type MaintenanceLimits } from '../shards/policy.js';
+import { type LazyOptions, obstacleToLazy } from '../shards/remote/lazy-restore.js';
+import { resolveStore } from '../store/location.js';
+import type { ObjectStore } from '../store/object-store.js';
 import type { BackendOptions } from './types.js';
+
+export const DEFAULT_MEMORY_BYTES = 256 * 2 ** 20;
+export const MIN_MEMORY_BYTES = 64 * 1024;
+export const MAX_WRITE_BACK_ROWS = 2 ** 24;
+
+/** A backend's options, checked and with their defaults. */
+export interface Settings
+  extends
+    PlanSettings,
+    Pick<
+      Parsed<typeof BACKEND_OPTIONS>,
+      'memoryBytes' | 'cleanStart' | 'workers' | 'writeBackRows' | 'now' | 'signal' | 'onProgress'
+    > {
+  readonly store: ObjectStore;
+  /** Where the checkpoint to restore lives. */
+  readonly source: ObjectStore;
+  /** An absolute path. */
+  readonly dir: string;
+  readonly changelogs: ChangelogSettings | undefined;
+  readonly upkeep: MaintenanceLimits;
+  /** If `lazy` was asked for but is false here, why. */
+  readonly eagerBecause: string | undefined;
+  readonly lazyOptions: LazyOptions;
+}
+
+const BACKEND_OPTIONS = {
+  ...PLAN_OPTIONS,
+  ...CHANGELOG_OPTIONS,
+  store: CheckedLater,
+  dir: LocalDirectory,
+  from: CheckedLater,
+  fromStore: CheckedLater,
+  range: CheckedLater,
+  keyGroups: v.optional(integer(1, MAX_KEY_GROUPS)),
+  memoryBytes: v.optional(integer(MIN_MEMORY_BYTES), DEFAULT_MEMORY_BYTES),
+  writeBackRows: v.optional(integer(0, MAX_WRITE_BACK_ROWS), 0),
+  cleanStart: Flag,
+  workers: v.optional(integer(1, 64), () => Math.min(4, availableParallelism())),
+  now: v.optional(callback<() => number>()),
+  signal: Signal,
+  onProgress: v.optional(callback<BackendOptions['onProgress']>()),
+  upkeep: CheckedLater,
+  onDemand: Flag,
+  lazyTuning: CheckedLater,
+} satisfies Schemas<BackendOptions>;
+
+export function checkOptions(options: BackendOptions): Settings {
+  const given = parseOptions('options', options, BACKEND_OPTIONS, SHARED_OPTIONS);
+  const { dir, signal, fromStore } = options;
+  const planned = planSettings(options);
+  const changelogs = checkChangelogOptions(options);
+  signal?.throwIfAborted();
+  const store = resolveStore(options.store);
+  const source = fromStore === undefined ? store : resolveStore(fromStore);
+  const eagerBecause = planned.lazy ? obstacleToLazy(source, planned.strategy) : undefined;
+  return {
+    ...given,
+    ...planned,
+    lazy: planned.lazy && eagerBecause === undefined,
+    eagerBecause,
+    lazyOptions: { ...options.lazyTuning, onDemand: given.onDemand, signal },
+    store,
+    source,
+    dir: resolve(dir),
+    changelogs,
+    upkeep: { ...DEFAULT_LIMITS, ...options.upkeep },
+  };
+}
 
 /** Its settings are those in force, which for a fork that has a checkpoint are without `fromStore`. */
 export interface Target extends Settings {

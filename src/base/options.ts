@@ -1,14 +1,15 @@
-// Checks on options objects. A field that a call does not know is INVALID: ignored, a misspelt `offsets` would
-// count input twice, and a misspelt `ttlMs` would let nothing expire.
+// Checks on what callers pass in. Each throws INVALID, naming the argument and what it takes. So does a field that a call
+// does not know: ignored, a misspelt `offsets` would count input twice, and a misspelt `ttlMs` would let nothing expire.
 import * as v from 'valibot';
-import { checkObject, isName, MAX_NAME_BYTES } from './arguments.js';
 import { describe, invalid } from './errors.js';
+
+export const MAX_NAME_BYTES = 255;
 
 /** Has an entry for every field of `Options`, so the compiler notices one that was added and not listed. */
 export type Fields<Options, Entry = true> = { readonly [Name in keyof Options]-?: Entry };
 /** The schema of each field. Its message completes "<field> must be …". */
 export type Schemas<Options> = Fields<Options, v.GenericSchema>;
-type Parsed<S extends Record<string, v.GenericSchema>> = { [Name in keyof S]: v.InferOutput<S[Name]> };
+export type Parsed<S extends Record<string, v.GenericSchema>> = { [Name in keyof S]: v.InferOutput<S[Name]> };
 
 /** One object may be passed to `openJob`, `openBackend`, `warm` and `planRestore`. Each takes its own fields. */
 export const SHARED_OPTIONS: readonly string[] = [
@@ -102,3 +103,48 @@ export const LocalDirectory = v.custom<string>(
   (dir) => typeof dir === 'string' && dir !== '' && !dir.includes('\0') && !/^[a-z\d]+:\/\//i.test(dir),
   'the path of a local directory',
 );
+
+// Checks on single arguments, cheap enough for a call that runs for every record.
+
+/** Also the limit of a timer's delay: Node runs a timer with a longer one at once. */
+export const MAX_INT32 = 2 ** 31 - 1;
+
+export function checkInteger(name: string, value: unknown, min: number, max: number): number {
+  if (typeof value === 'number' && Number.isInteger(value) && value >= min && value <= max) return value;
+  throw invalid(`${name} must be a whole number from ${min} to ${max}, not ${describe(value)}`);
+}
+
+export function checkOneOf<T extends string>(name: string, value: unknown, choices: readonly T[]): T {
+  if (choices.includes(value as T)) return value as T;
+  throw invalid(`${name} must be one of ${choices.join(', ')}, not ${describe(value)}`);
+}
+
+export function checkObject<T>(name: string, value: T): NonNullable<T> {
+  if (typeof value === 'object' && value !== null && !Array.isArray(value)) return value;
+  throw invalid(`${name} must be an object, not ${describe(value)}`);
+}
+
+/** A string is refused: it is nearly always one item passed in place of an array. */
+export function checkIterable<T>(name: string, value: Iterable<T>): Iterable<T> {
+  if (typeof value === 'object' && typeof value?.[Symbol.iterator] === 'function') return value;
+  throw invalid(`${name} must be an array or other iterable, not ${describe(value)}`);
+}
+
+export function must(holds: boolean, name: string, value: unknown, expected: string): void {
+  if (!holds) throw invalid(`${name} must be ${expected}, not ${describe(value)}`);
+}
+
+/** The name of a state or an operator. */
+export function isName(value: unknown): value is string {
+  return (
+    typeof value === 'string' &&
+    value !== '' &&
+    Buffer.byteLength(value) <= MAX_NAME_BYTES &&
+    !/\p{Surrogate}/u.test(value)
+  );
+}
+
+export function checkName(what: string, value: unknown): string {
+  if (isName(value)) return value;
+  throw invalid(`${what} must be well-formed text of 1 to ${MAX_NAME_BYTES} bytes, not ${describe(value)}`);
+}

@@ -1,5 +1,5 @@
-// The commits that a Kafka job makes between two snapshots: how they are stored, found and replayed.
-// kafka/runtime/commit-log.ts writes them, and has the rules.
+// The commits that a runtime makes between two snapshots: how they are stored, found and replayed.
+// The runtime's commit-log.ts writes them, and has the rules.
 //
 // A commit is cut into parts, each the value of one record:
 //

@@ -13,7 +13,7 @@
 //
 // A change that neither memory nor the disk can hold until it is sent is dropped, since the state still has
 // it. The writer takes a new id before any later barrier passes, so only a snapshot can be committed next.
-import { backoffMs } from '../base/backoff.js';
+import { backoffMs } from '../base/waiting.js';
 import { hasCode, KeyGroupsError } from '../base/errors.js';
 import type { ChangelogPosition } from '../format/handle.js';
 import { OpenBatch } from './records.js';
@@ -22,7 +22,7 @@ import type { Batch, ChangelogWriter } from './writer.js';
 
 /** How long a batch that is not full waits for more records, or for a barrier. */
 const LINGER_MS = 1000;
-/** How long `drain` waits for a changelog that takes nothing. It outlasts the failover of a Kafka broker. */
+/** How long `drain` waits for a changelog that takes nothing. It outlasts the failover of a broker. */
 const DRAIN_PATIENCE_MS = 30_000;
 
 interface Barrier {

@@ -70,7 +70,7 @@ export async function restore<S>(
   const shards = await open(snapshot);
   if (!connection || !sources.some(needsReplay)) return { shards, plan, records: 0, replayMs: 0 };
 
-  // It stands for a Kafka job's commit.
+  // It stands for a commit that a runtime made after the snapshot.
   const start = performance.now();
   const apply = (rows: readonly ChangelogRecord[]): void =>
     request.layout.write(rows.filter((row) => request.ranges.some((range) => isIn(range, row))));

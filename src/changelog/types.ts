@@ -41,7 +41,7 @@ export interface ChangelogConnection {
   /** Drops what is below `offset`. A changelog that bounds its own size leaves this out. */
   truncate?(partition: number, offset: number): Promise<void>;
 
-  /** @internal Only one partition of a Kafka topic has it, since only that can hold a Kafka job's commits. */
+  /** @internal Only a single partition with transactions has it, since only that can hold a runtime's commits. */
   readonly commitLog?:
     | {
         readonly id: string;

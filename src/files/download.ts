@@ -1,16 +1,17 @@
 // Brings stored files into the local cache, and verifies every byte that it downloads or reuses. It is the only
 // downloader: an eager restore runs it on the backend's thread, and a lazy one on the fetch thread.
 import { constants } from 'node:fs';
-import { type FileHandle, open, stat, truncate } from 'node:fs/promises';
+import { open, stat, truncate } from 'node:fs/promises';
 import { crc32 } from '@node-rs/crc32';
 import pLimit from 'p-limit';
 import { untilAborted } from '../base/abort.js';
+import { CHUNK_BYTES, writeAt } from '../base/bytes.js';
 import { backendClosed, hasCode } from '../base/errors.js';
 import { InFlight } from '../base/task-group.js';
 import { contentOf, kindOf, type StoredFile, type StoredPart } from '../format/handle.js';
 import { readPart } from '../format/head.js';
 import { DamagedObject, type ObjectStore } from '../store/object-store.js';
-import { CHUNK_BYTES, decompress, holdsPart, withChunk } from './local-files.js';
+import { decompress, holdsPart, withChunk } from './local-files.js';
 
 /**
  * How many parts download at once. Log parts and new tables are small and many, so their cost is round
@@ -261,12 +262,6 @@ async function readCompressed(store: ObjectStore, part: StoredPart, signal: Abor
   }
   if (bytes && bytes.length === part.snappy?.size && crc32(bytes) === part.snappy.crc32) return bytes;
   throw new DamagedObject(`${part.object} in ${store.location}`, 'does not hold what its handle says');
-}
-
-async function writeAt(file: FileHandle, position: number, bytes: Uint8Array): Promise<void> {
-  for (let done = 0; done < bytes.length;) {
-    done += (await file.write(bytes, done, bytes.length - done, position + done)).bytesWritten;
-  }
 }
 
 // Whole-file downloads can take all the CPU and bandwidth there is, so they pause while a read waits. That

@@ -2,6 +2,7 @@
 import { open } from 'node:fs/promises';
 import { createRequire } from 'node:module';
 import { crc32 } from '@node-rs/crc32';
+import { CHUNK_BYTES, chunksIn } from '../base/bytes.js';
 import { contentOf, type StoredPart } from '../format/handle.js';
 import { isTableSound } from '../rocksdb/table.js';
 import { LogReader, type Writes } from '../rocksdb/write-log.js';
@@ -10,7 +11,6 @@ import { localDamage } from './cut.js';
 // Buffers for moving files. V8 answers every few dozen megabytes of new buffers with a full collection of
 // the caller's heap, so they are used again.
 
-export const CHUNK_BYTES = 2 ** 20;
 const MAX_SPARE_CHUNKS = 32;
 
 const spare: Buffer[] = [];
@@ -23,7 +23,7 @@ export async function withChunk<T>(use: (chunk: Buffer) => Promise<T>): Promise<
   return result;
 }
 
-/** Up to `size` bytes from `start`. Chunks are views of `buffer` if it is given, and else each is new. */
+/** Up to `size` bytes from `start`, as `chunksIn` gives them. */
 export async function* readLocal(
   path: string,
   start: number,
@@ -32,13 +32,7 @@ export async function* readLocal(
 ): AsyncGenerator<Uint8Array> {
   const file = await open(path, 'r');
   try {
-    for (let done = 0; done < size;) {
-      const chunk = buffer ?? Buffer.allocUnsafeSlow(Math.min(CHUNK_BYTES, size - done));
-      const { bytesRead } = await file.read(chunk, 0, Math.min(chunk.length, size - done), start + done);
-      if (bytesRead === 0) return;
-      done += bytesRead;
-      yield chunk.subarray(0, bytesRead);
-    }
+    yield* chunksIn(file, { start, end: start + size }, buffer);
   } finally {
     await file.close();
   }

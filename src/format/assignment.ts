@@ -1,8 +1,7 @@
 // Which subtask owns each key group, when that need not be one even range each. Nothing here does I/O.
 import * as v from 'valibot';
-import { checkInteger } from '../base/arguments.js';
+import { checkInteger, CheckedLater, parseOptions, type Schemas } from '../base/options.js';
 import { invalid } from '../base/errors.js';
-import { CheckedLater, parseOptions, type Schemas } from '../base/options.js';
 import {
   DEFAULT_CELLS,
   DEFAULT_KEY_GROUPS,

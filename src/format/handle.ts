@@ -1,6 +1,6 @@
 // A handle as it is stored, with its changelog mark, shards and files. docs/architecture.md has the whole format.
 import * as v from 'valibot';
-import { isName } from '../base/arguments.js';
+import { isName } from '../base/options.js';
 import { invalid } from '../base/errors.js';
 import {
   hull,
@@ -77,7 +77,7 @@ const ChangelogMarkSchema = v.object({
   positions: v.array(Position),
 });
 
-/** A Kafka job's snapshot has this while commits may follow it in the changelog. See changelog/commits.ts. */
+/** A runtime's snapshot has this while its commits may follow it in the changelog. See changelog/commits.ts. */
 const CommitMarkSchema = v.object({
   topic: v.string(),
   /** The topic's id, and the partition. */

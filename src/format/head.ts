@@ -1,7 +1,7 @@
 // Reads a store: its head, the checkpoints that the head retains, and their data. Nothing here fences a job.
 import * as v from 'valibot';
 import { crc32 } from '@node-rs/crc32';
-import { checkInteger } from '../base/arguments.js';
+import { checkInteger } from '../base/options.js';
 import { KeyGroupsError } from '../base/errors.js';
 import { resolveStore } from '../store/location.js';
 import {

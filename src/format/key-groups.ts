@@ -1,8 +1,7 @@
 // Key groups: ranges of them, and the hash that puts a key in one.
 import { isUint8Array } from 'node:util/types';
-import { checkInteger } from '../base/arguments.js';
+import { checkInteger, checkFields } from '../base/options.js';
 import { describe, invalid } from '../base/errors.js';
-import { checkFields } from '../base/options.js';
 
 /** Key groups `[start, end)`. */
 export interface KeyGroupRange {

@@ -15,7 +15,7 @@
 //   | 1 | deadline: f64 BE | payload |
 //
 // The payload is what the state's codec made; a timer has none. Other first bytes are free for later use.
-import { isName } from '../base/arguments.js';
+import { isName } from '../base/options.js';
 import { asBuffer } from '../base/bytes.js';
 import {
   keyGroupPrefix,

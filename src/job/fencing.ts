@@ -1,7 +1,7 @@
 // Fencing, which keeps a store to one writer. Each job creates the next free `epochs/E` when it opens, and
 // that marker is never deleted. The job of epoch E is fenced, and may commit no more, once `epochs/<E + 1>` exists.
 import { withLinkedAbort } from '../base/abort.js';
-import { pause } from '../base/backoff.js';
+import { pause } from '../base/waiting.js';
 import { invalid, KeyGroupsError } from '../base/errors.js';
 import { isFenced, readMarker, type Head } from '../format/head.js';
 import { encodeRecord, epochName, headName, MAX_EPOCH, nonce } from '../format/objects.js';

@@ -1,8 +1,7 @@
 // A changelog in a Kafka topic.
-import { checkInteger, MAX_INT32 } from '../base/arguments.js';
+import { checkFields, checkInteger, type Fields, MAX_INT32, must } from '../base/options.js';
 import { asBuffer } from '../base/bytes.js';
-import { describe, hasCode, invalid, KeyGroupsError, messageOf } from '../base/errors.js';
-import { checkFields, type Fields } from '../base/options.js';
+import { hasCode, invalid, KeyGroupsError, messageOf } from '../base/errors.js';
 import { builtIn } from '../changelog/connection.js';
 import type {
   Changelog,
@@ -41,8 +40,7 @@ const BATCH_OVERHEAD_BYTES = 128;
 export function kafkaChangelog(options: KafkaChangelogOptions): Changelog {
   const { topic, partition } = checkFields('The options of kafkaChangelog', options, FIELDS);
   const client = checkClient(options.client);
-  if (typeof topic !== 'string' || topic === '')
-    throw invalid(`topic must be a name, not ${describe(topic)}`);
+  must(typeof topic === 'string' && topic !== '', 'topic', topic, 'a name');
   if (partition !== undefined) checkInteger('partition', partition, 0, MAX_INT32);
 
   return builtIn({

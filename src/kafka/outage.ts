@@ -1,4 +1,4 @@
-import { backoffMs, retry } from '../base/backoff.js';
+import { backoffMs, retry } from '../base/waiting.js';
 import { publish } from '../base/diagnostics.js';
 import { hasCode, KeyGroupsError, typed } from '../base/errors.js';
 

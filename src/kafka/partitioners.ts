@@ -1,6 +1,6 @@
 // How producers choose a keyed message's partition, and how a member learns which way its inputs' producers do.
 import { crc32 } from '@node-rs/crc32';
-import { checkInteger, checkOneOf } from '../base/arguments.js';
+import { checkInteger, checkOneOf } from '../base/options.js';
 import { invalid } from '../base/errors.js';
 import { ignoreRejection } from '../base/user-code.js';
 import type { CheckpointRecord } from '../format/checkpoint.js';

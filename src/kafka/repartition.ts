@@ -3,10 +3,9 @@ import { isDeepStrictEqual } from 'node:util';
 import { assertNewStore, commitFirst } from '../admin/new-store.js';
 import { atLatestCommit, moveRows, type RowWriter, withHandle, withWriters } from '../admin/stored-rows.js';
 import { untilAborted, withLinkedAbort } from '../base/abort.js';
-import { checkOptional, checkSignal } from '../base/arguments.js';
-import { pause } from '../base/backoff.js';
+import { checkFields, type Fields, must, parseOptions, Signal } from '../base/options.js';
+import { pause } from '../base/waiting.js';
 import { describe, invalid, KeyGroupsError, typed } from '../base/errors.js';
-import { checkFields, type Fields } from '../base/options.js';
 import type { CheckpointRecord } from '../format/checkpoint.js';
 import type { HandleRecord } from '../format/handle.js';
 import { findCheckpoint } from '../format/head.js';
@@ -153,11 +152,11 @@ function checkOptions(options: RepartitionOptions): Settings {
   } = checkFields('The options of repartition', options, FIELDS);
   const { client, group, store, signal } = options;
   checkGroup(group);
-  checkOptional('messageKeyOf', messageKeyOf, 'function');
+  must(typeof messageKeyOf === 'function', 'messageKeyOf', messageKeyOf, 'a function');
   const topics = checkTopics(options);
   checkFields('to', to, PLACE_FIELDS);
   const toTopics = to.topic === undefined && to.topics === undefined ? topics : checkTopics(to);
-  checkSignal(signal);
+  parseOptions('options', { signal }, { signal: Signal }).signal?.throwIfAborted();
   return {
     client: checkClient(client),
     group,

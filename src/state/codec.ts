@@ -1,5 +1,5 @@
 import { isUint8Array } from 'node:util/types';
-import { checkName } from '../base/arguments.js';
+import { checkName } from '../base/options.js';
 import { describe, invalid, KeyGroupsError, messageOf } from '../base/errors.js';
 import { ignoreRejection } from '../base/user-code.js';
 import { hasDefaultCodec, type StoredState } from '../format/handle.js';

@@ -1,7 +1,6 @@
 // Value, map and list state as users see them, and the rows with a codec and a deadline that all three are made of.
-import { checkIterable, checkOneOf, checkOptional } from '../base/arguments.js';
+import { checkFields, checkIterable, checkOneOf, type Fields, must } from '../base/options.js';
 import { describe, invalid } from '../base/errors.js';
-import { checkFields, type Fields } from '../base/options.js';
 import { ignoreRejection } from '../base/user-code.js';
 import { readKeyGroup } from '../format/key-encoding.js';
 import type { Key } from '../format/key-groups.js';
@@ -61,7 +60,7 @@ export function mapState<F extends Key, V, K extends Key>(rows: StateRows<V>): M
     delete: (key, field) => rows.delete(keys.writeRow(key, field)),
     entries(key, range = {}) {
       const { start, end, reverse } = checkFields('range', range, RANGE_FIELDS);
-      checkOptional('reverse', reverse, 'boolean');
+      must(reverse === undefined || typeof reverse === 'boolean', 'reverse', reverse, 'a boolean');
       const run = keys.ofFields(key, start, end, reverse);
       return rows.scan<[F, V]>(run, (value, storedKey) => [keys.placeIn(storedKey) as F, value]);
     },
@@ -120,9 +119,12 @@ export class StateRows<V> {
   constructor({ keyspace, catalog, expiry }: StateRegistry, keys: StateKeys, options: StateOptions<V> = {}) {
     // This runs for every message of a handler, which is too often for a schema.
     const { codec, ttlMs, ttlRefresh = 'write' } = checkFields('options', options, STATE_OPTIONS);
-    if (ttlMs !== undefined && !(Number.isFinite(ttlMs) && ttlMs > 0)) {
-      throw invalid(`ttlMs must be a finite number above 0, not ${describe(ttlMs)}`);
-    }
+    must(
+      ttlMs === undefined || (Number.isFinite(ttlMs) && ttlMs > 0),
+      'ttlMs',
+      ttlMs,
+      'a finite number above 0',
+    );
     this.#readRefreshes = checkOneOf('ttlRefresh', ttlRefresh, TTL_REFRESHES) === 'read';
     if (this.#readRefreshes && ttlMs === undefined) throw invalid("ttlRefresh: 'read' needs a ttlMs");
     this.keyspace = keyspace;

@@ -2,7 +2,7 @@
 import { setImmediate } from 'node:timers/promises';
 import { isUint8Array } from 'node:util/types';
 import { untilAborted } from '../base/abort.js';
-import { checkIterable, checkName } from '../base/arguments.js';
+import { checkIterable, checkName } from '../base/options.js';
 import { describe, invalid } from '../base/errors.js';
 import { type Key, type KeyGroupRange, subtract } from '../format/key-groups.js';
 import { copyScratch, type Run, StateKeys } from '../format/rows.js';

@@ -1,7 +1,8 @@
 // A store in a local directory: its calls, then the temporary files and the syncs that make a write atomic and durable.
 import { randomUUID } from 'node:crypto';
-import { link, open, readdir, rename, stat, unlink, type FileHandle, mkdir } from 'node:fs/promises';
+import { type FileHandle, link, mkdir, open, readdir, rename, stat, unlink } from 'node:fs/promises';
 import { dirname, join, resolve } from 'node:path';
+import { chunksIn, writeAt } from '../base/bytes.js';
 import { describe, hasCode, ifMissing, invalid, typed, withTypedErrors } from '../base/errors.js';
 import { chunksOf, withBody } from './bodies.js';
 import {
@@ -23,7 +24,7 @@ const ABANDONED_AFTER_MS = 3_600_000;
 const TEMP_FILE = /^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\.tmp$/;
 /** Each store clears recent files only once, so only a crowd of new stores makes a writer start again. */
 const MAX_WRITES = 100;
-const CHUNK_BYTES = 2 ** 20;
+
 const WHOLE_FILE = { start: 0, end: Infinity };
 /** Files handled at once by `list` and `delete`, which leaves room in libuv's queue for transfers. */
 const BATCH_FILES = 32;
@@ -77,7 +78,7 @@ export function directoryStore(path: string): ObjectStore {
         await mkdir(tempFolder, { recursive: true });
         const temp = join(tempFolder, `${randomUUID()}.tmp`);
         const file = await open(temp, 'wx+');
-        const source = first ? contentsOf(first, WHOLE_FILE) : chunks;
+        const source = first ? chunksIn(first, WHOLE_FILE) : chunks;
         first ??= file;
         let isWritten = false;
         try {
@@ -114,7 +115,7 @@ export function directoryStore(path: string): ObjectStore {
         await file.close();
         return undefined;
       }
-      const contents = contentsOf(file, { start: range.start, end: Math.min(range.end, stats.size) }, buffer);
+      const contents = chunksIn(file, { start: range.start, end: Math.min(range.end, stats.size) }, buffer);
       const source = { read: async () => (await contents.next()).value, release: () => file.close() };
       return chunksOf(source, signal, (error) => typed(error, `read ${name} in ${root}`, signal));
     });
@@ -184,20 +185,6 @@ async function linkUnlessTaken(temp: string, target: string): Promise<boolean> {
   }
 }
 
-async function* contentsOf(
-  file: FileHandle,
-  { start, end }: ByteRange,
-  buffer?: Uint8Array,
-): AsyncGenerator<Uint8Array, undefined> {
-  for (let position = start; position < end;) {
-    const into = buffer?.length ? buffer : Buffer.allocUnsafe(Math.min(end - position, CHUNK_BYTES));
-    const { bytesRead } = await file.read(into, 0, Math.min(into.length, end - position), position);
-    if (bytesRead === 0) return;
-    position += bytesRead;
-    yield into.subarray(0, bytesRead);
-  }
-}
-
 /** Undefined for a folder, which belongs to another store nested in this one. */
 async function statObject(root: string, name: string): Promise<StoredObject | undefined> {
   const stats = await stat(join(root, name)).catch(ifMissing);
@@ -220,9 +207,10 @@ async function clearTempFiles(folder: string, writtenBeforeMs: number = Infinity
 }
 
 async function writeAndSync(file: FileHandle, chunks: Chunks): Promise<void> {
+  let position = 0;
   for await (const chunk of chunks) {
-    // A disk that is filling up takes part of a chunk, and fails only on the rest.
-    for (let offset = 0; offset < chunk.length;) offset += (await file.write(chunk, offset)).bytesWritten;
+    await writeAt(file, position, chunk);
+    position += chunk.length;
   }
   await file.datasync();
 }

@@ -1,8 +1,14 @@
-// The Kafka in memory, with groups of many members.
+// The Kafka in memory, with groups of many members and transactions that stay open.
 import { invalid, KeyGroupsError } from '../../src/base/errors.js';
 import { assignPartitions, NO_CLAIM } from '../../src/kafka/client/assignment.js';
-import { memoryClient, MemoryCluster } from '../../src/kafka/client/memory.js';
-import type { KafkaAssignment, KafkaClient, KafkaJoin } from '../../src/kafka/client/types.js';
+import { memoryClient, MemoryCluster, type MemoryRecord } from '../../src/kafka/client/memory.js';
+import type {
+  KafkaAssignment,
+  KafkaClient,
+  KafkaJoin,
+  KafkaPartition,
+} from '../../src/kafka/client/types.js';
+import { ReplicatedLog, type Transaction } from './memory-log.js';
 
 export class GroupCluster extends MemoryCluster {
   readonly #groups = new Map<string, Group>();
@@ -10,6 +16,39 @@ export class GroupCluster extends MemoryCluster {
   override setTopic(...args: Parameters<MemoryCluster['setTopic']>): void {
     super.setTopic(...args);
     for (const group of this.#groups.values()) group.notify();
+  }
+
+  deleteTopic(topic: string): void {
+    this.topics.delete(topic);
+  }
+
+  override log(at: KafkaPartition): ReplicatedLog {
+    return super.log(at) as ReplicatedLog;
+  }
+
+  transaction() {
+    const state: Transaction = { outcome: 'open' };
+    const touched = new Set<ReplicatedLog>();
+    return {
+      append: (at: KafkaPartition, record: MemoryRecord) => {
+        touched.add(this.log(at));
+        this.log(at).append(record, state);
+      },
+      end(outcome: 'committed' | 'aborted') {
+        state.outcome = outcome;
+        for (const log of touched) log.appendMarker();
+      },
+    };
+  }
+
+  protected override newLog(at: KafkaPartition): ReplicatedLog {
+    return new ReplicatedLog(at);
+  }
+
+  protected override commit(records: readonly (KafkaPartition & MemoryRecord)[]): void {
+    const transaction = this.transaction();
+    for (const record of records) transaction.append(record, record);
+    transaction.end('committed');
   }
 
   group(name: string): Group {

@@ -7,7 +7,7 @@ import * as v from 'valibot';
 import { assertNewStore, commitFirst } from '../../admin/new-store.js';
 import { withWriters } from '../../admin/stored-rows.js';
 import type { Row } from '../../state/stored-rows.js';
-import { checkInteger, checkName, MAX_INT32 } from '../../base/arguments.js';
+import { checkInteger, checkName, MAX_INT32 } from '../../base/options.js';
 import { invalid, hasCode, KeyGroupsError, typed, messageOf, describe } from '../../base/errors.js';
 import { HandleSchema, mergeStates, type StoredState } from '../../format/handle.js';
 import { checkKey, type Key } from '../../format/key-groups.js';

@@ -10,9 +10,8 @@
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import pLimit from 'p-limit';
 import { onAbort, untilAborted } from '../../base/abort.js';
-import { backoffMs, pause, retry } from '../../base/backoff.js';
+import { backoffMs, pause, retry, within } from '../../base/waiting.js';
 import { KeyGroupsError } from '../../base/errors.js';
-import { within } from '../waiting.js';
 import type { Decompress } from './record-batches.js';
 import {
   type Address,

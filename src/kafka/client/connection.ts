@@ -1,10 +1,16 @@
 // A whole `KafkaConnection` on top of a library's sockets, and the options that both libraries share.
 import * as v from 'valibot';
-import { checkInteger, MAX_INT32 } from '../../base/arguments.js';
+import {
+  checkInteger,
+  MAX_INT32,
+  CheckedLater,
+  integer,
+  parseOptions,
+  type Schemas,
+} from '../../base/options.js';
 import { KeyGroupsError } from '../../base/errors.js';
-import { CheckedLater, integer, parseOptions, type Schemas } from '../../base/options.js';
 import { InFlight } from '../../base/task-group.js';
-import { within } from '../waiting.js';
+import { within } from '../../base/waiting.js';
 import { Cluster, type Driver } from './cluster.js';
 import { answered, typedFailure } from './failures.js';
 import { type Call, GroupMember, type Timing } from './group.js';

@@ -1,6 +1,6 @@
 // One member's side of Kafka's classic group protocol: join, sync, heartbeat, commit, leave.
 import pLimit from 'p-limit';
-import { pause } from '../../base/backoff.js';
+import { pause } from '../../base/waiting.js';
 import { KeyGroupsError } from '../../base/errors.js';
 import { commonCount } from '../partitioners.js';
 import {

@@ -2,7 +2,7 @@
 import { randomUUID } from 'node:crypto';
 import { invalid, KeyGroupsError } from '../../base/errors.js';
 import { commonCount, javaPartition } from '../partitioners.js';
-import { Notifier, within } from '../waiting.js';
+import { Notifier, within } from '../../base/waiting.js';
 import type {
   KafkaAssignment,
   KafkaBatch,
@@ -106,34 +106,25 @@ interface Topic {
   readonly config: KafkaTopic['config'];
 }
 
-export interface MemoryTransaction {
-  append(at: KafkaPartition, record: MemoryRecord): void;
-  end(outcome: 'committed' | 'aborted'): void;
-}
-
-/** Kafka's topics and transactions. */
+/** Kafka's topics and producers. */
 export class MemoryCluster {
   /** If it is set, a topic that is missing is created on first use, with this many partitions. */
   defaultPartitionCount: number | undefined;
   /** Hears of each transaction that a producer commits. */
   onSent: ((records: readonly KafkaOutput[]) => void) | undefined;
-  readonly #topics = new Map<string, Topic>();
+  protected readonly topics = new Map<string, Topic>();
   readonly #producers = new Map<string, { generation: number; progress?: string }>();
 
   /** Creates the topic, or adds partitions to it. */
   setTopic(topic: string, partitionCount: number, config: KafkaTopic['config'] = {}): void {
-    const known = this.#topics.get(topic) ?? {
+    const known = this.topics.get(topic) ?? {
       id: randomUUID(),
       logs: [],
       config: { ...DEFAULT_CONFIG, ...config },
     };
-    this.#topics.set(topic, known);
+    this.topics.set(topic, known);
     for (let partition = known.logs.length; partition < partitionCount; partition++)
-      known.logs.push(new PartitionLog({ topic, partition }));
-  }
-
-  deleteTopic(topic: string): void {
-    this.#topics.delete(topic);
+      known.logs.push(this.newLog({ topic, partition }));
   }
 
   describe(topic: string): KafkaTopic {
@@ -146,7 +137,7 @@ export class MemoryCluster {
   }
 
   log({ topic, partition }: KafkaPartition): PartitionLog {
-    const log = this.#topics.get(topic)?.logs[partition];
+    const log = this.topics.get(topic)?.logs[partition];
     if (log) return log;
     throw new KeyGroupsError('NOT_FOUND', `There is no partition ${partition} of ${topic}; create it`);
   }
@@ -154,21 +145,6 @@ export class MemoryCluster {
   commonCount(topics: readonly string[]): number {
     const counts = topics.map((topic) => this.describe(topic).partitionCount);
     return commonCount(topics, counts);
-  }
-
-  transaction(): MemoryTransaction {
-    const state: TransactionState = { outcome: 'open' };
-    const touched = new Set<PartitionLog>();
-    return {
-      append: (at, record) => {
-        touched.add(this.log(at));
-        this.log(at).append(record, state);
-      },
-      end(outcome) {
-        state.outcome = outcome;
-        for (const log of touched) log.append(undefined);
-      },
-    };
   }
 
   /** Fences every earlier producer with this id. */
@@ -188,112 +164,68 @@ export class MemoryCluster {
             record.partition ?? (key ? javaPartition(key, partitionCount) : home % partitionCount);
           if (partition >= partitionCount)
             throw invalid(`${topic} has no partition ${partition}; give it more partitions`);
-          return { topic, partition, record };
+          return { ...record, partition };
         });
         this.onSent?.(records);
-        const transaction = this.transaction();
-        for (const { record, ...at } of placed) transaction.append(at, record);
-        transaction.end('committed');
+        this.commit(placed);
         if (progress !== undefined) state.progress = progress;
       },
     };
   }
 
+  protected newLog(at: KafkaPartition): PartitionLog {
+    return new PartitionLog(at);
+  }
+
+  protected commit(records: readonly (KafkaPartition & MemoryRecord)[]): void {
+    for (const record of records) this.log(record).append(record);
+  }
+
   #topic(name: string): Topic {
     if (this.defaultPartitionCount) this.setTopic(name, this.defaultPartitionCount);
-    const known = this.#topics.get(name);
+    const known = this.topics.get(name);
     if (known) return known;
     throw new KeyGroupsError('NOT_FOUND', `There is no topic ${name}; create it`);
   }
 }
 
-type MemoryRecord = Omit<KafkaOutput, 'topic' | 'partition'>;
+export type MemoryRecord = Omit<KafkaOutput, 'topic' | 'partition'>;
 
-interface TransactionState {
-  outcome: 'open' | 'committed' | 'aborted';
-}
-
-interface Entry {
-  readonly leaderEpoch: number;
-  /** Undefined for the marker that ends a transaction. */
-  readonly message: KafkaMessage | undefined;
-  readonly transaction: TransactionState | undefined;
-}
-
-/** One partition's log. An entry's offset is its index. */
+/** One partition's log. A message's offset is its index. */
 export class PartitionLog {
   /** Notified when it grows. */
   readonly readers = new Set<Notifier>();
+  protected readonly messages: KafkaMessage[] = [];
   readonly #at: KafkaPartition;
-  readonly #entries: Entry[] = [];
-  #start = 0;
-  #stableEnd = 0;
-  #leaderEpoch = 0;
 
   constructor(at: KafkaPartition) {
     this.#at = at;
   }
 
   get bounds(): KafkaBounds {
-    while (this.#entries[this.#stableEnd] && this.#entries[this.#stableEnd]!.transaction?.outcome !== 'open')
-      this.#stableEnd++;
-    return {
-      start: BigInt(this.#start),
-      end: BigInt(this.#stableEnd),
-      highWatermark: BigInt(this.#entries.length),
-    };
+    const end = BigInt(this.messages.length);
+    return { start: 0n, end, highWatermark: end };
   }
 
   offsetAt(timestamp: number): bigint | undefined {
-    const readable = this.#entries.slice(this.#start, Number(this.bounds.end));
-    return readable.find(({ message }) => message && message.timestamp >= timestamp)?.message?.offset;
+    return this.read({ ...this.#at, offset: this.bounds.start }, Infinity)?.messages.find(
+      (one) => one.timestamp >= timestamp,
+    )?.offset;
   }
 
-  /** Returns the offset. Without a record, it appends a transaction's marker. */
-  append(record: MemoryRecord | undefined, transaction?: TransactionState): bigint {
-    const offset = BigInt(this.#entries.length);
-    const message = record && {
-      ...this.#at,
-      offset,
-      key: record.key && Buffer.from(record.key),
-      value: record.value && Buffer.from(record.value),
-      timestamp: record.timestamp ?? Date.now(),
-      headers: { ...record.headers },
-    };
-    this.#entries.push({ leaderEpoch: this.#leaderEpoch, message, transaction });
+  /** Returns the offset. */
+  append({ key, value, headers, timestamp = Date.now() }: MemoryRecord): bigint {
+    const offset = BigInt(this.messages.length);
+    const bytes = { key: key && Buffer.from(key), value: value && Buffer.from(value) };
+    this.messages.push({ ...this.#at, offset, ...bytes, timestamp, headers: { ...headers } });
     for (const reader of this.readers) reader.notify();
     return offset;
   }
 
-  read({ offset, leaderEpoch = -1 }: KafkaRead, maxEntries: number): KafkaBatch | undefined {
-    const entries = this.#entries;
-    const { start, ...ends } = this.bounds;
-    const from = Number(offset);
-    if (leaderEpoch >= 0) {
-      const epochEnd = entries.findLastIndex((entry) => entry.leaderEpoch <= leaderEpoch) + 1;
-      if (leaderEpoch > this.#leaderEpoch || (leaderEpoch < this.#leaderEpoch && epochEnd < from))
-        return { messages: [], nextOffset: offset, ...ends, leaderEpoch, truncatedAt: BigInt(epochEnd) };
-    }
-    if (offset < start || from > entries.length) return undefined;
-    const found = entries
-      .slice(from, Math.min(from + maxEntries, Number(ends.end)))
-      .filter((entry) => entry.leaderEpoch === entries[from]!.leaderEpoch);
-    const messages = found.flatMap(({ message, transaction }) =>
-      message && transaction?.outcome !== 'aborted' ? [message] : [],
-    );
-    const nextOffset = offset + BigInt(found.length);
-    return { messages, nextOffset, ...ends, leaderEpoch: found[0]?.leaderEpoch ?? leaderEpoch };
-  }
-
-  /** Moves the start, as retention does. */
-  deleteBefore(offset: number): void {
-    this.#start = offset;
-  }
-
-  /** Elects a leader that has only the entries before `offset`. */
-  electLeader(offset: number = this.#entries.length): void {
-    this.#entries.length = offset;
-    this.#stableEnd = Math.min(this.#stableEnd, offset);
-    this.#leaderEpoch++;
+  read({ offset }: KafkaRead, maxMessages: number): KafkaBatch | undefined {
+    const { start, end, highWatermark } = this.bounds;
+    if (offset < start || offset > highWatermark) return undefined;
+    const messages = this.messages.slice(Number(offset), Math.min(Number(offset) + maxMessages, Number(end)));
+    return { messages, nextOffset: offset + BigInt(messages.length), end, highWatermark, leaderEpoch: 0 };
   }
 }

@@ -5,10 +5,16 @@
 import { promisify } from 'node:util';
 import type * as Platformatic from '@platformatic/kafka';
 import * as v from 'valibot';
-import { checkInteger, MAX_INT32 } from '../../base/arguments.js';
-import { retry } from '../../base/backoff.js';
+import {
+  checkInteger,
+  MAX_INT32,
+  CheckedLater,
+  integer,
+  parseOptions,
+  type Schemas,
+} from '../../base/options.js';
+import { retry } from '../../base/waiting.js';
 import { foreign, hasCode, invalid, KeyGroupsError, messageOf } from '../../base/errors.js';
-import { CheckedLater, integer, parseOptions, type Schemas } from '../../base/options.js';
 import type { Link } from './cluster.js';
 import { type ClientOptions, clientOn, notInstalled } from './connection.js';
 import type { Address } from './requests.js';

@@ -130,17 +130,18 @@ function readRecord(
   const offset = batch.firstOffset + BigInt(reader.varint());
   const key = reader.varbytes();
   const value = reader.varbytes();
-  return { topic, partition, offset, key, value, timestamp, headers: readHeaders(reader) };
+  const count = reader.varint();
+  const headers = count > 0 ? readHeaders(count, () => reader.varbytes()) : NO_HEADERS;
+  return { topic, partition, offset, key, value, timestamp, headers };
 }
 
-function readHeaders(reader: WireReader): KafkaMessage['headers'] {
-  let count = reader.varint();
-  if (count <= 0) return NO_HEADERS;
+/** `next` reads a name or a value. */
+export function readHeaders(count: number, next: () => Buffer | null): KafkaMessage['headers'] {
   // It has no prototype, so a header may have any name.
   const headers: Record<string, Buffer | null | (Buffer | null)[]> = Object.create(null);
   for (; count > 0; count--) {
-    const name = String(reader.varbytes());
-    const value = reader.varbytes();
+    const name = String(next());
+    const value = next();
     const earlier = headers[name];
     if (Array.isArray(earlier)) earlier.push(value);
     else headers[name] = earlier === undefined ? value : [earlier, value];

@@ -1,9 +1,7 @@
 // Sends output in Kafka transactions, each perhaps with a note of how far the output has come.
-import pLimit from 'p-limit';
-import { pause } from '../../base/backoff.js';
+import { ByteBudget, pause } from '../../base/waiting.js';
 import { invalid, KeyGroupsError } from '../../base/errors.js';
 import { javaPartition } from '../partitioners.js';
-import { Notifier } from '../waiting.js';
 import { BUSY, type Cluster, nameOf, repeatWhile } from './cluster.js';
 import { encodeBatch, headerPairs } from './record-batches.js';
 import {
@@ -46,9 +44,9 @@ export class OutputLimits {
   /** It is lowered when a topic refuses a batch, so that the next producer sends smaller ones. */
   batchBytes = MAX_BATCH_BYTES;
   readonly #closed: AbortSignal;
-  readonly #inOrder = pLimit(1);
-  readonly #ended = new Notifier();
-  #openBytes = 0;
+  readonly #open = new ByteBudget(() =>
+    performance.now() < this.#throttledUntil + QUOTA_REMEMBERED_MS ? 0 : MAX_OPEN_BYTES,
+  );
   #throttledUntil = -Infinity;
 
   constructor(closed: AbortSignal) {
@@ -61,20 +59,10 @@ export class OutputLimits {
 
   /** Waits for the quota before a transaction begins. Many that shared it while open would all time out. */
   async admit(bytes: number, transaction: () => Promise<void>): Promise<void> {
-    const room = (): number =>
-      performance.now() < this.#throttledUntil + QUOTA_REMEMBERED_MS ? 0 : MAX_OPEN_BYTES;
-    await this.#inOrder(async () => {
-      while (this.#openBytes > 0 && this.#openBytes + bytes > room()) await this.#ended.next();
-      const throttleMs = this.#throttledUntil - performance.now();
-      if (throttleMs > 0) await pause(throttleMs, this.#closed);
-      this.#openBytes += bytes;
-    });
-    try {
-      await transaction();
-    } finally {
-      this.#openBytes -= bytes;
-      this.#ended.notify();
-    }
+    const giveBack = await this.#open.take(bytes);
+    const throttleMs = this.#throttledUntil - performance.now();
+    if (throttleMs > 0) await pause(throttleMs, this.#closed);
+    await transaction().finally(giveBack);
   }
 }
 

@@ -58,6 +58,12 @@ export class WireReader {
     return length < 0 ? null : this.take(length);
   }
 
+  /** The same after a length of four bytes. */
+  nullable(): Buffer | null {
+    const length = this.int32();
+    return length < 0 ? null : this.take(length);
+  }
+
   /** Null is read as empty, here and in the next three. */
   string(): string {
     return this.take(Math.max(0, this.#flexible ? this.#unsigned() - 1 : this.int16())).toString();
@@ -121,6 +127,10 @@ export class WireWriter {
     this.#bytes = Buffer.allocUnsafe(room);
   }
 
+  get length(): number {
+    return this.#at;
+  }
+
   /** A view of what was written, which the next write replaces. */
   finish(): Buffer {
     const written = this.#bytes.subarray(0, this.#at);
@@ -165,6 +175,20 @@ export class WireWriter {
 
   varbytes(bytes: Uint8Array | null): this {
     return bytes ? this.varint(bytes.length).raw(bytes) : this.varint(-1);
+  }
+
+  /** Text or bytes after a length of four bytes, which is -1 for null. */
+  nullable(field: string | Uint8Array | null): this {
+    if (typeof field !== 'string') return field ? this.int32(field.length).raw(field) : this.int32(-1);
+    if (field.length > SHORT_BYTES) return this.nullable(Buffer.from(field));
+    // For a few ASCII characters, a loop costs less than the native calls.
+    const target = this.#roomFor(4 + field.length);
+    let bits = 0;
+    for (let index = 0; index < field.length; index++)
+      bits |= target[this.#at + 4 + index] = field.charCodeAt(index);
+    if (bits >= 0x80) return this.nullable(Buffer.from(field));
+    this.int32(field.length).#at += field.length;
+    return this;
   }
 
   string(text: string | null): this {

@@ -1,6 +1,6 @@
 import { hasCode } from '../../base/errors.js';
 import { Outage } from '../outage.js';
-import { within } from '../waiting.js';
+import { within } from '../../base/waiting.js';
 import type { CommitLog } from './commit-log.js';
 import type { OpenPartition } from './own-partition.js';
 import type { Outbox, Sender } from './outbox.js';

@@ -11,7 +11,7 @@
 // 7. A record's key is used again only after a later snapshot is committed. So compaction bounds the topic, and
 //    cannot remove a commit that is still needed.
 import { untilAborted } from '../../base/abort.js';
-import { pause } from '../../base/backoff.js';
+import { pause } from '../../base/waiting.js';
 import { hasCode, KeyGroupsError } from '../../base/errors.js';
 import { type Commit, encodeCommit, findCommits } from '../../changelog/commits.js';
 import { OpenBatch } from '../../changelog/records.js';

@@ -1,9 +1,8 @@
 // What `emit` takes. A record that the broker refuses holds up all the output after it, and by then the state that
 // led to it is committed. So whatever the broker is sure to refuse is refused here, while its handler can still fail.
 import { isUint8Array } from 'node:util/types';
-import { checkInteger, checkObject, MAX_INT32 } from '../../base/arguments.js';
+import { checkInteger, checkObject, MAX_INT32, checkFields, type Fields } from '../../base/options.js';
 import { describe, hasCode, invalid } from '../../base/errors.js';
-import { checkFields, type Fields } from '../../base/options.js';
 import type { KafkaConnection, KafkaMessage, KafkaTopic } from '../client/types.js';
 import { varintBytes } from '../client/wire.js';
 import { retrying } from '../outage.js';

@@ -1,11 +1,10 @@
 // Reads a partition of each input topic, merges them by timestamp, and keeps the time that they have reached.
 import { untilAborted } from '../../base/abort.js';
-import { pause } from '../../base/backoff.js';
+import { pause, Notifier } from '../../base/waiting.js';
 import { KeyGroupsError } from '../../base/errors.js';
 import { ignoreRejection } from '../../base/user-code.js';
 import type { KafkaBatch, KafkaBounds, KafkaMessage } from '../client/types.js';
 import { retrying } from '../outage.js';
-import { Notifier } from '../waiting.js';
 import { type Ownership, announce, taskOf } from './ownership.js';
 import { checkMovedBy } from '../partitioners.js';
 import { isRecreated, NO_EPOCH, partitionCountChanged, type Position } from './source-record.js';

@@ -1,7 +1,7 @@
 // The local files of partitions that are not open here. They are kept warm, for a move or as a standby, or deleted.
 import { mkdir, readdir, realpath, rm } from 'node:fs/promises';
 import { join } from 'node:path';
-import { backoffMs, pause } from '../../base/backoff.js';
+import { backoffMs, pause } from '../../base/waiting.js';
 import { hasCode, KeyGroupsError, typed } from '../../base/errors.js';
 import { findCheckpoint } from '../../format/head.js';
 import { warm } from '../../index.js';

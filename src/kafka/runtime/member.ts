@@ -1,14 +1,13 @@
 // One member of a consumer group, from its start to its stop.
 import { randomUUID } from 'node:crypto';
 import { onAbort, untilAborted, withLinkedAbort } from '../../base/abort.js';
-import { pause } from '../../base/backoff.js';
+import { pause, Notifier, within } from '../../base/waiting.js';
 import { KeyGroupsError, typed } from '../../base/errors.js';
 import { readObject } from '../../store/object-store.js';
 import { provideTopic } from '../changelog.js';
 import type { KafkaAssignment, KafkaClaim, KafkaConnection } from '../client/types.js';
 import { retrying } from '../outage.js';
 import { commonCount, InputPartitioners } from '../partitioners.js';
-import { Notifier, within } from '../waiting.js';
 import { OutputTopics } from './emit.js';
 import { LocalCache } from './local-cache.js';
 import { shareMemory } from './memory-shares.js';

@@ -1,23 +1,26 @@
 // What a consumer takes and gives its user's code, and the checks on it. Each check throws INVALID.
 import { isDate } from 'node:util/types';
 import * as v from 'valibot';
-import { MAX_WRITE_BACK_ROWS } from '../../backend/settings.js';
-import { checkInteger, MAX_INT32, checkOneOf } from '../../base/arguments.js';
-import { asBuffer } from '../../base/bytes.js';
-import { describe, invalid } from '../../base/errors.js';
+import { MAX_WRITE_BACK_ROWS } from '../../backend/target.js';
 import {
   callback,
   CheckedLater,
+  checkFields,
+  checkInteger,
+  checkOneOf,
   choice,
+  type Fields,
   Flag,
   integer,
   LocalDirectory,
+  MAX_INT32,
+  must,
   parseOptions,
   type Schemas,
   Signal,
-  checkFields,
-  type Fields,
 } from '../../base/options.js';
+import { asBuffer } from '../../base/bytes.js';
+import { describe, invalid } from '../../base/errors.js';
 import { DEFAULT_KEY_GROUPS } from '../../format/key-groups.js';
 import type { Backend, BackendOptions } from '../../index.js';
 import { MAX_RETAIN } from '../../job/job.js';
@@ -298,12 +301,7 @@ export interface ConsumerChangelogOptions {
   onInexact?: 'fail' | 'snapshot' | 'best-effort' | undefined;
 }
 
-export interface ConsumerChangelog {
-  readonly topic: string;
-  readonly mayCreate: boolean;
-  readonly commitIntervalMs: number;
-  readonly onInexact: 'fail' | 'snapshot' | 'best-effort';
-}
+type ConsumerChangelog = Given<ConsumerChangelogOptions> & { readonly mayCreate: boolean };
 
 const FIELDS: Fields<ConsumerChangelogOptions> = { topic: true, commitIntervalMs: true, onInexact: true };
 
@@ -322,10 +320,6 @@ function checkChangelog(
     commitIntervalMs: checkInteger('changelog.commitIntervalMs', commitIntervalMs, 1, MAX_INT32),
     onInexact: checkOneOf('changelog.onInexact', onInexact, ['fail', 'snapshot', 'best-effort']),
   };
-}
-
-export function must(holds: boolean, name: string, value: unknown, expected: string): void {
-  if (!holds) throw invalid(`${name} must be ${expected}, not ${describe(value)}`);
 }
 
 export function checkGroup(group: string): void {

@@ -14,11 +14,13 @@ import { nonce } from '../../format/objects.js';
 import type { Backend, ValueState } from '../../index.js';
 import type { StoredRows } from '../../state/stored-rows.js';
 import { pack, unpack } from '../../state/msgpack.js';
+import { readHeaders } from '../client/record-batches.js';
 import type { KafkaOutput, KafkaProducer } from '../client/types.js';
+import { WireReader, WireWriter } from '../client/wire.js';
 import { retryIfFenced, retrying } from '../outage.js';
 import { javaPartition } from '../partitioners.js';
-import { Notifier } from '../waiting.js';
-import { assertTakes, type CheckedRecord, type Field, type Limits } from './emit.js';
+import { Notifier } from '../../base/waiting.js';
+import { assertTakes, type CheckedRecord, type Limits } from './emit.js';
 import type { OpenPartition } from './own-partition.js';
 import { type Ownership, taskOf } from './ownership.js';
 
@@ -368,24 +370,26 @@ export function recordId(chunk: number, index: number): string {
 //   field   | length: i32 BE, or -1 for null | bytes |
 //
 // A null topic is that of the record before.
-const NULL = -1;
-const SHORT_BYTES = 32;
 
 export class RecordWriter {
-  /** Of the records so far. */
-  length = 0;
-  #bytes = Buffer.alloc(0);
-  #view = viewOf(this.#bytes);
+  readonly #writer = new WireWriter();
   #topic: string | undefined;
   #timestamps: number[] = [];
   #partitions: (number | null)[] = [];
 
+  /** Of the records so far. */
+  get length(): number {
+    return this.#writer.length;
+  }
+
   write({ topic, key, value, headers, timestamp, partition }: CheckedRecord): void {
-    this.#field(topic === this.#topic ? null : topic);
-    this.#field(key);
-    this.#field(value);
-    this.#integer(headers.length);
-    for (const header of headers) for (const field of header) this.#field(field);
+    const writer = this.#writer;
+    writer
+      .nullable(topic === this.#topic ? null : topic)
+      .nullable(key)
+      .nullable(value)
+      .int32(headers.length);
+    for (const [name, one] of headers) writer.nullable(name).nullable(one);
     this.#topic = topic;
     this.#timestamps.push(timestamp);
     this.#partitions.push(partition ?? null);
@@ -393,85 +397,23 @@ export class RecordWriter {
 
   /** The records so far, valid until the next `write`, which starts afresh. */
   take(): Pick<Chunk, 'records' | 'timestamps' | 'partitions'> {
-    const records = this.#bytes.subarray(0, this.length);
-    this.length = 0;
     this.#topic = undefined;
+    const records = this.#writer.finish();
     return { records, timestamps: this.#timestamps.splice(0), partitions: this.#partitions.splice(0) };
   }
-
-  #field(field: Field): void {
-    if (field === null) return this.#integer(NULL);
-    const start = this.length + 4;
-    let length = field.length;
-    if (!copyIfShort(field, this.#roomUpTo(start + length), start)) {
-      if (typeof field === 'string') length = Buffer.byteLength(field);
-      const bytes = this.#roomUpTo(start + length);
-      if (typeof field === 'string') bytes.write(field, start);
-      else bytes.set(field, start);
-    }
-    this.#integer(length);
-    this.length += length;
-  }
-
-  #integer(value: number): void {
-    this.#roomUpTo(this.length + 4);
-    this.#view.setInt32(this.length, value);
-    this.length += 4;
-  }
-
-  #roomUpTo(end: number): Buffer {
-    if (end > this.#bytes.length) {
-      this.#bytes = Buffer.concat([this.#bytes], Math.ceil(1.5 * end));
-      this.#view = viewOf(this.#bytes);
-    }
-    return this.#bytes;
-  }
-}
-
-/** For a few bytes or ASCII characters, a loop costs less than the native calls. False if they are needed. */
-function copyIfShort(field: string | Uint8Array, target: Buffer, at: number): boolean {
-  if (field.length > SHORT_BYTES) return false;
-  if (typeof field !== 'string') {
-    for (let index = 0; index < field.length; index++) target[at + index] = field[index]!;
-    return true;
-  }
-  let bits = 0;
-  for (let index = 0; index < field.length; index++) bits |= target[at + index] = field.charCodeAt(index);
-  return bits < 0x80;
-}
-
-function viewOf(bytes: Buffer): DataView {
-  return new DataView(bytes.buffer, bytes.byteOffset, bytes.length);
 }
 
 /** By index, with undefined for those that are set aside. They share the chunk's memory. */
 export function recordsOf(chunk: Omit<Chunk, keyof Outbox['origin']>): (KafkaOutput | undefined)[] {
-  const { records: bytes, timestamps, partitions, setAside = [] } = chunk;
-  let at = 0;
-  const view = viewOf(bytes);
-  const integer = (): number => view.getInt32((at += 4) - 4);
-  const field = (): Buffer | null => {
-    const length = integer();
-    return length === NULL ? null : bytes.subarray(at, (at += length));
-  };
-  const readHeaders = (count: number): KafkaOutput['headers'] => {
-    const byName = new Map<string, (Buffer | null)[]>();
-    while (count-- > 0) {
-      const name = field()!.toString();
-      byName
-        .set(name, byName.get(name) ?? [])
-        .get(name)!
-        .push(field());
-    }
-    return Object.fromEntries([...byName].map(([name, all]) => [name, all.length === 1 ? all[0]! : all]));
-  };
+  const { timestamps, partitions, setAside = [] } = chunk;
+  const reader = new WireReader(chunk.records);
   const records: (KafkaOutput | undefined)[] = [];
-  for (let topic = '', index = 0; at < bytes.length; index++) {
-    topic = field()?.toString() ?? topic;
-    const key = field();
-    const value = field();
-    const count = integer();
-    const headers = count === 0 ? undefined : readHeaders(count);
+  for (let topic = '', index = 0; reader.remaining > 0; index++) {
+    topic = reader.nullable()?.toString() ?? topic;
+    const key = reader.nullable();
+    const value = reader.nullable();
+    const count = reader.int32();
+    const headers = count === 0 ? undefined : { ...readHeaders(count, () => reader.nullable()) };
     const partition = partitions?.[index] ?? undefined;
     records.push({ topic, key, value, headers, timestamp: timestamps?.[index], partition });
   }

@@ -1,5 +1,5 @@
 // A partition's life on one member: it is restored, processed, checkpointed and closed, and reopened if need be.
-import { backoffMs, pause } from '../../base/backoff.js';
+import { backoffMs, pause, within } from '../../base/waiting.js';
 import { onAbort, untilAborted, withLinkedAbort } from '../../base/abort.js';
 import { typed, hasCode, KeyGroupsError, invalid } from '../../base/errors.js';
 import { latestCommit } from '../../changelog/commits.js';
@@ -10,7 +10,6 @@ import { epochOf } from '../../format/objects.js';
 import { type Backend, type Job, openBackend, openJob } from '../../index.js';
 import type { ObjectStore } from '../../store/object-store.js';
 import { Outage, retrying } from '../outage.js';
-import { within } from '../waiting.js';
 import { Checkpointer } from './checkpointer.js';
 import { changelogOf, CommitLog } from './commit-log.js';
 import { PartitionClock } from './inputs.js';

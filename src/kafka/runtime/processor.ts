@@ -1,11 +1,10 @@
 // Runs the user's code for a partition: which call is next, what it may change, and what happens when it fails.
 import { onAbort, untilAborted, withLinkedAbort } from '../../base/abort.js';
-import { pause } from '../../base/backoff.js';
+import { pause, Notifier, within } from '../../base/waiting.js';
 import { hasCode, invalid, KeyGroupsError, messageOf } from '../../base/errors.js';
 import type { Backend } from '../../index.js';
 import type { Supervisor } from '../../rows/keyspace.js';
 import type { KafkaMessage } from '../client/types.js';
-import { Notifier, within } from '../waiting.js';
 import { Emitter } from './emit.js';
 import { type Input, Inputs, type PartitionClock } from './inputs.js';
 import type { EmittedRecord, PartitionContext } from './options.js';

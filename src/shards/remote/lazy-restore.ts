@@ -3,7 +3,7 @@
 import { join } from 'node:path';
 import pLimit from 'p-limit';
 import { onAbort, untilAborted } from '../../base/abort.js';
-import { backoffMs, retry } from '../../base/backoff.js';
+import { backoffMs, retry } from '../../base/waiting.js';
 import { publish } from '../../base/diagnostics.js';
 import { backendClosed, hasCode, typed } from '../../base/errors.js';
 import { type Cut, fileIdsOf } from '../../files/cut.js';

@@ -2,7 +2,7 @@
 // fills its holes, and the backend's thread owns it.
 import { closeSync, ftruncateSync, linkSync, mkdirSync, openSync, rmSync, writeSync } from 'node:fs';
 import { onAbort, withLinkedAbort } from '../../base/abort.js';
-import { pause } from '../../base/backoff.js';
+import { pause } from '../../base/waiting.js';
 import { backendClosed, hasCode, KeyGroupsError, messageOf } from '../../base/errors.js';
 import { InFlight, inTaskGroup, type TaskGroup } from '../../base/task-group.js';
 import { type Cut, fileIdsOf } from '../../files/cut.js';

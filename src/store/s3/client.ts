@@ -3,9 +3,17 @@ import { createRequire } from 'node:module';
 import type { S3Client } from '@aws-sdk/client-s3';
 import type * as S3 from '@aws-sdk/client-s3';
 import * as v from 'valibot';
-import { checkInteger, MAX_INT32 } from '../../base/arguments.js';
+import {
+  checkInteger,
+  MAX_INT32,
+  CheckedLater,
+  checkFields,
+  integer,
+  Name,
+  parseOptions,
+  type Schemas,
+} from '../../base/options.js';
 import { describe, invalid } from '../../base/errors.js';
-import { CheckedLater, checkFields, integer, Name, parseOptions, type Schemas } from '../../base/options.js';
 
 export interface S3StoreOptions {
   bucket: string;

@@ -3,7 +3,7 @@ import type { IncomingMessage } from 'node:http';
 import { Readable } from 'node:stream';
 import type * as S3 from '@aws-sdk/client-s3';
 import { onAbort, untilAborted } from '../../base/abort.js';
-import { backoffMs, retry } from '../../base/backoff.js';
+import { backoffMs, retry } from '../../base/waiting.js';
 import { publish } from '../../base/diagnostics.js';
 import { foreign, isBug, typed, KeyGroupsError, messageOf, type ErrorCode } from '../../base/errors.js';
 import type { S3Settings, Sdk } from './client.js';

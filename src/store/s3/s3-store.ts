@@ -1,7 +1,8 @@
 import { createHash, getFips } from 'node:crypto';
 import type { DeleteObjectsCommand, ListObjectsV2Output as Page } from '@aws-sdk/client-s3';
 import { describe, invalid, typed, withTypedErrors } from '../../base/errors.js';
-import { ByteBudget, upload, download } from './transfer.js';
+import { ByteBudget } from '../../base/waiting.js';
+import { BUDGET_BYTES, download, upload } from './transfer.js';
 import {
   checkFolderName,
   checkObjectName,
@@ -23,7 +24,7 @@ export function s3Store(options: S3StoreOptions): ObjectStore {
   const { bucket, prefix, maxAttempts, stallTimeoutMs } = settings;
   const location = prefix ? `s3://${bucket}/${prefix}` : `s3://${bucket}`;
   const keyPrefix = prefix && `${prefix}/`;
-  const budget = new ByteBudget();
+  const budget = new ByteBudget(() => BUDGET_BYTES);
   const signedReads = givenClient ? undefined : new Map<string, HttpRequest>();
   let client = givenClient;
   /** What the client was made from. */

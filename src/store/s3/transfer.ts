@@ -2,11 +2,11 @@
 import { randomUUID } from 'node:crypto';
 import { Readable } from 'node:stream';
 import type { AbortMultipartUploadRequest, CompletedPart } from '@aws-sdk/client-s3';
-import pLimit from 'p-limit';
-import { inTurnOf, untilAborted } from '../../base/abort.js';
+import { untilAborted } from '../../base/abort.js';
 import { publish } from '../../base/diagnostics.js';
 import { invalid, messageOf, typed } from '../../base/errors.js';
 import { inTaskGroup, type TaskGroup } from '../../base/task-group.js';
+import { ByteBudget } from '../../base/waiting.js';
 import { chunksOf } from '../bodies.js';
 import type { ByteRange } from '../object-store.js';
 import {
@@ -203,7 +203,7 @@ async function sendAgain(
 
 const PART_BYTES = 8 * 2 ** 20;
 const MAX_PARTS = 10_000;
-const BUDGET_BYTES = 64 * 2 ** 20;
+export const BUDGET_BYTES = 64 * 2 ** 20;
 /** How long a failed `put` waits for its parts to be discarded. A lifecycle rule removes what stays. */
 const DISCARD_TIMEOUT_MS = 2000;
 /** Object metadata that tells our completed upload from an older object of the same name. */
@@ -315,24 +315,4 @@ function partReader({ chunks, size }: Upload): (bytes: number) => Promise<Buffer
     if (unreadBytes === 0) while (!(await chunks.next()).done);
     return part;
   };
-}
-
-/** Bounds the bytes that are held at once. Requests are served in the order they came. */
-export class ByteBudget {
-  readonly #queue = pLimit(1);
-  #usedBytes = 0;
-  #wakeFirstInQueue = (): void => {};
-
-  /** Resolves to the function that gives the bytes back. A request above the limit is served alone. */
-  async take(bytes: number, signal: AbortSignal | undefined): Promise<() => void> {
-    await inTurnOf(this.#queue, signal, async () => {
-      while (this.#usedBytes > 0 && this.#usedBytes + bytes > BUDGET_BYTES)
-        await untilAborted(new Promise<void>((resolve) => (this.#wakeFirstInQueue = resolve)), signal);
-      this.#usedBytes += bytes;
-    });
-    return () => {
-      this.#usedBytes -= bytes;
-      this.#wakeFirstInQueue();
-    };
-  }
 }

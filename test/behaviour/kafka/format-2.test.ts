@@ -1,7 +1,8 @@
 // test/fixtures/kafka-2/generate.js says what the job had done when it failed.
 import { cpSync, readFileSync } from 'node:fs';
 import { expect, it } from 'vitest';
-import { memoryClient, MemoryCluster } from '../../../src/kafka/client/memory.js';
+import { memoryClient } from '../../../src/kafka/client/memory.js';
+import { GroupCluster } from '../../support/memory-group.js';
 import { count, freshJob, patchedClient } from '../../support/kafka-consumer.js';
 import { tempDir } from '../../support/temp-dir.js';
 
@@ -12,12 +13,14 @@ it('goes on from the commits that follow a stored snapshot', async () => {
   const topics: Record<string, { id: string; records: (Stored | null)[] }> = JSON.parse(
     readFileSync('test/fixtures/kafka-2/topics.json', 'utf8'),
   );
-  const cluster = new MemoryCluster();
+  const cluster = new GroupCluster();
   for (const [topic, { records }] of Object.entries(topics)) {
     cluster.setTopic(topic, 1);
     for (const one of records) {
       const record = one && { key: bytes(one.key), value: bytes(one.value), headers: { kg: bytes(one.kg) } };
-      cluster.log({ topic, partition: 0 }).append(record ?? undefined);
+      const log = cluster.log({ topic, partition: 0 });
+      if (record) log.append(record);
+      else log.appendMarker();
     }
   }
   const store = tempDir();
