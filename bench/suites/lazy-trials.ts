@@ -2,6 +2,7 @@
 import { mkdtempSync } from 'node:fs';
 import { rm } from 'node:fs/promises';
 import { join } from 'node:path';
+import { setImmediate } from 'node:timers/promises';
 import { type Backend, type Checkpoint, openBackend, readCheckpoint, subtaskOf } from 'keygroups';
 import { placeOf } from '../cluster.js';
 import { longestDelay, MiB, timed } from '../measure.js';
@@ -9,6 +10,8 @@ import { storedRoundOf } from '../stored-job.js';
 import { KEY_PICKER_SEED, keyOf, valueOf, type Workload, xorshift32 } from '../workload.js';
 
 export const READY_KEYS = 1000;
+export const BATCH_KEYS = 200;
+export const RECORDS = 20_000;
 const LOCAL_READS = 100_000;
 
 export interface Trial extends Workload {
@@ -62,6 +65,12 @@ class Restore {
     return picked;
   }
 
+  /** Handles a record for each key, which reads its value and writes it back. */
+  async handle(indexes: readonly number[]): Promise<void> {
+    await this.backend.ready(indexes.map(keyOf));
+    for (const index of indexes) this.backend.value<Buffer, string>('v').set(keyOf(index), this.read(index));
+  }
+
   /** Throws if the value is wrong. */
   read(index: number): Buffer {
     const value = this.backend.value<Buffer, string>('v').get(keyOf(index));
@@ -87,20 +96,29 @@ export async function secondFirstRead(trial: Trial): Promise<number> {
   return firstRead(trial);
 }
 
-export function manyReads(trial: Trial): Promise<{ ms: number; delayMs: number }> {
-  return Restore.run(trial, async (restore) => {
+export function manyReads(trial: Trial): Promise<number> {
+  return Restore.run(trial, (restore) => {
     const picked = restore.pick(READY_KEYS);
-    let ms = 0;
-    const openAndRead = async (): Promise<void> => {
-      await restore.open();
-      await restore.backend.ready(picked.map(keyOf));
-      for (const index of picked) restore.read(index);
-    };
+    return timed(() => restore.open().then(() => restore.handle(picked)));
+  });
+}
+
+/** A job that catches up. The times are from the start of the restore. */
+export function catchUp(trial: Trial): Promise<{ firstBatchMs: number; ms: number; delayMs: number }> {
+  return Restore.run(trial, async (restore) => {
+    const picked = restore.pick(RECORDS);
+    const endsMs: number[] = [];
     const delayMs = await longestDelay(async () => {
-      ms = await timed(openAndRead);
+      const start = performance.now();
+      await restore.open();
+      for (let at = 0; at < RECORDS; at += BATCH_KEYS) {
+        await restore.handle(picked.slice(at, at + BATCH_KEYS));
+        endsMs.push(performance.now() - start);
+        await setImmediate();
+      }
       await restore.backend.ready();
     });
-    return { ms, delayMs };
+    return { firstBatchMs: endsMs[0]!, ms: endsMs.at(-1)!, delayMs };
   });
 }
 

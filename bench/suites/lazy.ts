@@ -17,7 +17,7 @@ export interface LazyFlags {
 }
 
 type Trials = typeof trials;
-type TrialName = 'firstRead' | 'secondFirstRead' | 'manyReads' | 'allLocal';
+type TrialName = 'firstRead' | 'secondFirstRead' | 'manyReads' | 'catchUp' | 'allLocal';
 
 const TRIALS = new URL('lazy-trials.js', import.meta.url).href;
 
@@ -68,10 +68,12 @@ async function measure(trial: Omit<trials.Trial, 'lazy'>, flags: LazyFlags): Pro
     note('first', await run('firstRead', lazy));
     note('second', await run('secondFirstRead', lazy));
     if (flags.firstReadOnly) continue;
-    const many = await run('manyReads', lazy);
-    note('many', many.ms);
-    note('delay', many.delayMs);
+    note('many', await run('manyReads', lazy));
     for (const side of [eager, lazy]) {
+      const job = await run('catchUp', side);
+      note(side.lazy ? 'lazy batch' : 'eager batch', job.firstBatchMs);
+      note(side.lazy ? 'lazy records' : 'eager records', job.ms);
+      if (side.lazy) note('delay', job.delayMs);
       const { ms, readsPerSecond } = await run('allLocal', side);
       note(side.lazy ? 'local' : 'eager', ms);
       note(side.lazy ? 'lazy reads' : 'eager reads', readsPerSecond);
@@ -83,11 +85,18 @@ async function measure(trial: Omit<trials.Trial, 'lazy'>, flags: LazyFlags): Pro
     'First read, lazy, thread running (ms)': of('second'),
   };
   if (flags.firstReadOnly) return firstReads;
-  const many = `\`ready\` and reads of ${formatNumber(trials.READY_KEYS)} keys`;
+  const many = `One lazy batch of ${formatNumber(trials.READY_KEYS)} records`;
+  const both = (measure: string, name: string): Record<string, number> => ({
+    [`${measure}, eager (ms)`]: of(`eager ${name}`),
+    [`${measure}, lazy (ms)`]: of(`lazy ${name}`),
+    [`${measure}, lazy over eager`]: of(`lazy ${name}`) / of(`eager ${name}`),
+  });
   return {
     'Eager restore (ms)': of('eager'),
     ...firstReads,
     'First read over an eager restore': of('first') / of('eager'),
+    ...both(`First batch of ${trials.BATCH_KEYS} records`, 'batch'),
+    ...both(`${formatNumber(trials.RECORDS)} records`, 'records'),
     [`${many} (ms)`]: of('many'),
     [`${many}, over an eager restore`]: of('many') / of('eager'),
     'Longest event-loop delay until all is local (ms)': Math.max(...samples.get('delay')!),
