@@ -206,7 +206,7 @@ export async function* readPart(
   part: StoredPart,
   options: GetOptions,
 ): AsyncGenerator<Uint8Array> {
-  const chunks = await store.get(part.object, options);
+  const chunks = await store.get(part.object, { ...options, isChecked: true });
   if (!chunks) throw missingObject(store, part.object);
   const corrupt = (fault: string): KeyGroupsError =>
     new DamagedObject(`${part.object} in ${store.location}`, fault);

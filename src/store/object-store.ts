@@ -1,6 +1,7 @@
 // What a store is, the names that it takes, and the few ways in which it is commonly read.
 import { describe, invalid, KeyGroupsError } from '../base/errors.js';
 import type { S3Settings } from './s3/client.js';
+import type { Route } from './s3/direct.js';
 
 /**
  * Object storage under one prefix. Implement it for another provider, or wrap one to add tracing.
@@ -69,6 +70,8 @@ export interface GetOptions extends StoreCallOptions {
    * it asks for the next.
    */
   buffer?: Uint8Array | undefined;
+  /** @internal The caller checks the bytes itself, and expects the object to be there. */
+  isChecked?: boolean | undefined;
 }
 
 /** Bytes in `[start, end)`. There is at least one. */
@@ -157,6 +160,7 @@ export type StoreRecipe =
       readonly s3: Omit<S3Settings, 'client'>;
       /** The variables that the store's client is configured from. */
       readonly env: Record<string, string>;
+      readonly route: Route | undefined;
     };
 
 const recipes = new WeakMap<ObjectStore, () => StoreRecipe>();

@@ -179,7 +179,7 @@ function settingsFor(awsEnv: Record<string, string>): ThreadSettings {
   };
 }
 
-/** It serves all the backends of this thread: it takes a while to start, and longer to load the S3 SDK. */
+/** It serves all the backends of this thread: it takes a while to start. */
 interface FetchThread {
   readonly worker: Worker;
   readonly clients: Set<FetchClient>;

@@ -20,7 +20,7 @@ import type { DatabaseBudget } from '../../rocksdb/tuning.js';
 import { abandon, chunksOf } from '../../store/bodies.js';
 import { directoryStore } from '../../store/directory-store.js';
 import type { GetOptions, ObjectStore, StoreRecipe } from '../../store/object-store.js';
-import { loadSdk } from '../../store/s3/client.js';
+import { environmentAccess } from '../../store/s3/client.js';
 import { s3Store } from '../../store/s3/s3-store.js';
 import type { Reads } from '../engine.js';
 import type {
@@ -42,10 +42,7 @@ const CONCURRENT_BACKGROUND_OPENS = 2;
 const CONCURRENT_LOADS = 64;
 
 export function serve(parent: MessagePort, settings: ThreadSettings | undefined): void {
-  if (settings) {
-    adopt(settings);
-    loadSdk().catch(() => {}); // The first request tries again, and reports it.
-  }
+  if (settings) adopt(settings);
   // Channels belong to a thread, and the subscribers are on the other one.
   subscribe('keygroups:retry', (message) => {
     const event = message as DiagnosticEvents['keygroups:retry'];
@@ -139,8 +136,8 @@ export class FetchCalls {
     return this.#waitedFor(base, base.fill(repair));
   }
 
-  /** Fetches every block that these reads need. */
-  async load(dir: string, { keys, runs }: Reads): Promise<void> {
+  /** Fetches every block that these reads need, and resolves to about how many that were. */
+  async load(dir: string, { keys, runs }: Reads): Promise<number> {
     const base = this.#bases.get(dir)!;
     const reads = [...keys.map((key) => () => base.get(key)), ...runs.map((run) => () => base.scan(run))];
     // Once one read has given up on the store, those that are queued would each wait for it in turn.
@@ -152,7 +149,9 @@ export class FetchCalls {
         throw error;
       });
     };
+    const { misses } = base;
     await this.#waitedFor(base, Promise.all(reads.map((read) => this.#loads(load, read))));
+    return base.misses - misses;
   }
 
   /** Resolves when the thread no longer uses the base. */
@@ -202,6 +201,8 @@ type Body = ReturnType<ObjectStore['get']>;
  * for minutes and a hung mount for ever, while a read holds the event loop.
  */
 function impatientStore(recipe: StoreRecipe, patienceMs: number): ObjectStore {
+  if ('s3' in recipe && recipe.route)
+    environmentAccess(recipe.s3).routes!.set(recipe.s3.bucket, recipe.route);
   // One connection that has gone silent should be tried again before patience runs out.
   const stallMs = Math.ceil(0.4 * patienceMs);
   const store =

@@ -3,7 +3,7 @@
 import { join } from 'node:path';
 import pLimit from 'p-limit';
 import { onAbort, untilAborted } from '../../base/abort.js';
-import { backoffMs, retry } from '../../base/waiting.js';
+import { backoffMs, retry, within } from '../../base/waiting.js';
 import { publish } from '../../base/diagnostics.js';
 import { backendClosed, hasCode, typed } from '../../base/errors.js';
 import { type Cut, fileIdsOf } from '../../files/cut.js';
@@ -25,6 +25,14 @@ import { RemoteEngine } from './remote-engine.js';
 /** Every base keeps its logs in memory. A shard with more than this is restored eagerly. */
 export const MAX_LOGGED_BYTES = 32 * 2 ** 20;
 const REPORT_MS = 250;
+
+/**
+ * A ranged request costs as much as half a megabyte of a whole file. A job that catches up would make them without end,
+ * and so starve the downloads that end them. So once they have cost half as much as the rest of the download will,
+ * reads wait for their files first: for this long for each request that they would make.
+ */
+const BYTES_PER_FREE_REQUEST = 2 ** 20;
+const MS_PER_REQUEST = 5;
 
 /** For tests. */
 export interface LazyTuning {
@@ -84,6 +92,11 @@ export class LazyRestore {
   readonly #scratchBudget: DatabaseBudget;
   #isScratchOpen = false;
   #basesWanted = 0;
+  /** The engines whose files are on their way. */
+  readonly #downloading = new WeakSet<RemoteEngine>();
+  /** The ranged requests that loads were expected to make, and the `performance.now()` until which they give way. */
+  #requests = 0;
+  #givingWayUntil = 0;
   #released: Promise<void> | undefined;
 
   private constructor(layout: Layout, request: LazyRequest, fetch: Fetch<FetchClient>) {
@@ -182,6 +195,19 @@ export class LazyRestore {
     for (const engine of this.#engines.keys()) if (this.isInUse(engine)) engine.openInBackground();
   }
 
+  /** Resolves when a load that is expected to make so many requests should go ahead, or no longer needs to. */
+  async giveWay(engine: RemoteEngine, requests: number): Promise<void> {
+    if (requests === 0 || !this.#downloading.has(engine)) return;
+    this.#requests += requests;
+    this.#givingWayUntil = Math.max(this.#givingWayUntil, performance.now()) + requests * MS_PER_REQUEST;
+    await Promise.resolve(); // The other shards' parts of the same batch are counted meanwhile.
+    if (this.#requests * BYTES_PER_FREE_REQUEST < this.#fetch.bytesRemaining) this.#givingWayUntil = 0;
+    const waitMs = this.#givingWayUntil - performance.now();
+    if (waitMs <= 0) return;
+    this.hurry(fileIdsOf(engine.restored));
+    await within(waitMs, this.replaced(engine)).catch(() => {}); // The load may succeed where a download fails.
+  }
+
   /** Moves these files to the front of the queue. */
   hurry(fileIds: readonly string[]): void {
     this.client.call('hurry', fileIds).catch(() => {}); // Whoever fetches them hears of the failure.
@@ -219,6 +245,7 @@ export class LazyRestore {
       const wait = (work: unknown): Promise<unknown> =>
         untilAborted(untilAborted(work, signal), shard.removed.signal);
       await wait(mayArrive);
+      this.#downloading.add(engine);
       await wait(this.#fetch.arrived(fileIdsOf(engine.restored)));
       await this.#opens(() => replace(shard, signal));
       for (const { file } of [...tables, ...logs]) file.arrived = undefined;

@@ -40,6 +40,8 @@ export class RemoteEngine implements Engine {
   readonly #iterators = new Set<RowIterator>();
   /** Undefined until it is open. */
   #base: LoggedRows | undefined;
+  /** The share of the last load's reads that needed the store. */
+  #missRate = 1;
   #logFile: LocalFile | undefined;
   #closed: Promise<void> | undefined;
 
@@ -136,10 +138,14 @@ export class RemoteEngine implements Engine {
   async load(reads: Reads): Promise<void> {
     const { client } = this.#restore;
     const readsOfBase = this.#belowOverlay(reads);
+    const count = Math.max(1, reads.keys.length + reads.runs.length);
     try {
       this.#restore.assertSound();
+      await this.#restore.giveWay(this, count * this.#missRate);
+      if (!this.#restore.isInUse(this)) return;
       if (!this.#base) this.#opened(await client.holding(client.call('open', this.#plan, true)));
-      await client.holding(client.call('load', this.#tables.path, readsOfBase));
+      const misses = await client.holding(client.call('load', this.#tables.path, readsOfBase));
+      this.#missRate = Math.min(1, misses / count);
     } catch (cause) {
       const error = this.#failed(cause);
       if (this.#restore.isInUse(this)) throw error; // Otherwise it was cut short because all the files are here.

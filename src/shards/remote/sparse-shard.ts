@@ -1,8 +1,7 @@
 // A restored shard's database over tables that hold only the blocks that were read. The fetch thread opens it and
 // fills its holes, and the backend's thread owns it.
 import { closeSync, ftruncateSync, linkSync, mkdirSync, openSync, rmSync, writeSync } from 'node:fs';
-import { onAbort, withLinkedAbort } from '../../base/abort.js';
-import { pause } from '../../base/waiting.js';
+import { onAbort } from '../../base/abort.js';
 import { backendClosed, hasCode, KeyGroupsError, messageOf } from '../../base/errors.js';
 import { InFlight, inTaskGroup, type TaskGroup } from '../../base/task-group.js';
 import { type Cut, fileIdsOf } from '../../files/cut.js';
@@ -27,21 +26,6 @@ const ROWS_PER_QUERY = 1024;
 const MIN_READAHEAD_BYTES = 128 * 1024;
 const MAX_READAHEAD_BYTES = 4 * 2 ** 20;
 const FETCHES_REMEMBERED = 64;
-
-// A ranged request costs the fetch thread as much as half a megabyte of a whole file. A job that catches up would keep
-// it busy with them, and so starve the downloads that end them. So while files download, the reads that nobody is
-// blocked on get a burst of requests, and from then on about a quarter of the thread.
-
-const BURST_REQUESTS = 400;
-const MS_PER_REQUEST = 4;
-let paidUntil = 0;
-
-/** Counts a request, and returns how long it should wait. */
-function delayOfRequest(): number {
-  const now = performance.now();
-  paidUntil = Math.max(paidUntil, now) + MS_PER_REQUEST;
-  return paidUntil - now - BURST_REQUESTS * MS_PER_REQUEST;
-}
 
 export interface BasePlan {
   readonly loan: DatabaseLoan;
@@ -76,6 +60,8 @@ export function holeWatch(cut: Cut, location: string): (error: unknown) => Repai
 }
 
 export class SparseShard {
+  /** How many reads have met a hole. */
+  misses = 0;
   readonly #plan: BasePlan;
   readonly #downloader: Downloader;
   readonly #tables = new Map<number, SparseTable>();
@@ -107,13 +93,13 @@ export class SparseShard {
   }
 
   /** A table that was linked whole has no holes, so its block fails again and is found to be damaged. */
-  fill(repair: Repair, delayMs = 0): Promise<void> {
+  fill(repair: Repair): Promise<void> {
     return this.#use(async () => {
       const table = this.#tables.get(repair.table);
-      // Many keys or a long scan in one shard are a reason to fetch it whole.
-      if (delayMs > 0 || table?.isScanned)
+      // A long scan is a reason to fetch the shard whole.
+      if (table?.isScanned)
         for (const id of fileIdsOf(this.#plan.cut)) this.#downloader.of(id).hurry('hurried');
-      if (delayMs > 0) await table?.untilWhole(delayMs);
+
       await table?.fill(repair);
     });
   }
@@ -157,10 +143,8 @@ export class SparseShard {
       try {
         return read(this.#rows!);
       } catch (error) {
-        const repair = repairFor(error);
-        const isRequest =
-          this.#tables.get(repair.table)?.isWhole === false && this.#downloader.running.size > 0;
-        await this.fill(repair, isRequest ? delayOfRequest() : 0);
+        await this.fill(repairFor(error));
+        this.misses++;
       }
     }
   }
@@ -238,7 +222,7 @@ class SparseTable {
   readonly #stopListening: () => void;
   /** A link to the whole file, once it has arrived. An open iterator may need it after the cache has let it go. */
   #whole: string | undefined;
-  readonly #arrival = new AbortController();
+
   /** The latest last. */
   readonly #fetched: (ByteRange & { readonly readahead: number })[] = [];
 
@@ -252,22 +236,12 @@ class SparseTable {
     this.#stopListening = download.onArrival(() => {
       if (!this.#whole) linkSync(download.path, `${path}-whole`);
       this.#whole = `${path}-whole`;
-      this.#arrival.abort();
     });
   }
 
   /** Whether a long scan is going through it. */
   get isScanned(): boolean {
     return this.#fetched.at(-1)?.readahead === MAX_READAHEAD_BYTES;
-  }
-
-  get isWhole(): boolean {
-    return this.#whole !== undefined;
-  }
-
-  /** Resolves when the whole file has arrived, or after this long. */
-  untilWhole(ms: number): Promise<void> {
-    return withLinkedAbort([this.#arrival.signal, this.#signal], ({ signal }) => pause(ms, signal));
   }
 
   async fill(repair: Repair): Promise<void> {

@@ -14,6 +14,7 @@ import {
   type Schemas,
 } from '../../base/options.js';
 import { describe, invalid } from '../../base/errors.js';
+import type { Route } from './direct.js';
 
 export interface S3StoreOptions {
   bucket: string;
@@ -119,7 +120,7 @@ function normalisePrefix(prefix: string): string {
     .join('/');
 }
 
-export type Sdk = typeof S3;
+type Sdk = typeof S3;
 
 const DEFAULT_REGION = 'us-east-1';
 const VERSION_WARNING_SWITCH = 'AWS_SDK_JS_NODE_VERSION_SUPPORT_WARNING_DISABLED';
@@ -127,10 +128,19 @@ const VERSION_WARNING_SWITCH = 'AWS_SDK_JS_NODE_VERSION_SUPPORT_WARNING_DISABLED
 const MAX_CLIENTS = 16;
 
 let loaded: Sdk | undefined;
-const clients = new Map<string, Promise<S3Client>>();
+
+/** What the stores with the same settings and environment share. */
+export interface Access {
+  /** It is made on first use. */
+  readonly client: () => Promise<S3Client>;
+  /** By bucket. None is kept for a user's client, whose middleware may do anything. */
+  readonly routes?: Map<string, Route>;
+}
+
+const shared = new Map<string, Access>();
 
 /** Loading takes 100 to 250 ms, so it waits for the first request. `import` would take half as long again. */
-export async function loadSdk(): Promise<Sdk> {
+export function sdk(): Sdk {
   return (loaded ??= createRequire(import.meta.url)('@aws-sdk/client-s3') as Sdk);
 }
 
@@ -140,22 +150,26 @@ export function awsEnvironment(): Record<string, string> {
   return Object.fromEntries(names.sort().map((name) => [name, process.env[name]!]));
 }
 
-/** The client for these settings in the present environment. Stores share it, and with it their connections. */
-export function environmentClient(sdk: Sdk, settings: ClientSettings = {}): Promise<S3Client> {
+/** For these settings in the present environment. Stores share it, and with it their connections. */
+export function environmentAccess(settings: ClientSettings = {}): Access {
   const key = JSON.stringify([awsEnvironment(), settings.endpoint, settings.region, settings.credentials]);
-  let client = clients.get(key);
-  if (!client) {
-    client = configure(sdk, settings);
-    client.catch(() => clients.delete(key));
-    clients.set(key, client);
-    if (clients.size > MAX_CLIENTS) clients.delete(clients.keys().next().value!);
-  }
-  return client;
+  let client: Promise<S3Client> | undefined;
+  const forget = (error: unknown): never => {
+    client = undefined;
+    throw error;
+  };
+  const access = shared.get(key) ?? {
+    client: () => (client ??= configure(settings).catch(forget)),
+    routes: new Map(),
+  };
+  shared.set(key, access);
+  if (shared.size > MAX_CLIENTS) shared.delete(shared.keys().next().value!);
+  return access;
 }
 
-async function configure(sdk: Sdk, settings: ClientSettings): Promise<S3Client> {
+async function configure(settings: ClientSettings): Promise<S3Client> {
   // Only a client can say what the SDK makes of the environment and the shared configuration files.
-  const { config } = quietClient(sdk, {});
+  const { config } = quietClient({});
   const [region, endpoint] = await Promise.all([
     settings.region ?? config.region().catch(() => DEFAULT_REGION),
     settings.endpoint ?? config.serviceConfiguredEndpoint?.(),
@@ -167,7 +181,7 @@ async function configure(sdk: Sdk, settings: ClientSettings): Promise<S3Client> 
   }
   // No limit on sockets: callers limit their transfers, and waiting for a socket would count as a stall.
   const agent = { maxSockets: Infinity };
-  return quietClient(sdk, {
+  return quietClient({
     region,
     // The SDK adds to the object that it is given.
     ...(settings.credentials && { credentials: { ...settings.credentials } }),
@@ -177,12 +191,12 @@ async function configure(sdk: Sdk, settings: ClientSettings): Promise<S3Client> 
 }
 
 /** A client that prints nothing. The SDK reads the variable that silences it only in this constructor. */
-function quietClient(sdk: Sdk, config: S3.S3ClientConfig): S3Client {
+function quietClient(config: S3.S3ClientConfig): S3Client {
   const ignore = (): void => {};
   const isSwitchSet = VERSION_WARNING_SWITCH in process.env;
   if (!isSwitchSet) process.env[VERSION_WARNING_SWITCH] = 'true';
   try {
-    return new sdk.S3Client({
+    return new (sdk().S3Client)({
       ...config,
       logger: { debug: ignore, info: ignore, warn: ignore, error: ignore },
     });

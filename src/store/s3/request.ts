@@ -6,15 +6,12 @@ import { onAbort, untilAborted } from '../../base/abort.js';
 import { backoffMs, retry } from '../../base/waiting.js';
 import { publish } from '../../base/diagnostics.js';
 import { foreign, isBug, typed, KeyGroupsError, messageOf, type ErrorCode } from '../../base/errors.js';
-import type { S3Settings, Sdk } from './client.js';
+import type { Access, S3Settings } from './client.js';
+import { readDirectly, type Route } from './direct.js';
 
 /** What one call on a store needs to send its requests. */
-export interface S3Call extends Pick<S3Settings, 'bucket' | 'maxAttempts' | 'stallTimeoutMs'> {
-  readonly sdk: Sdk;
-  readonly client: S3.S3Client;
+export interface S3Call extends Access, Pick<S3Settings, 'bucket' | 'maxAttempts' | 'stallTimeoutMs'> {
   readonly location: string;
-  /** By key, a ranged read that was signed lately and can be sent again. None are kept for a user's client. */
-  readonly signedReads: Map<string, HttpRequest> | undefined;
   /** Completes "Could not …". */
   readonly action: string;
   readonly signal: AbortSignal | undefined;
@@ -22,6 +19,10 @@ export interface S3Call extends Pick<S3Settings, 'bucket' | 'maxAttempts' | 'sta
 
 /** The parts that are used here of the SDK's request and response, as they are on the wire. */
 export interface HttpRequest {
+  readonly protocol: string;
+  readonly hostname: string;
+  readonly port?: number | undefined;
+  readonly path: string;
   readonly headers: Record<string, string>;
   body?: unknown;
 }
@@ -66,7 +67,7 @@ export async function sendOnce<Input extends Inputs, Output extends Outputs>(
 
 /** One request and its reply, which fail if the call is aborted or if they stop making progress. */
 export class Exchange {
-  readonly #client: S3.S3Client;
+  readonly #client: S3Call['client'];
   readonly #controller = new AbortController();
   readonly #timer: NodeJS.Timeout;
   readonly #stopWatching: () => void;
@@ -82,7 +83,8 @@ export class Exchange {
     this.#stopWatching = onAbort(signal, () => this.#fail(signal?.reason));
   }
 
-  send<Input extends Inputs, Output extends Outputs>(command: Command<Input, Output>): Promise<Output> {
+  async send<Input extends Inputs, Output extends Outputs>(command: Command<Input, Output>): Promise<Output> {
+    const client = await this.#client();
     const stack = command.middlewareStack;
     // Replaces the SDK's retries for this command alone. They would multiply ours, and hide a lost reply.
     stack.add((next) => next, {
@@ -112,15 +114,14 @@ export class Exchange {
       { step: 'deserialize', priority: 'low' },
     );
     // Passing options also turns off `cacheMiddleware`, which would reuse an earlier command's middleware.
-    return this.#await((abortSignal) => this.#client.send(command, { abortSignal }));
+    return this.#await((abortSignal) => client.send(command, { abortSignal }));
   }
 
-  /** Sends a request that is signed already, through the client's sockets but none of its middleware. */
-  sendSigned(request: HttpRequest): Promise<HttpResponse> {
-    return this.#await(async (abortSignal) => {
-      const result = await this.#client.config.requestHandler.handle(request, { abortSignal });
-      return this.#adoptBody(result).response as HttpResponse;
-    });
+  /** Makes a read without the SDK. */
+  read(route: Route, key: string, range: string | undefined): Promise<HttpResponse> {
+    return this.#await(
+      async (signal) => this.#adoptBody({ response: await readDirectly(route, key, range, signal) }).response,
+    );
   }
 
   async #await<T>(send: (signal: AbortSignal) => Promise<T>): Promise<T> {

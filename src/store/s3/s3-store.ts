@@ -13,8 +13,15 @@ import {
   markBuiltIn,
 } from '../object-store.js';
 import { withBody } from '../bodies.js';
-import { awsEnvironment, environmentClient, loadSdk, checkS3Options, type S3StoreOptions } from './client.js';
-import { statusOf, sendOnce, type HttpRequest, type S3Call, withRetries } from './request.js';
+import {
+  type Access,
+  awsEnvironment,
+  checkS3Options,
+  environmentAccess,
+  type S3StoreOptions,
+  sdk,
+} from './client.js';
+import { statusOf, sendOnce, type S3Call, withRetries } from './request.js';
 
 const MAX_DELETE_KEYS = 1000;
 
@@ -25,8 +32,7 @@ export function s3Store(options: S3StoreOptions): ObjectStore {
   const location = prefix ? `s3://${bucket}/${prefix}` : `s3://${bucket}`;
   const keyPrefix = prefix && `${prefix}/`;
   const budget = new ByteBudget(() => BUDGET_BYTES);
-  const signedReads = givenClient ? undefined : new Map<string, HttpRequest>();
-  let client = givenClient;
+  let access: Access | undefined = givenClient && { client: async () => givenClient };
   /** What the client was made from. */
   let env: Record<string, string> | undefined;
 
@@ -41,21 +47,10 @@ export function s3Store(options: S3StoreOptions): ObjectStore {
     work: (call: S3Call) => Promise<T>,
   ): Promise<T> {
     const signal = options?.signal;
-    return withTypedErrors(`${action} in ${location}`, signal, async () => {
-      const sdk = await loadSdk();
+    return withTypedErrors(`${action} in ${location}`, signal, () => {
       env ??= awsEnvironment();
-      client ??= await environmentClient(sdk, settings);
-      return work({
-        sdk,
-        client,
-        bucket,
-        location,
-        maxAttempts,
-        stallTimeoutMs,
-        signedReads,
-        action,
-        signal,
-      });
+      access ??= environmentAccess(settings);
+      return work({ ...access, bucket, location, maxAttempts, stallTimeoutMs, action, signal });
     });
   }
 
@@ -83,10 +78,11 @@ export function s3Store(options: S3StoreOptions): ObjectStore {
         throw typed(error, `write ${name} in ${location}`, options?.signal);
       }),
 
-    get: (name, options) => run(`read ${name}`, options, (call) => download(call, keyOf(name))),
+    get: (name, options) =>
+      run(`read ${name}`, options, (call) => download(call, keyOf(name), { isChecked: options?.isChecked })),
 
     getRange: (name, range, options) =>
-      run(`read ${name}`, options, (call) => download(call, keyOf(name), range)),
+      run(`read ${name}`, options, (call) => download(call, keyOf(name), { range, isChecked: true })),
 
     async *list(folder, options) {
       checkFolderName(folder);
@@ -114,7 +110,11 @@ export function s3Store(options: S3StoreOptions): ObjectStore {
   });
   // A caller's client is an object of this thread, with credentials and middleware that cannot be copied.
   if (givenClient) return store;
-  return markReopenable(store, () => ({ s3: settings, env: env ?? awsEnvironment() }));
+  return markReopenable(store, () => ({
+    s3: settings,
+    env: env ?? awsEnvironment(),
+    route: (access ?? environmentAccess(settings)).routes!.get(bucket),
+  }));
 }
 
 function create(call: S3Call, key: string, bytes: Uint8Array): Promise<boolean> {
@@ -122,7 +122,7 @@ function create(call: S3Call, key: string, bytes: Uint8Array): Promise<boolean> 
   return withRetries(call, async (attempt) => {
     try {
       const input = { Bucket: call.bucket, Key: key, Body: bytes, IfNoneMatch: '*' };
-      await sendOnce(call, new call.sdk.PutObjectCommand(input), 'ETag');
+      await sendOnce(call, new (sdk().PutObjectCommand)(input), 'ETag');
       return true;
     } catch (error) {
       if (statusOf(error) !== 412) throw error;
@@ -147,7 +147,7 @@ function listPage(call: S3Call, folderKey: string, token: string | undefined): P
   return withRetries(call, async () => {
     // The delimiter leaves out the objects of a store that is nested in this folder.
     const input = { Bucket: call.bucket, Prefix: folderKey, Delimiter: '/', ContinuationToken: token };
-    const page = await sendOnce(call, new call.sdk.ListObjectsV2Command(input));
+    const page = await sendOnce(call, new (sdk().ListObjectsV2Command)(input));
     // The SDK takes any 200, even a gateway's HTML page, for an empty listing. A real one has these fields.
     if (page.IsTruncated !== false && !page.NextContinuationToken)
       throw new Error('the reply is not a whole listing');
@@ -159,7 +159,7 @@ function deleteKeys(call: S3Call, keys: string[]): Promise<void> {
   let objects: { Key: string | undefined }[] = keys.map((Key) => ({ Key }));
   return withRetries(call, async () => {
     const input = { Bucket: call.bucket, Delete: { Objects: objects, Quiet: true } };
-    const { Errors = [] } = await sendOnce(call, withContentMd5(new call.sdk.DeleteObjectsCommand(input)));
+    const { Errors = [] } = await sendOnce(call, withContentMd5(new (sdk().DeleteObjectsCommand)(input)));
     const failures = Errors.filter(({ Code }) => Code !== 'NoSuchKey');
     const [first] = failures;
     if (!first) return;

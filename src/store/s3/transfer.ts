@@ -9,6 +9,8 @@ import { inTaskGroup, type TaskGroup } from '../../base/task-group.js';
 import { ByteBudget } from '../../base/waiting.js';
 import { chunksOf } from '../bodies.js';
 import type { ByteRange } from '../object-store.js';
+import { sdk } from './client.js';
+import { routeOf } from './direct.js';
 import {
   NOT_FROM_S3,
   Exchange,
@@ -21,9 +23,6 @@ import {
   statusOf,
   withRetries,
 } from './request.js';
-
-/** S3 accepts a signature for 15 minutes. */
-const SIGNED_READ_LIFE_MS = 60_000;
 
 interface Reply {
   readonly exchange: Exchange;
@@ -40,11 +39,11 @@ interface Reply {
 export async function download(
   call: S3Call,
   key: string,
-  range?: ByteRange,
+  { range, isChecked }: { range?: ByteRange; isChecked?: boolean | undefined } = {},
 ): Promise<AsyncIterable<Uint8Array> | undefined> {
   const doing = `${call.action} in ${call.location}`;
   const first = await withRetries(call, () =>
-    request(call, key, range).catch((error: unknown) => {
+    request(call, key, range, isChecked).catch((error: unknown) => {
       if (isNamed(error, 'NoSuchKey')) return undefined; // Other kinds of 404 say nothing about the object.
       if (statusOf(error) === 416) return 'past the end' as const;
       throw error;
@@ -62,7 +61,7 @@ export async function download(
   /** Resolves to undefined if the first reply gave no length, and has turned out to be whole. */
   async function resume(): Promise<Reply | undefined> {
     try {
-      return await request(call, key, { start: position, end: range?.end ?? Infinity });
+      return await request(call, key, { start: position, end: range?.end ?? Infinity }, isChecked);
     } catch (error) {
       if (isNamed(error, 'NoSuchKey'))
         throw failure('NOT_FOUND', doing, error, 'it was deleted meanwhile; choose a retained checkpoint');
@@ -116,13 +115,18 @@ export async function download(
   return chunksOf({ read, release }, call.signal, (error) => typed(error, doing, call.signal));
 }
 
-async function request(call: S3Call, key: string, range: ByteRange | undefined): Promise<Reply> {
+async function request(
+  call: S3Call,
+  key: string,
+  range: ByteRange | undefined,
+  isChecked = false,
+): Promise<Reply> {
   const exchange = new Exchange(call);
   try {
     const wanted = range && `bytes=${range.start}-${range.end === Infinity ? '' : range.end - 1}`;
     const response =
-      (wanted && (await sendAgain(call, exchange, key, wanted))) ||
-      (await sendNew(call, exchange, key, wanted));
+      (isChecked && (await readByRoute(call, exchange, key, wanted))) ||
+      (await readBySdk(call, exchange, key, wanted));
     const { headers, body } = response;
     if (!(body instanceof Readable))
       throw invalid(
@@ -152,50 +156,48 @@ function endOf({ headers }: HttpResponse, range: ByteRange | undefined): number 
   return Math.min(range.end, size ? Number(size) : sentEnd);
 }
 
-/** Has the SDK build and sign a read. The range is added after that, so the signature holds for any other range. */
-async function sendNew(call: S3Call, exchange: Exchange, key: string, range?: string): Promise<HttpResponse> {
-  const command = new call.sdk.GetObjectCommand({ Bucket: call.bucket, Key: key });
+/** Resolves to undefined if the bucket has no route, or if the read is refused. */
+async function readByRoute(
+  { routes, bucket }: S3Call,
+  exchange: Exchange,
+  key: string,
+  range?: string,
+): Promise<HttpResponse | undefined> {
+  const route = routes?.get(bucket);
+  if (!route) return undefined;
+  const response = await exchange.read(route, key, range);
+  if (response.statusCode < 300) return response;
+  routes!.delete(bucket);
+  if (response.statusCode >= 500) throw new Error(`the server answered ${response.statusCode}`);
+  return undefined;
+}
+
+async function readBySdk(
+  call: S3Call,
+  exchange: Exchange,
+  key: string,
+  range?: string,
+): Promise<HttpResponse> {
+  const command = new (sdk().GetObjectCommand)({ Bucket: call.bucket, Key: key, Range: range });
+  let sent: HttpRequest | undefined;
   let response: HttpResponse | undefined;
   command.middlewareStack.add(
     (next) => async (args) => {
-      const signed = args.request as HttpRequest;
-      if (range) signed.headers.range = range;
       const result = await next(args);
-      response = result.response as HttpResponse;
-      const { statusCode, headers } = response;
+      [sent, response] = [args.request as HttpRequest, result.response as HttpResponse];
+      const { headers } = response;
       // The SDK would hold part of an object to the checksum of all of it. Ceph sends that with a range, and a
       // reply without a length may be cut short.
       if (range || !headers['content-length'])
         for (const name in headers) if (name.startsWith('x-amz-checksum-')) delete headers[name];
-      if (statusCode !== 206) return result;
-      call.signedReads?.set(key, signed);
-      setTimeout(() => call.signedReads?.delete(key), SIGNED_READ_LIFE_MS).unref();
       return result;
     },
     { step: 'deserialize', priority: 'low' },
   );
   const { Body } = await exchange.send(command);
+  const route = call.routes && (await routeOf(await call.client(), sent!, key));
+  if (route) call.routes.set(call.bucket, route);
   return { ...response!, body: Body };
-}
-
-/**
- * Most of what a small read costs goes into building and signing it, and a lazy restore reads many ranges of each
- * object. Resolves to undefined if there is no request to send again, or if it is refused: the SDK can then renew
- * the credentials, or say what is wrong.
- */
-async function sendAgain(
-  { signedReads }: S3Call,
-  exchange: Exchange,
-  key: string,
-  range: string,
-): Promise<HttpResponse | undefined> {
-  const signed = signedReads?.get(key);
-  if (!signed) return undefined;
-  const response = await exchange.sendSigned({ ...signed, headers: { ...signed.headers, range } });
-  if (response.statusCode === 206) return response;
-  signedReads!.delete(key);
-  if (response.statusCode >= 500) throw new Error(`the server answered ${response.statusCode}`);
-  return undefined;
 }
 
 // @aws-sdk/lib-storage is not used: it bounds memory for each upload and not across uploads, and it sends
@@ -223,22 +225,21 @@ export async function upload(call: S3Call, source: Upload): Promise<void> {
   const giveBack = await source.budget.take(source.size, call.signal);
   try {
     const input = { Bucket: call.bucket, Key: source.key, Body: await partReader(source)(source.size) };
-    await withRetries(call, () => sendOnce(call, new call.sdk.PutObjectCommand({ ...input }), 'ETag'));
+    await withRetries(call, () => sendOnce(call, new (sdk().PutObjectCommand)({ ...input }), 'ETag'));
   } finally {
     giveBack();
   }
 }
 
 async function uploadInParts(call: S3Call, source: Upload): Promise<void> {
-  const { sdk } = call;
   const object = { Bucket: call.bucket, Key: source.key };
   const nonce = randomUUID();
   // The SDK adds a CRC-32 to each part under this setting, and S3 wants to be told so beforehand.
-  const hasChecksums = (await call.client.config.requestChecksumCalculation()) === 'WHEN_SUPPORTED';
+  const hasChecksums = (await (await call.client()).config.requestChecksumCalculation()) === 'WHEN_SUPPORTED';
   const ChecksumAlgorithm = hasChecksums ? 'CRC32' : undefined;
   const { UploadId } = await withRetries(call, () => {
     const input = { ...object, Metadata: { [NONCE_FIELD]: nonce }, ChecksumAlgorithm } as const;
-    return sendOnce(call, new sdk.CreateMultipartUploadCommand(input), 'UploadId');
+    return sendOnce(call, new (sdk().CreateMultipartUploadCommand)(input), 'UploadId');
   });
   const target = { ...object, UploadId };
   const parts: CompletedPart[] = [];
@@ -259,7 +260,7 @@ async function uploadInParts(call: S3Call, source: Upload): Promise<void> {
 
   async function sendPart(partCall: S3Call, PartNumber: number, Body: Buffer): Promise<void> {
     const { ETag, ChecksumCRC32 } = await withRetries(partCall, () =>
-      sendOnce(partCall, new sdk.UploadPartCommand({ ...target, PartNumber, Body }), 'ETag'),
+      sendOnce(partCall, new (sdk().UploadPartCommand)({ ...target, PartNumber, Body }), 'ETag'),
     );
     parts[PartNumber - 1] = { PartNumber, ETag, ...(hasChecksums && { ChecksumCRC32 }) };
   }
@@ -267,13 +268,15 @@ async function uploadInParts(call: S3Call, source: Upload): Promise<void> {
   async function complete(): Promise<void> {
     try {
       const input = { ...target, MultipartUpload: { Parts: parts } };
-      await sendOnce(call, new sdk.CompleteMultipartUploadCommand(input), 'ETag');
+      await sendOnce(call, new (sdk().CompleteMultipartUploadCommand)(input), 'ETag');
     } catch (error) {
       // After a lost reply the upload may be gone because an earlier attempt completed it.
       if (!isNamed(error, 'NoSuchUpload')) throw error;
-      const stored = await sendOnce(call, new sdk.HeadObjectCommand(object)).catch((headError: unknown) => {
-        throw statusOf(headError) === 404 ? error : headError;
-      });
+      const stored = await sendOnce(call, new (sdk().HeadObjectCommand)(object)).catch(
+        (headError: unknown) => {
+          throw statusOf(headError) === 404 ? error : headError;
+        },
+      );
       if (stored.Metadata?.[NONCE_FIELD] !== nonce) throw error;
     }
   }
@@ -291,7 +294,7 @@ async function discard(failed: S3Call, target: AbortMultipartUploadRequest): Pro
   const action = `discard the parts of ${target.Key}`;
   const call = { ...failed, action, signal: AbortSignal.timeout(DISCARD_TIMEOUT_MS) };
   try {
-    await withRetries(call, () => sendOnce(call, new call.sdk.AbortMultipartUploadCommand({ ...target })));
+    await withRetries(call, () => sendOnce(call, new (sdk().AbortMultipartUploadCommand)({ ...target })));
   } catch (error) {
     if (isNamed((error as Error).cause, 'NoSuchUpload')) return;
     publish('keygroups:background-error', { task: action, where: call.location, error });

@@ -8,9 +8,9 @@ import { s3Store } from 'keygroups';
 
 const SLICE_BYTES = 4096;
 
-type Spoils = (request: { name: string; isRanged: boolean; isTail: boolean }) => boolean;
+type Spoils = (request: { name: string; isRanged: boolean; isTail: boolean }) => boolean | 'never';
 
-/** Serves a directory's objects as S3 would, with right headers and, where `spoils` says so, wrong bytes. */
+/** Serves a directory's objects as S3 would, with right headers and, where `spoils` says so, wrong bytes or no reply. */
 export async function gateway(dir: string, spoils: Spoils) {
   const server = createServer((request, response) => {
     const name = new URL(request.url!, 'http://127.0.0.1').pathname.replace('/bucket/', '');
@@ -22,6 +22,7 @@ export async function gateway(dir: string, spoils: Spoils) {
     ];
     const body = whole.subarray(start, end);
     const isSpoilt = spoils({ name, isRanged: range !== null, isTail: end === whole.length });
+    if (isSpoilt === 'never') return;
     if (isSpoilt) body.fill('<html>');
     response.writeHead(range ? 206 : 200, {
       'content-length': body.length,

@@ -6,7 +6,7 @@ import { afterEach, describe, expect, it, vi } from 'vitest';
 import { directoryStore } from '../../../src/store/directory-store.js';
 import { resolveStore } from '../../../src/store/location.js';
 import type { ObjectStore } from '../../../src/store/object-store.js';
-import { environmentClient, loadSdk, type S3StoreOptions } from '../../../src/store/s3/client.js';
+import { environmentAccess, type S3StoreOptions } from '../../../src/store/s3/client.js';
 import { s3Store } from '../../../src/store/s3/s3-store.js';
 import { freshBucket, hasMinio, minioEndpoint, minioEnv } from '../../support/minio.js';
 import { tempDir } from '../../support/temp-dir.js';
@@ -147,12 +147,11 @@ describe.skipIf(!hasMinio)('an s3:// location', () => {
   }
 
   it('has one client for each environment', async () => {
-    const sdk = await loadSdk();
     useEnv({});
-    const client = await environmentClient(sdk);
-    expect(await environmentClient(sdk)).toBe(client);
+    const client = await environmentAccess().client();
+    expect(await environmentAccess().client()).toBe(client);
     useEnv({ AWS_REGION: 'eu-west-1' });
-    expect(await environmentClient(sdk)).not.toBe(client);
+    expect(await environmentAccess().client()).not.toBe(client);
   });
 
   it('refuses an endpoint without a scheme', async () => {

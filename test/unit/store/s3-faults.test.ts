@@ -159,22 +159,32 @@ describe.skipIf(!hasMinio)('an S3 store', () => {
         const { accessKeyId, secretAccessKey } = await place.client.config.credentials();
         const settings = { endpoint: proxy.endpoint, credentials: { accessKeyId, secretAccessKey } };
         const store = s3Store({ ...place, client: undefined, ...settings, ...options });
+        if (options?.prefix) await put(s3Store({ ...place, ...options }), 'data/a', bytes);
         async function readsAt(start: number): Promise<boolean | undefined> {
           const chunks = await store.getRange!('data/a', { start, end: start + 10 });
           return chunks && (await gather(chunks)).equals(bytes.subarray(start, start + 10));
         }
         expect(await readsAt(0)).toBe(true);
-        return { proxy, direct, readsAt };
+        return { proxy, store, direct, readsAt };
       }
 
-      it('share one signature', async () => {
+      it('go round the SDK once it has made one, and the server takes their signatures', async () => {
         const { proxy, readsAt } = await withOwnClient();
         expect(await Promise.all([100, 200].map(readsAt))).toEqual([true, true]);
-        expect(proxy.requests).toHaveLength(3);
-        expect(new Set(proxy.requests.map(({ headers }) => headers.authorization)).size).toBe(1);
+        expect(
+          proxy.requests.map(({ headers }) => 'amz-sdk-request' in headers || 'user-agent' in headers),
+        ).toEqual([true, false, false]);
       });
 
-      it('are signed again when the signature is refused, and see a deletion', async () => {
+      it('are signed rightly under a prefix that has to be escaped', async () => {
+        const prefix = `${PREFIX}/a b+c%41?d#é(*)!'&=`;
+        const { proxy, store, readsAt } = await withOwnClient({ prefix });
+        expect(await readsAt(100)).toBe(true);
+        expect(proxy.requests).toHaveLength(2);
+        await store.delete(['data/a']);
+      });
+
+      it('go back to the SDK when they are refused, and see a deletion', async () => {
         const { proxy, direct, readsAt } = await withOwnClient({ maxAttempts: 1 });
         proxy.inject({ kind: 'reply', status: 400, code: 'ExpiredToken' });
         expect(await readsAt(100)).toBe(true);
