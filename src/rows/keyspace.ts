@@ -28,7 +28,7 @@ import {
 } from '../format/rows.js';
 import type { Rows } from '../shards/engine.js';
 import type { Layout, Shard } from '../shards/layout.js';
-import { type RowSink, unpackRows } from '../shards/write-behind.js';
+import { type RowSink, SLOTS, unpackRows, USUAL_SLOTS } from '../shards/write-behind.js';
 import { ABSENT, copyOf, type Located, RowCache, UNKNOWN } from './row-cache.js';
 import { type RowSource, RunIndexes } from './run-indexes.js';
 import type { Cursor } from './scan.js';
@@ -370,16 +370,16 @@ export class Keyspace {
 
   /** Like `flush`, for a caller who needs only the log to have them. Another thread may write them later. */
   flushToLog(): void {
-    for (const { range } of this.#cells) this.flushGroup(range.start, true);
+    for (const { range } of this.#cells) this.flushGroup(range.start, SLOTS);
   }
 
   /** Hands the shards the writes that wait in this key group's cell. */
-  flushGroup(group: number, behind = false): void {
+  flushGroup(group: number, slots = 0): void {
     this.assertUsable();
     const cell = this.#cellOf(group);
     this.#roomToHold += cell.held.count;
-    if (cell.batch.count > 0) this.#drain(cell, cell.batch, behind);
-    if (cell.held.count > 0) this.#drain(cell, cell.held, behind);
+    if (cell.batch.count > 0) this.#drain(cell, cell.batch, slots);
+    if (cell.held.count > 0) this.#drain(cell, cell.held, slots);
   }
 
   /** Refuses all further use. Writes that are still waiting are dropped, like all since the last snapshot. */
@@ -422,14 +422,14 @@ export class Keyspace {
     table.markPending(row);
     (holds ? cell.held : batch).push(group, row, bytes);
     if (batch.count >= cell.batchRows || batch.bytes * this.shards.all.length > PENDING_BYTES)
-      this.#drain(cell, batch, true);
+      this.#drain(cell, batch, USUAL_SLOTS);
   }
 
   /**
    * A key has at most one pending row, so the order in which the queues are drained does not matter.
-   * `behind` says that nobody is waiting to read the rows.
+   * If nobody is waiting to read the rows, `slots` is how many batches may be left to the writer thread.
    */
-  #drain(cell: Cell, queue: RowQueue, behind: boolean): void {
+  #drain(cell: Cell, queue: RowQueue, slots: number): void {
     const table = this.cache.young;
     const entries = queue.take();
     let at = 0;
@@ -450,7 +450,7 @@ export class Keyspace {
       // The indexes count deletes even while there is none of them.
       if (deletes || cell.scans.size > 0 || !this.#indexes.isEmpty || this.log)
         unpackRows(rows, this.#beforeWrite);
-      shard.writePacked(rows, behind);
+      shard.writePacked(rows, slots);
     };
     while (at < entries.length) this.#write(writeSome);
   }

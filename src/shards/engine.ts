@@ -53,8 +53,8 @@ export interface Engine {
   add(key: Uint8Array, value: Uint8Array | undefined): void;
   /** Applies the batch. */
   write(): void;
-  /** Has another thread write the rows, or returns false. All later use of the engine sees them. */
-  writeBehind(rows: PackedRows): boolean;
+  /** Has another thread write the rows, after fewer than `slots` batches, or returns false. All later use sees them. */
+  writeBehind(rows: PackedRows, slots: number): boolean;
   /** Waits for that thread, and throws if it lost a write. */
   settle(): void;
   deleteRange(bounds: Bounds): void;

@@ -55,10 +55,10 @@ export class Shard {
     this.engine.write();
   }
 
-  /** Writes the rows as one batch. With `behind`, another thread may do so after this returns. */
-  writePacked(rows: PackedRows, behind: boolean): void {
+  /** Writes the rows as one batch. With any `slots`, another thread may do so after this returns. */
+  writePacked(rows: PackedRows, slots: number): void {
     if (this.journal) unpackRows(rows, this.journal);
-    if (behind && this.engine.writeBehind(rows)) return;
+    if (slots > 0 && this.engine.writeBehind(rows, slots)) return;
     unpackRows(rows, this.engine);
     this.engine.write();
   }

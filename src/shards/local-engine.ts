@@ -146,9 +146,9 @@ export class LocalEngine implements Engine {
     this.#pressure.wrote(bytes);
   }
 
-  writeBehind(rows: PackedRows): boolean {
+  writeBehind(rows: PackedRows, slots: number): boolean {
     // A stall on the writer thread would hold up other shards' batches, and reads, and go unreported.
-    if (this.#pressure.isCrowded || !this.#behind.offer(rows)) return false;
+    if (this.#pressure.isCrowded || !this.#behind.offer(rows, slots)) return false;
     this.#changed = true;
     this.#pressure.wrote(bytesIn(rows));
     return true;

@@ -47,7 +47,7 @@ export function bytesIn(rows: PackedRows): number {
 /** A job that writes less than this in all never starts the thread. */
 const BATCHES_BEFORE_START = 512;
 /** A barrier may have to wait for this many batches. More would lengthen its pause, and add little speed. */
-const USUAL_SLOTS = 8;
+export const USUAL_SLOTS = 8;
 /** A batch takes well under a millisecond, so after this long the thread is waiting for the disk. */
 const PATIENCE_MS = 10;
 
@@ -111,13 +111,13 @@ export class WriteBehind {
     return this.#unwritten > 0 && lateBatch === reaped;
   }
 
-  /** Gives the thread the batch, or returns false: the caller then writes it, after `settle`. */
-  offer(rows: PackedRows): boolean {
+  /** Gives the thread the batch once it has fewer than `slots`, or returns false: the caller then writes it, after `settle`. */
+  offer(rows: PackedRows, slots: number): boolean {
     if (++offered === BATCHES_BEFORE_START && availableParallelism() > 1) startThread();
     const isRunning = Atomics.load(ring.counters, STARTED) !== 0 && !isStuck;
     if (!isRunning || this.#failure || rows.byteLength > SLOT_BYTES) return false;
     // A wait has a limit. A write has none: it may have to create a log file on a busy disk.
-    for (WriteBehind.#reap(); inRing() >= USUAL_SLOTS && lateBatch !== reaped; WriteBehind.#reap()) {
+    for (WriteBehind.#reap(); inRing() >= slots && lateBatch !== reaped; WriteBehind.#reap()) {
       if (Atomics.wait(ring.counters, DONE, reaped, PATIENCE_MS) === 'timed-out') lateBatch = reaped;
     }
     if (inRing() === SLOTS) WriteBehind.#waitUntil(() => inRing() < SLOTS);

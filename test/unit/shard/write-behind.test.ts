@@ -6,7 +6,7 @@ import { promisify } from 'node:util';
 import { describe, expect, it, vi } from 'vitest';
 import type { Backend } from 'keygroups';
 import { keyspaceOf } from '../keyspace-of.js';
-import { STARTED } from '../../../src/shards/write-behind.js';
+import { STARTED, USUAL_SLOTS } from '../../../src/shards/write-behind.js';
 import { ABOUT_TO_STALL, intercept, reportedProperties } from '../../support/intercepted-calls.js';
 import { failure, patiently, Rig } from '../../support/rig.js';
 import { runNode } from '../../support/run-node.js';
@@ -89,12 +89,12 @@ describe.skipIf(availableParallelism() < 2)('the writer thread', () => {
     const shard = keyspaceOf(await new Rig().backend({ memoryBytes: 2 ** 26 })).shards.of(0);
     const last = Buffer.of(0, 0, 9, 199);
     for (let round = 0; round < 100; round++) {
-      shard.writePacked(packed(200, 1), true);
+      shard.writePacked(packed(200, 1), USUAL_SLOTS);
       expect(shard.get(last)![0]).toBe(1);
-      shard.writePacked(packed(200, 2), true);
-      shard.writePacked(packed(200, 3), false);
+      shard.writePacked(packed(200, 2), USUAL_SLOTS);
+      shard.writePacked(packed(200, 3), 0);
       expect(shard.get(last)![0]).toBe(3);
-      shard.writePacked(packed(200, 4), true);
+      shard.writePacked(packed(200, 4), USUAL_SLOTS);
       expect(shard.cut().sequence).toBe(800 * (round + 1));
     }
     expect(sent()).toBe(300);
@@ -129,8 +129,8 @@ describe.skipIf(availableParallelism() < 2)('the writer thread', () => {
     const sent = await watchThread();
     const { shards } = keyspaceOf(await new Rig().backend({ shards: 2, memoryBytes: 2 ** 26 }));
     const wake = await holdThread();
-    for (let batch = 0; batch < 8; batch++) shards.all[0]!.writePacked(packed(1, 7), true);
-    shards.all[1]!.writePacked(packed(1, 7), true);
+    for (let batch = 0; batch < 8; batch++) shards.all[0]!.writePacked(packed(1, 7), USUAL_SLOTS);
+    shards.all[1]!.writePacked(packed(1, 7), USUAL_SLOTS);
     const { needsDrain } = shards.all[1]!.engine;
     wake();
     expect([sent(), needsDrain]).toEqual([9, true]);
@@ -140,7 +140,7 @@ describe.skipIf(availableParallelism() < 2)('the writer thread', () => {
     const sent = await watchThread();
     const shard = keyspaceOf(await new Rig().backend()).shards.of(0);
     reportedProperties({ ...ABOUT_TO_STALL });
-    shard.writePacked(packed(1, 7), true);
+    shard.writePacked(packed(1, 7), USUAL_SLOTS);
     expect([sent(), shard.get(Buffer.of(0, 0, 9, 0))![0]]).toEqual([0, 7]);
   });
 
