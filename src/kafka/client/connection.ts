@@ -15,7 +15,7 @@ import { Cluster, type Driver } from './cluster.js';
 import { answered, typedFailure } from './failures.js';
 import { type Call, GroupMember, type Timing } from './group.js';
 import { TopicReader } from './reader.js';
-import { encodeBatch } from './record-batches.js';
+import { BatchWriter } from './record-batches.js';
 import { describeGroup, produce, topicConfig } from './requests.js';
 import { OutputLimits, Transactions } from './transactions.js';
 import type { KafkaClient, KafkaConnection } from './types.js';
@@ -102,7 +102,9 @@ async function connect(driver: Driver, timing: Timing, maxReadBytes: number): Pr
     // One request holds one record batch, which the broker appends whole. Nothing is sent twice from here.
     append: ({ records, ...at }) =>
       call(`append to ${at.topic}-${at.partition}`, async () => {
-        return (await cluster.askLeader(at, produce([{ ...at, bytes: encodeBatch(records) }], null))).offset;
+        const batch = new BatchWriter();
+        for (const record of records) batch.add(record);
+        return (await cluster.askLeader(at, produce([{ ...at, bytes: batch.finish() }], null))).offset;
       }),
     describe: ({ topic }) =>
       call(`describe ${topic}`, async () => ({

@@ -35,7 +35,8 @@ const CONTROL = 0x20;
 /** Up to the end of the CRC. */
 const MIN_LENGTH = 9;
 const LAST_CODEC = 4;
-const ROOM_PER_RECORD = 64;
+/** Up to the end of the count of records. */
+export const BATCH_HEADER_BYTES = 61;
 const NO_HEADERS: KafkaMessage['headers'] = Object.freeze(Object.create(null));
 
 /**
@@ -174,41 +175,49 @@ export function damaged({ topic, partition }: KafkaPartition, offset: bigint): K
   return new KeyGroupsError('CORRUPT', message);
 }
 
-/** One uncompressed batch. With a producer it is part of a transaction, and `sequence` numbers its first record. */
-export function encodeBatch(
-  records: readonly Omit<KafkaOutput, 'topic'>[],
-  producer?: ProducerId,
-  sequence = -1,
-): Buffer {
-  const now = Date.now();
-  const firstTimestamp = records[0]?.timestamp ?? now;
-  const maxTimestamp = records.reduce((max, { timestamp = now }) => Math.max(max, timestamp), 0);
-  const batch = new WireWriter(false, records.length * ROOM_PER_RECORD);
-  batch.int64(0).int32(0).int32(-1).int8(2).int32(0); // The length and the CRC are filled in last.
-  batch
-    .int16(producer ? TRANSACTIONAL : 0)
-    .int32(records.length - 1)
-    .int64(firstTimestamp)
-    .int64(maxTimestamp);
-  batch
-    .int64(producer?.producerId ?? -1)
-    .int16(producer?.producerEpoch ?? -1)
-    .int32(sequence)
-    .int32(records.length);
-  for (let index = 0; index < records.length; index++) {
-    const { key, value, headers, timestamp = now } = records[index]!;
-    const delta = timestamp - firstTimestamp;
+/** Writes one uncompressed batch, record by record. */
+export class BatchWriter {
+  count = 0;
+  readonly #writer = new WireWriter().raw(Buffer.alloc(BATCH_HEADER_BYTES));
+  readonly #now = Date.now();
+  #firstTimestamp = 0;
+  #maxTimestamp = 0;
+
+  /** Returns false if the batch would be over `maxBytes`. It takes any record as its first. */
+  add(
+    { key, value, headers, timestamp = this.#now }: Omit<KafkaOutput, 'topic'>,
+    maxBytes = Infinity,
+  ): boolean {
+    const writer = this.#writer;
+    if (this.count === 0) this.#firstTimestamp = timestamp;
+    const delta = timestamp - this.#firstTimestamp;
     const encodedHeaders = headers && encodeHeaders(headers);
     const fields = fieldBytes(key) + fieldBytes(value) + (encodedHeaders?.length ?? 1);
-    batch.varint(1 + varintBytes(delta) + varintBytes(index) + fields);
-    batch.int8(0).varint(delta).varint(index).varbytes(key).varbytes(value);
-    if (encodedHeaders) batch.raw(encodedHeaders);
-    else batch.varint(0);
+    const length = 1 + varintBytes(delta) + varintBytes(this.count) + fields;
+    if (this.count > 0 && writer.length + varintBytes(length) + length > maxBytes) return false;
+    writer.varint(length).int8(0).varint(delta).varint(this.count++).varbytes(key).varbytes(value);
+    if (encodedHeaders) writer.raw(encodedHeaders);
+    else writer.varint(0);
+    this.#maxTimestamp = Math.max(this.#maxTimestamp, timestamp);
+    return true;
   }
-  const bytes = batch.finish();
-  bytes.writeInt32BE(bytes.length - 12, 8);
-  bytes.writeUInt32BE(crc32c(bytes.subarray(21)), 17);
-  return bytes;
+
+  /** With a producer the batch is part of a transaction, and `sequence` numbers its first record. */
+  finish(producer?: ProducerId, sequence = -1): Buffer {
+    const bytes = this.#writer.finish();
+    const header = new WireWriter()
+      .int64(0)
+      .int32(bytes.length - 12)
+      .int32(-1)
+      .int8(2)
+      .int32(0); // The CRC is filled in last.
+    header.int16(producer ? TRANSACTIONAL : 0).int32(this.count - 1);
+    header.int64(this.#firstTimestamp).int64(this.#maxTimestamp);
+    header.int64(producer?.producerId ?? -1).int16(producer?.producerEpoch ?? -1);
+    header.int32(sequence).int32(this.count).finish().copy(bytes);
+    bytes.writeUInt32BE(crc32c(bytes.subarray(21)), 17);
+    return bytes;
+  }
 }
 
 function fieldBytes(field: Buffer | null): number {
@@ -216,18 +225,10 @@ function fieldBytes(field: Buffer | null): number {
 }
 
 function encodeHeaders(headers: KafkaOutput['headers']): Buffer {
-  const pairs = headerPairs(headers);
+  const pairs = Object.entries(headers!).flatMap(([name, values]) =>
+    [values ?? null].flat().map((one) => [name, one] as const),
+  );
   const writer = new WireWriter().varint(pairs.length);
   for (const [name, bytes] of pairs) writer.varbytes(Buffer.from(name)).varbytes(bytes);
   return writer.finish();
-}
-
-export function headerPairs(headers: KafkaOutput['headers']): [name: string, value: Buffer | null][] {
-  const pairs: [string, Buffer | null][] = [];
-  for (const name in headers) {
-    const values = headers[name] ?? null;
-    if (values === null || values instanceof Uint8Array) pairs.push([name, values]);
-    else for (const value of values) pairs.push([name, value]);
-  }
-  return pairs;
 }

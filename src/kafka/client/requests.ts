@@ -38,7 +38,7 @@ const readError = (reply: WireReader): void => check(reply.int16());
 
 // Lists of partitions, which the protocol nests by topic
 
-export function byTopic<T extends { topic: string }>(items: readonly T[]): [topic: string, items: T[]][] {
+function byTopic<T extends { topic: string }>(items: readonly T[]): [topic: string, items: T[]][] {
   const topics = new Map<string, T[]>();
   for (const item of items) {
     if (!topics.get(item.topic)?.push(item)) topics.set(item.topic, [item]);

@@ -3,12 +3,11 @@ import { ByteBudget, pause } from '../../base/waiting.js';
 import { invalid, KeyGroupsError } from '../../base/errors.js';
 import { javaPartition } from '../partitioners.js';
 import { BUSY, type Cluster, nameOf, repeatWhile } from './cluster.js';
-import { encodeBatch, headerPairs } from './record-batches.js';
+import { BatchWriter } from './record-batches.js';
 import {
   addGroup,
   addPartitions,
   type Address,
-  byTopic,
   commitNote,
   endTransaction,
   initProducer,
@@ -24,8 +23,6 @@ import type { KafkaOutput, KafkaPartition } from './types.js';
 const TRANSACTION_TIMEOUT_MS = 30_000;
 const MAX_BATCH_BYTES = 256 * 1024;
 const BATCHES_PER_REQUEST = 32;
-/** More than a record or a header takes beside its contents. */
-const OVERHEAD_BYTES = 24;
 const SEQUENCE_WRAP = 2 ** 31;
 /** How long a partition count is used for routing. */
 const COUNT_MAX_AGE_MS = 1000;
@@ -35,8 +32,8 @@ const MAX_OPEN_BYTES = 4 * 2 ** 20;
 const QUOTA_REMEMBERED_MS = 60_000;
 
 interface OutgoingBatch extends KafkaPartition {
-  readonly records: readonly KafkaOutput[];
-  readonly firstSequence: number;
+  readonly bytes: Buffer;
+  readonly count: number;
 }
 
 /** What the producers of one connection have learnt of the brokers' limits. */
@@ -113,8 +110,9 @@ export class Transactions {
     }
     this.#state = 'sending';
     try {
-      const bytes = records.reduce((sum, record) => sum + sizeOf(record), 0);
-      await this.#limits.admit(bytes, () => this.#transact(records, progress));
+      const queues = await this.#encode(records);
+      const bytes = queues.flat().reduce((sum, batch) => sum + batch.bytes.length, 0);
+      await this.#limits.admit(bytes, () => this.#transact(queues, progress));
       this.#state = 'ready';
     } catch (error) {
       this.#state = 'spent';
@@ -122,10 +120,10 @@ export class Transactions {
     }
   }
 
-  async #transact(records: readonly KafkaOutput[], progress: string | undefined): Promise<void> {
+  async #transact(queues: readonly OutgoingBatch[][], progress: string | undefined): Promise<void> {
     const id = this.#id;
     const group = id.transactionalId;
-    const queues = await this.#route(records);
+
     const partitions = queues.map((queue) => queue[0]!);
     if (partitions.length > 0) await this.#askCoordinator(addPartitions(id, partitions));
     if (progress !== undefined) await this.#askCoordinator(addGroup(id, group));
@@ -149,16 +147,32 @@ export class Transactions {
     throw error;
   }
 
-  /** The batches of each partition that gets any, in order. */
-  async #route(records: readonly KafkaOutput[]): Promise<OutgoingBatch[][]> {
-    const queues: OutgoingBatch[][] = [];
-    this.#batchBytes = this.#limits.batchBytes;
-    for (const [topic, all] of byTopic(records)) {
-      const partitions = byPartition(all, await this.#countOf(topic), this.#home.partition);
-      for (const [partition, own] of partitions.entries())
-        if (own.length > 0) queues.push(this.#batch({ topic, partition }, own));
+  /** The batches of each partition that gets any, in order. It is the only pass over the records, which may be many. */
+  async #encode(records: readonly KafkaOutput[]): Promise<OutgoingBatch[][]> {
+    const maxBytes = (this.#batchBytes = this.#limits.batchBytes);
+    const topics = new Map<string, BatchWriter[][]>();
+    for (const record of records) {
+      const { topic, key } = record;
+      if (!topics.has(topic))
+        topics.set(
+          topic,
+          Array.from({ length: await this.#countOf(topic) }, () => []),
+        );
+      const partitions = topics.get(topic)!;
+      const count = partitions.length;
+      // Records without a key go to the producer's own partition, modulo the count.
+      const partition = record.partition ?? (key ? javaPartition(key, count) : this.#home.partition % count);
+      const batches = partitions[partition];
+      if (!batches)
+        throw invalid(`${topic} has no partition ${partition}; give it more than its ${count} partitions`);
+      while (!batches.at(-1)?.add(record, maxBytes)) batches.push(new BatchWriter());
     }
-    return queues;
+    const queues = [...topics].flatMap(([topic, partitions]) =>
+      partitions.map((batches, partition) =>
+        batches.map((batch) => this.#numbered({ topic, partition }, batch)),
+      ),
+    );
+    return queues.filter((queue) => queue.length > 0);
   }
 
   async #countOf(topic: string): Promise<number> {
@@ -169,21 +183,11 @@ export class Transactions {
     return count;
   }
 
-  #batch(at: KafkaPartition, records: readonly KafkaOutput[]): OutgoingBatch[] {
+  #numbered(at: KafkaPartition, batch: BatchWriter): OutgoingBatch {
     const name = `${at.topic}-${at.partition}`;
-    const first = this.#nextSequences.get(name) ?? 0;
-    this.#nextSequences.set(name, (first + records.length) % SEQUENCE_WRAP);
-    const batches: OutgoingBatch[] = [];
-    for (let start = 0, end = 0; start < records.length; start = end) {
-      let room = this.#batchBytes - sizeOf(records[end++]!);
-      while (end < records.length && (room -= sizeOf(records[end]!)) >= 0) end++;
-      batches.push({
-        ...at,
-        records: records.slice(start, end),
-        firstSequence: (first + start) % SEQUENCE_WRAP,
-      });
-    }
-    return batches;
+    const sequence = this.#nextSequences.get(name) ?? 0;
+    this.#nextSequences.set(name, (sequence + batch.count) % SEQUENCE_WRAP);
+    return { ...at, bytes: batch.finish(this.#id, sequence), count: batch.count };
   }
 
   /** In rounds, each with one batch of every partition, so that a partition's batches cannot overtake each other. */
@@ -205,11 +209,7 @@ export class Transactions {
   }
 
   async #produceTo(leader: Address, batches: readonly OutgoingBatch[]): Promise<void> {
-    const encoded = batches.map((batch) => ({
-      ...batch,
-      bytes: encodeBatch(batch.records, this.#id, batch.firstSequence),
-    }));
-    const request = produce(encoded, this.#id.transactionalId);
+    const request = produce(batches, this.#id.transactionalId);
     try {
       // The broker knows a repeated batch by its sequence number.
       const { throttleMs } = await repeatWhile(BUSY, () => this.#cluster.ask(leader, request));
@@ -217,7 +217,7 @@ export class Transactions {
     } catch (error) {
       for (const batch of batches) this.#cluster.forgetLeader(batch);
       const tooLarge = answered(error, 'MESSAGE_TOO_LARGE', 'RECORD_LIST_TOO_LARGE');
-      if (!tooLarge || batches.every(({ records }) => records.length === 1)) throw error;
+      if (!tooLarge || batches.every(({ count }) => count === 1)) throw error;
       // Other producers may have been refused the same size meanwhile, which is no reason to go lower still.
       this.#limits.batchBytes = Math.min(this.#limits.batchBytes, Math.floor(this.#batchBytes / 4));
       throw new Error('a batch is too large for its topic, so the next try sends smaller ones', {
@@ -229,27 +229,6 @@ export class Transactions {
   #askCoordinator(request: Request<void>): Promise<void> {
     return this.#cluster.askCoordinator({ type: 'transaction', key: this.#id.transactionalId }, request);
   }
-}
-
-/** Records without a key go to the partition `home`, modulo the count. */
-function byPartition(records: readonly KafkaOutput[], count: number, home: number): KafkaOutput[][] {
-  const partitions = Array.from({ length: count }, (): KafkaOutput[] => []);
-  for (const record of records) {
-    const partition = record.partition ?? (record.key ? javaPartition(record.key, count) : home % count);
-    if (!partitions[partition]?.push(record))
-      throw invalid(
-        `${record.topic} has no partition ${partition}; give it more than its ${count} partitions`,
-      );
-  }
-  return partitions;
-}
-
-function sizeOf({ key, value, headers }: KafkaOutput): number {
-  let bytes = OVERHEAD_BYTES + (key?.length ?? 0) + (value?.length ?? 0);
-  if (headers)
-    for (const [name, one] of headerPairs(headers))
-      bytes += OVERHEAD_BYTES + Buffer.byteLength(name) + (one?.length ?? 0);
-  return bytes;
 }
 
 /** Rejects only when all have settled, so that no request of a transaction runs on behind its end. */

@@ -20,7 +20,7 @@ export interface Checkpointed {
 /** This far behind, output is late anyway, and what matters is to catch up. */
 const BACKLOG_MESSAGES = 10_000;
 /** Longer transactions write a key that changes often fewer times. */
-const BACKLOG_COMMIT_MS = 1000;
+const BACKLOG_COMMIT_MS = 3000;
 /** On a busy host, snapshots would follow each other without a break. They get a tenth of the time, up to this wait. */
 const BACKLOG_SNAPSHOT_MS = 10_000;
 const BACKLOG_WAIT_FACTOR = 10;

@@ -3,6 +3,7 @@
 import { isUint8Array } from 'node:util/types';
 import { checkInteger, checkObject, MAX_INT32, checkFields, type Fields } from '../../base/options.js';
 import { describe, hasCode, invalid } from '../../base/errors.js';
+import { BATCH_HEADER_BYTES } from '../client/record-batches.js';
 import type { KafkaConnection, KafkaMessage, KafkaTopic } from '../client/types.js';
 import { varintBytes } from '../client/wire.js';
 import { retrying } from '../outage.js';
@@ -21,7 +22,7 @@ const FIELDS: Fields<EmittedRecord & Pick<KafkaMessage, 'offset'>> = {
 
 /** Just under what a topic takes by default. */
 const MAX_RECORD_BYTES = 1_000_000;
-const BATCH_HEADER_BYTES = 61;
+
 /** More than a record or a header takes beside its contents. */
 const FRAMING_BYTES = 24;
 /** What a message without a timestamp has. */

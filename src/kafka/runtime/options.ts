@@ -292,7 +292,7 @@ function isAddress(advertise: unknown): boolean {
 export interface ConsumerChangelogOptions {
   /** It must exist, with at least as many partitions as the input. Default `<group>-changelog`, which is created. */
   topic?: string | undefined;
-  /** Between commits, or up to 1,000 under a backlog. `checkpointIntervalMs` is then between snapshots. Default 100. */
+  /** Between commits, or up to 3,000 under a backlog. `checkpointIntervalMs` is then between snapshots. Default 100. */
   commitIntervalMs?: number | undefined;
   /**
    * For a partition that cannot be restored exactly. `'snapshot'` goes back to its last snapshot, and handles
