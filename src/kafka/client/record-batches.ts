@@ -220,6 +220,11 @@ export class BatchWriter {
   }
 }
 
+/** A little more than the record takes in a batch. */
+export function roughBytes({ key, value, headers }: KafkaOutput): number {
+  return 24 + (key?.length ?? 0) + (value?.length ?? 0) + (headers ? encodeHeaders(headers).length : 0);
+}
+
 function fieldBytes(field: Buffer | null): number {
   return field ? varintBytes(field.length) + field.length : 1;
 }

@@ -3,7 +3,7 @@ import { ByteBudget, pause } from '../../base/waiting.js';
 import { invalid, KeyGroupsError } from '../../base/errors.js';
 import { javaPartition } from '../partitioners.js';
 import { BUSY, type Cluster, nameOf, repeatWhile } from './cluster.js';
-import { BatchWriter } from './record-batches.js';
+import { BatchWriter, roughBytes } from './record-batches.js';
 import {
   addGroup,
   addPartitions,
@@ -110,9 +110,8 @@ export class Transactions {
     }
     this.#state = 'sending';
     try {
-      const queues = await this.#encode(records);
-      const bytes = queues.flat().reduce((sum, batch) => sum + batch.bytes.length, 0);
-      await this.#limits.admit(bytes, () => this.#transact(queues, progress));
+      const bytes = records.reduce((sum, record) => sum + roughBytes(record), 0);
+      await this.#limits.admit(bytes, () => this.#transact(records, progress));
       this.#state = 'ready';
     } catch (error) {
       this.#state = 'spent';
@@ -120,10 +119,11 @@ export class Transactions {
     }
   }
 
-  async #transact(queues: readonly OutgoingBatch[][], progress: string | undefined): Promise<void> {
+  async #transact(records: readonly KafkaOutput[], progress: string | undefined): Promise<void> {
     const id = this.#id;
     const group = id.transactionalId;
 
+    const queues = await this.#encode(records);
     const partitions = queues.map((queue) => queue[0]!);
     if (partitions.length > 0) await this.#askCoordinator(addPartitions(id, partitions));
     if (progress !== undefined) await this.#askCoordinator(addGroup(id, group));
@@ -147,7 +147,7 @@ export class Transactions {
     throw error;
   }
 
-  /** The batches of each partition that gets any, in order. It is the only pass over the records, which may be many. */
+  /** The batches of each partition that gets any, in order.  */
   async #encode(records: readonly KafkaOutput[]): Promise<OutgoingBatch[][]> {
     const maxBytes = (this.#batchBytes = this.#limits.batchBytes);
     const topics = new Map<string, BatchWriter[][]>();

@@ -33,6 +33,7 @@ const REPORT_MS = 250;
  */
 const BYTES_PER_FREE_REQUEST = 2 ** 20;
 const MS_PER_REQUEST = 5;
+const MAX_GIVING_WAY_MS = 2000;
 
 /** For tests. */
 export interface LazyTuning {
@@ -94,9 +95,9 @@ export class LazyRestore {
   #basesWanted = 0;
   /** The engines whose files are on their way. */
   readonly #downloading = new WeakSet<RemoteEngine>();
-  /** The ranged requests that loads were expected to make, and the `performance.now()` until which they give way. */
+  /** The ranged requests that loads were expected to make, and those of the loads that began in this turn. */
   #requests = 0;
-  #givingWayUntil = 0;
+  #batch: { requests: number } | undefined;
   #released: Promise<void> | undefined;
 
   private constructor(layout: Layout, request: LazyRequest, fetch: Fetch<FetchClient>) {
@@ -199,11 +200,12 @@ export class LazyRestore {
   async giveWay(engine: RemoteEngine, requests: number): Promise<void> {
     if (requests === 0 || !this.#downloading.has(engine)) return;
     this.#requests += requests;
-    this.#givingWayUntil = Math.max(this.#givingWayUntil, performance.now()) + requests * MS_PER_REQUEST;
+    const batch = (this.#batch ??= { requests: 0 });
+    batch.requests += requests;
     await Promise.resolve(); // The other shards' parts of the same batch are counted meanwhile.
-    if (this.#requests * BYTES_PER_FREE_REQUEST < this.#fetch.bytesRemaining) this.#givingWayUntil = 0;
-    const waitMs = this.#givingWayUntil - performance.now();
-    if (waitMs <= 0) return;
+    this.#batch = undefined;
+    if (this.#requests * BYTES_PER_FREE_REQUEST < this.#fetch.bytesRemaining) return;
+    const waitMs = Math.min(MAX_GIVING_WAY_MS, batch.requests * MS_PER_REQUEST);
     this.hurry(fileIdsOf(engine.restored));
     await within(waitMs, this.replaced(engine)).catch(() => {}); // The load may succeed where a download fails.
   }

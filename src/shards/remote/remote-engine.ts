@@ -142,13 +142,14 @@ export class RemoteEngine implements Engine {
     try {
       this.#restore.assertSound();
       await this.#restore.giveWay(this, count * this.#missRate);
-      if (!this.#restore.isInUse(this)) return;
+      if (!this.#restore.isInUse(this)) return this.#restore.layout.assertOpen();
       if (!this.#base) this.#opened(await client.holding(client.call('open', this.#plan, true)));
       const misses = await client.holding(client.call('load', this.#tables.path, readsOfBase));
       this.#missRate = Math.min(1, misses / count);
     } catch (cause) {
       const error = this.#failed(cause);
       if (this.#restore.isInUse(this)) throw error; // Otherwise it was cut short because all the files are here.
+      this.#restore.layout.assertOpen();
     }
   }
 

@@ -195,8 +195,11 @@ async function readBySdk(
     { step: 'deserialize', priority: 'low' },
   );
   const { Body } = await exchange.send(command);
-  const route = call.routes && (await routeOf(await call.client(), sent!, key));
-  if (route) call.routes.set(call.bucket, route);
+  const learn = async ({ routes, bucket, client }: S3Call): Promise<void> => {
+    const route = routes && (await routeOf(await client(), sent!, key));
+    if (route) routes.set(bucket, route);
+  };
+  learn(call).catch(() => {}); // The read must not wait for credentials that are being renewed, or fail with them.
   return { ...response!, body: Body };
 }
 

@@ -1,3 +1,4 @@
+import { setImmediate } from 'node:timers/promises';
 import { expect, it } from 'vitest';
 import { gateway } from './gateway.js';
 import { LazyRig, VALUES } from './support.js';
@@ -22,4 +23,16 @@ it('reads by range after all if the files do not come', async () => {
   await backend.ready(['key 1', 'key 2']);
   expect(backend.value('v').get('key 1')).toBe(VALUES['key 1']);
   expect(backend.stats()).toMatchObject({ shardsRemote: 2, blockingReads: 0 });
+});
+
+it('is CLOSED if the backend closes while it waits for the files', async () => {
+  const rig = await LazyRig.filled();
+  const store = await gateway(rig.raw.location, () => 'never');
+  const backend = await rig.backend({ store, from: rig.checkpoint, lazy: true });
+  const refused = expect(backend.value('v').prefetch(Object.keys(VALUES))).rejects.toMatchObject({
+    code: 'CLOSED',
+  });
+  await setImmediate();
+  await backend.close();
+  await refused;
 });

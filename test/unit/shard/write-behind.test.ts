@@ -149,7 +149,7 @@ describe.skipIf(availableParallelism() < 2)('the writer thread', () => {
     const { job, backend } = await new Rig().start();
     keyspaceOf(backend)
       .shards.of(0)
-      .writePacked(Int32Array.of(2 ** 30, 0), true);
+      .writePacked(Int32Array.of(2 ** 30, 0), USUAL_SLOTS);
     expect(() => backend.value('v').get('key')).toThrow(expect.objectContaining(failure('INTERNAL')));
     await expect(job.checkpoint([backend])).rejects.toMatchObject(failure('INTERNAL'));
     expect(() => backend.value('v').set('key', 1)).toThrow(expect.objectContaining(failure('INTERNAL')));
