@@ -36,7 +36,10 @@ export class WireReader {
   }
 
   int32(): number {
-    return this.#bytes.readInt32BE(this.skip(4));
+    // Buffer's methods check their arguments, and each record of output has four of these.
+    const bytes = this.#bytes;
+    const at = this.skip(4);
+    return (bytes[at]! << 24) | (bytes[at + 1]! << 16) | (bytes[at + 2]! << 8) | bytes[at + 3]!;
   }
 
   int64(): bigint {
@@ -160,7 +163,8 @@ export class WireWriter {
   }
 
   int32(value: number): this {
-    this.#at = this.#roomFor(4).writeInt32BE(value, this.#at);
+    const bytes = this.#roomFor(4);
+    for (let shift = 24; shift >= 0; shift -= 8) bytes[this.#at++] = value >> shift;
     return this;
   }
 
