@@ -29,7 +29,7 @@ const REPORT_MS = 250;
 /**
  * A ranged request costs as much as half a megabyte of a whole file. A job that catches up would make them without end,
  * and so starve the downloads that end them. So once they have cost half as much as the rest of the download will,
- * reads wait for their files first: for this long for each request that they would make.
+ * reads wait for their files first: this long for each request that they would make, and longer as the end nears.
  */
 const BYTES_PER_FREE_REQUEST = 2 ** 20;
 const MS_PER_REQUEST = 5;
@@ -204,8 +204,9 @@ export class LazyRestore {
     batch.requests += requests;
     await Promise.resolve(); // The other shards' parts of the same batch are counted meanwhile.
     this.#batch = undefined;
-    if (this.#requests * BYTES_PER_FREE_REQUEST < this.#fetch.bytesRemaining) return;
-    const waitMs = Math.min(MAX_GIVING_WAY_MS, batch.requests * MS_PER_REQUEST);
+    const excess = (this.#requests * BYTES_PER_FREE_REQUEST) / this.#fetch.bytesRemaining;
+    if (excess < 1) return;
+    const waitMs = Math.min(MAX_GIVING_WAY_MS, batch.requests * MS_PER_REQUEST * excess);
     this.hurry(fileIdsOf(engine.restored));
     await within(waitMs, this.replaced(engine)).catch(() => {}); // The load may succeed where a download fails.
   }
