@@ -33,11 +33,19 @@ async function withCheckpoint() {
   return context;
 }
 
+/** A lazy restore's whole files are held back during the `prefetch`, so that it reads by range. */
 async function expectRestores(options) {
-  const backend = await openBackend({ ...options, dir: tempDir() });
+  let release!: () => void;
+  const released = new Promise<void>((resolve) => (release = resolve));
+  const backend = await openBackend({
+    ...options,
+    dir: tempDir(),
+    lazyTuning: { beforeArrival: () => released },
+  });
   onTestFinished(() => backend.close());
   const state = backend.value('v');
   await state.prefetch(VALUES.keys());
+  release();
   await backend.ready();
   expect(VALUES.map((_, key) => state.get(key))).toEqual(VALUES);
 }
@@ -62,8 +70,6 @@ describe.skipIf(!hasMinio)('behind a gateway', () => {
   ])('a lazy restore gets past a range that %s', async (_, fault) => {
     const { store, proxy } = await withCheckpoint();
     proxy.inject(fault, { ranged: true, times: 2 });
-    // The table is slow to arrive whole, so it is read by range.
-    proxy.inject({ kind: 'reset', when: 'before' }, { match: /\.sst/, times: 2 });
     await expectRestores({ store, lazy: true });
     expect(proxy.requests.some(({ headers }) => headers.range)).toBe(true);
   });
