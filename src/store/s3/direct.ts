@@ -3,8 +3,9 @@
 // Whatever the server refuses is left to the SDK, which can renew the credentials, or say what is wrong.
 import http from 'node:http';
 import https from 'node:https';
+import { createRequire } from 'node:module';
 import type { S3Client } from '@aws-sdk/client-s3';
-import aws4 from 'aws4';
+
 import type { HttpRequest, HttpResponse } from './request.js';
 
 /** How to read a bucket's objects, as plain data that another thread can use too. */
@@ -19,6 +20,7 @@ export interface Route extends Pick<HttpRequest, 'protocol' | 'hostname' | 'port
 /** S3 allows 15 minutes. */
 const MAX_SKEW_MS = 300_000;
 
+let aws4: typeof import('aws4') | undefined;
 const agents = { http: new http.Agent({ keepAlive: true }), https: new https.Agent({ keepAlive: true }) };
 
 /** The route of a read that succeeded. There is none if it needed a corrected clock, or another kind of signature. */
@@ -43,6 +45,7 @@ export function readDirectly(
 ): Promise<HttpResponse> {
   const { protocol, hostname, port, host, root, region, credentials } = route;
   const path = [root, ...key.split('/').map(encodeURIComponent)].join('/');
+  aws4 ??= createRequire(import.meta.url)('aws4') as typeof import('aws4'); // Like the SDK, on first use.
   const signed = aws4.sign(
     { service: 's3', region, path, headers: { host, ...(range && { range }) } },
     credentials,
