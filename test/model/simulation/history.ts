@@ -238,6 +238,7 @@ export class History {
   async #move(pipeline: Pipeline, next: Assignment, from: Promise<Checkpoint>): Promise<void> {
     const noteSource = (checkpoint: Checkpoint): Checkpoint => {
       pipeline.rescaledFrom ??= checkpoint.id;
+      pipeline.gainedFrom = checkpoint.id;
       if (this.#variant.lazy && this.#oracle.lostOf(checkpoint).length > 0)
         pipeline.harmed = pipeline.overtaken = true;
       this.#check();
@@ -289,6 +290,7 @@ export class History {
     const checkpointId = job.nextCheckpointId();
     const { barrier, ...options } = this.#barrier(pipeline);
     this.#fleet.barriers.set(checkpointId, barrier);
+    pipeline.willSnapshot(checkpointId);
     if (pipeline.uploading++ > 0) this.#journal.note('overlappingSnapshot');
     this.#start(`snapshot ${checkpointId}`, [pipeline.link], pipeline, async () => {
       const results = await Promise.allSettled(

@@ -41,6 +41,8 @@ export class Pipeline {
   next: Assignment | undefined;
   /** The first checkpoint that they were rescaled from. */
   rescaledFrom: number | undefined;
+  /** The last one. */
+  gainedFrom = 0;
   /** None until they are restored. */
   backends: readonly Backend[] = [];
   closed = false;
@@ -84,6 +86,7 @@ export class Pipeline {
       const { operator, keyGroups } = backend;
       const snapshot: Backend['snapshot'] = (given) => (
         this.#onId(given.checkpointId),
+        this.willSnapshot(given.checkpointId),
         backend.snapshot(given)
       );
       const confirm: Backend['confirm'] = (id) => backend.confirm(id);
@@ -123,6 +126,11 @@ export class Pipeline {
     const rebuilding = this.#stats().some(({ rebuilding }) => rebuilding);
     const during = this.remote ? 'Arrival' : rebuilding ? 'Rebuild' : undefined;
     return { state: new Map(this.#state), offset: this.#offset, of: this, during };
+  }
+
+  /** Under a fenced job's id, a snapshot cannot rely on what was gained since. It waits for those files, to upload them. */
+  willSnapshot(id: number): void {
+    if (id < this.gainedFrom) this.arrival.release();
   }
 
   /** The id is the job's to take, so `onId` is told it as it reaches a backend. */
